@@ -1,0 +1,194 @@
+//! The words that events use. Later versions may add to each set, and readers keep working.
+
+use std::{borrow::Cow, fmt};
+
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::{Deserialize, Serialize};
+
+/// An enum that travels as a string, and keeps strings that it does not know.
+macro_rules! open_enum {
+    (#[doc = $about:literal] $name:ident { $(#[doc = $doc:literal] $variant:ident = $word:literal,)+ }) => {
+        #[doc = $about]
+        #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+        #[serde(from = "String", into = "String")]
+        #[non_exhaustive]
+        pub enum $name {
+            $(#[doc = $doc] $variant,)+
+            /// A word from a later version.
+            Other(String),
+        }
+
+        impl $name {
+            /// Every value that this version knows.
+            pub const KNOWN: &[Self] = &[$(Self::$variant),+];
+
+            /// The word as it is written in events.
+            pub fn as_str(&self) -> &str {
+                match self {
+                    $(Self::$variant => $word,)+
+                    Self::Other(word) => word,
+                }
+            }
+        }
+
+        impl From<String> for $name {
+            fn from(word: String) -> Self {
+                match word.as_str() {
+                    $($word => Self::$variant,)+
+                    _ => Self::Other(word),
+                }
+            }
+        }
+
+        impl From<$name> for String {
+            fn from(value: $name) -> Self {
+                value.as_str().to_owned()
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(self.as_str())
+            }
+        }
+
+        impl JsonSchema for $name {
+            fn schema_name() -> Cow<'static, str> {
+                stringify!($name).into()
+            }
+
+            fn json_schema(_: &mut SchemaGenerator) -> Schema {
+                json_schema!({"type": "string", "description": $about.trim(), "examples": [$($word),+]})
+            }
+        }
+    };
+}
+
+open_enum! {
+    /// What an event reports.
+    EventKind {
+        /// An attempt began.
+        Started = "started",
+        /// An attempt is under way.
+        Progress = "progress",
+        /// An attempt met a passing fault, and another will follow.
+        Retrying = "retrying",
+        /// The verdict: every selected entry is in the container.
+        Succeeded = "succeeded",
+        /// The verdict: the import failed.
+        Failed = "failed",
+        /// The message was invalid, or reused the id of a different job. Nothing was touched.
+        Rejected = "rejected",
+    }
+}
+
+impl EventKind {
+    /// Whether this is the last event that a message gets.
+    pub fn is_terminal(&self) -> bool {
+        matches!(self, Self::Succeeded | Self::Failed | Self::Rejected)
+    }
+}
+
+open_enum! {
+    /// Why a job failed or a message was rejected.
+    ErrorCode {
+        /// The message is not a valid job.
+        InvalidJob = "invalid_job",
+        /// A different job has used this id.
+        IdConflict = "id_conflict",
+        /// A source's path does not exist.
+        SourceNotFound = "source_not_found",
+        /// A source's path is outside the source roots.
+        SourceNotAllowed = "source_not_allowed",
+        /// An entry of a source cannot be read.
+        SourceUnreadable = "source_unreadable",
+        /// An entry of a source changed while it was read.
+        SourceChanged = "source_changed",
+        /// The job is past one of the worker's limits.
+        LimitExceeded = "limit_exceeded",
+        /// There is no such container.
+        ContainerNotFound = "container_not_found",
+        /// The container lacks the label that lets workers touch it.
+        ContainerNotManaged = "container_not_managed",
+        /// The name for a new container is taken.
+        ContainerExists = "container_exists",
+        /// The job needs a grant that the operator did not give.
+        NotAllowed = "not_allowed",
+        /// The container has no such user or group.
+        OwnerNotFound = "owner_not_found",
+        /// The files cannot be written where the container would see them.
+        DestNotWritable = "dest_not_writable",
+        /// A directory would replace something else in the container, or the reverse.
+        DestConflict = "dest_conflict",
+        /// The container's storage is full.
+        NoSpace = "no_space",
+        /// The engine refused to create the container.
+        CreateFailed = "create_failed",
+        /// The engine refused to start the container.
+        StartFailed = "start_failed",
+        /// The engine failed in some other way.
+        EngineError = "engine_error",
+        /// The import ran out of time, or stalled.
+        Timeout = "timeout",
+        /// The job's deadline passed.
+        Expired = "expired",
+        /// The job was cancelled.
+        Cancelled = "cancelled",
+        /// Workers kept dying while they ran this job.
+        WorkerLost = "worker_lost",
+    }
+}
+
+open_enum! {
+    /// What became of a failed job's container.
+    Compensation {
+        /// It is gone.
+        Removed = "removed",
+        /// There was none.
+        Absent = "absent",
+        /// It stays: as the job asked, or because it was not this job's to remove.
+        Kept = "kept",
+        /// Its removal failed, and is tried again until it works.
+        Pending = "pending",
+    }
+}
+
+open_enum! {
+    /// How a source got into the container.
+    Route {
+        /// Through the engine's archive endpoint.
+        Archive = "archive",
+        /// Through the image's own tar.
+        Exec = "exec",
+        /// As a bind mount.
+        Mount = "mount",
+    }
+}
+
+open_enum! {
+    /// Why an entry was left out, other than by a pattern.
+    SkipReason {
+        /// It is a socket, a FIFO or a device.
+        SpecialFile = "special_file",
+        /// It is a symbolic link, and the job skips those.
+        Symlink = "symlink",
+        /// The worker may not read it, and the job skips those.
+        Unreadable = "unreadable",
+    }
+}
+
+open_enum! {
+    /// What a warning is about.
+    WarningCode {
+        /// The source is empty, or all of it was left out.
+        EmptySource = "empty_source",
+        /// Entries that the worker may not read were left out.
+        UnreadableSkipped = "unreadable_skipped",
+        /// A repository's `.git` points outside the tree, so git will not work there.
+        GitOutsideTree = "git_outside_tree",
+        /// The image's tar cannot keep the modes of some entries.
+        ModeNotKept = "mode_not_kept",
+        /// A directory that was already in the container could not be given to the owner.
+        OwnerNotSet = "owner_not_set",
+    }
+}

@@ -1,0 +1,278 @@
+//! Events: CloudEvents 1.0 in structured JSON.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Compensation, ErrorCode, EventKind, Metadata, Route, SkipReason, Timestamp, WarningCode, text,
+};
+
+const TYPE_PREFIX: &str = "longshore.import.";
+
+/// What a worker reports about a job. Readers must expect new fields and codes.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Event {
+    /// The version of CloudEvents: `1.0`.
+    pub specversion: String,
+    /// Unique to this event. A repeated verdict has the same id.
+    pub id: String,
+    /// `/longshore/POOL`.
+    pub source: String,
+    /// `longshore.import.KIND`.
+    #[serde(rename = "type")]
+    pub event_type: String,
+    /// The job's id, or `_` for a message without a usable one.
+    pub subject: String,
+    /// When the event was made.
+    pub time: Timestamp,
+    /// `application/json`.
+    pub datacontenttype: String,
+    /// The report itself.
+    pub data: EventData,
+}
+
+/// The body of an event. Which fields are present depends on its kind.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct EventData {
+    /// The job's id, or `_` for a message without a usable one.
+    pub job_id: String,
+    /// The pool that handled the job.
+    pub pool: String,
+    /// The worker that made this event.
+    pub worker: String,
+    /// Counts from 1; 0 in a rejection.
+    pub attempt: u32,
+    /// The job's metadata.
+    pub metadata: Option<Metadata>,
+    /// The container, once it is known.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub container: Option<ContainerRef>,
+    /// Who owns the files, once that is known.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub owner: Option<Owner>,
+    /// In `succeeded`: what arrived from each source.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sources: Option<Vec<SourceReport>>,
+    /// In `progress`: the files sent so far.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub files: Option<u64>,
+    /// In `progress`: the bytes of content sent so far.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bytes: Option<u64>,
+    /// In `progress`: the files to send, once they are counted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub total_files: Option<u64>,
+    /// In `progress`: the bytes to send, once they are counted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub total_bytes: Option<u64>,
+    /// In a verdict: how long the last attempt took.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub duration_ms: Option<u64>,
+    /// In a verdict: what the producer may not expect.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub warnings: Option<Vec<Warning>>,
+    /// In `failed`, `rejected` and `retrying`: what went wrong.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<ErrorInfo>,
+    /// In `failed`: what became of the container.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub compensation: Option<Compensation>,
+}
+
+/// A container.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct ContainerRef {
+    /// Its full id.
+    pub id: String,
+    /// Its name.
+    pub name: String,
+}
+
+/// A user and a group, as the container numbers them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Owner {
+    /// The user's id.
+    pub uid: u32,
+    /// The group's id.
+    pub gid: u32,
+}
+
+/// What arrived from one source, and what was left out.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct SourceReport {
+    /// The source's path.
+    pub path: String,
+    /// The source's dest.
+    pub dest: String,
+    /// How it got in.
+    pub transport: Route,
+    /// Regular files. Each name of a hard link counts.
+    pub files: u64,
+    /// Directories below `dest`.
+    pub directories: u64,
+    /// Symbolic links.
+    pub symlinks: u64,
+    /// The sizes of the files, added up.
+    pub bytes: u64,
+    /// Entries left out by `exclude` or `gitignore`. A directory counts once.
+    pub excluded: u64,
+    /// Entries left out for any other reason.
+    pub skipped: u64,
+    /// A sample of the skipped entries.
+    pub skipped_paths: Vec<SkippedPath>,
+}
+
+/// An entry that was left out.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct SkippedPath {
+    /// Its path on the worker's host.
+    pub path: String,
+    /// Why.
+    pub reason: SkipReason,
+}
+
+/// Something about a verdict that the producer may not expect.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Warning {
+    /// For programs.
+    pub code: WarningCode,
+    /// For people.
+    pub message: String,
+    /// The path that it is about.
+    pub path: String,
+}
+
+/// What went wrong.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema, thiserror::Error)]
+#[error("{code}: {message}")]
+#[non_exhaustive]
+pub struct ErrorInfo {
+    /// For programs.
+    pub code: ErrorCode,
+    /// For people: the cause, and what to do.
+    pub message: String,
+    /// The path to blame, if there is one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub path: Option<String>,
+}
+
+/// The bytes are not an event.
+#[derive(Debug, thiserror::Error)]
+#[error("not a Longshore event: {0}")]
+pub struct InvalidEvent(serde_json::Error);
+
+impl Event {
+    /// The AMQP content type of an event.
+    pub const CONTENT_TYPE: &str = "application/cloudevents+json";
+    /// Every event is smaller than this.
+    pub const MAX_BYTES: usize = 256 << 10;
+
+    /// A new event, made now.
+    pub fn new(kind: &EventKind, data: EventData) -> Self {
+        Self {
+            specversion: "1.0".to_owned(),
+            id: uuid::Uuid::new_v4().to_string(),
+            source: format!("/longshore/{}", data.pool),
+            event_type: format!("{TYPE_PREFIX}{kind}"),
+            subject: data.job_id.clone(),
+            time: Timestamp::now(),
+            datacontenttype: "application/json".to_owned(),
+            data,
+        }
+    }
+
+    /// Reads a message's body.
+    pub fn parse(body: &[u8]) -> Result<Self, InvalidEvent> {
+        serde_json::from_slice(body).map_err(InvalidEvent)
+    }
+
+    /// What this event reports.
+    pub fn kind(&self) -> EventKind {
+        self.event_type.strip_prefix(TYPE_PREFIX).unwrap_or(&self.event_type).to_owned().into()
+    }
+
+    /// Its routing key on [`EVENTS_EXCHANGE`](crate::EVENTS_EXCHANGE).
+    pub fn routing_key(&self) -> String {
+        format!("{}.{}.{}", self.data.pool, self.kind(), self.data.job_id)
+    }
+
+    /// The message's body. To stay under [`Event::MAX_BYTES`], samples and then paths are cut
+    /// short; counts never are.
+    pub fn to_json(&self) -> Vec<u8> {
+        let mut body = text::to_json(self);
+        for (samples, characters) in [(2, 1000), (0, 200), (0, 40)] {
+            if body.len() >= Self::MAX_BYTES {
+                body = text::to_json(&self.abridged(samples, characters));
+            }
+        }
+        body
+    }
+
+    fn abridged(&self, samples: usize, characters: usize) -> Self {
+        let shorten = |long: &mut String| *long = text::excerpt(long, characters);
+        let mut event = self.clone();
+        for source in event.data.sources.iter_mut().flatten() {
+            source.skipped_paths.truncate(samples);
+            source.skipped_paths.iter_mut().for_each(|skipped| shorten(&mut skipped.path));
+            shorten(&mut source.path);
+            shorten(&mut source.dest);
+        }
+        for warning in event.data.warnings.iter_mut().flatten() {
+            shorten(&mut warning.path);
+            shorten(&mut warning.message);
+        }
+        event
+    }
+}
+
+impl ContainerRef {
+    /// The container with this full id and this name.
+    pub fn new(id: impl Into<String>, name: impl Into<String>) -> Self {
+        Self { id: id.into(), name: name.into() }
+    }
+}
+
+impl SourceReport {
+    /// A report with every count at zero.
+    pub fn new(path: impl Into<String>, dest: impl Into<String>, transport: Route) -> Self {
+        Self {
+            path: path.into(),
+            dest: dest.into(),
+            transport,
+            files: 0,
+            directories: 0,
+            symlinks: 0,
+            bytes: 0,
+            excluded: 0,
+            skipped: 0,
+            skipped_paths: Vec::new(),
+        }
+    }
+}
+
+impl SkippedPath {
+    /// The entry at `path`, left out for `reason`.
+    pub fn new(path: impl Into<String>, reason: SkipReason) -> Self {
+        Self { path: path.into(), reason }
+    }
+}
+
+impl Warning {
+    /// A warning about `path`.
+    pub fn new(code: WarningCode, message: impl Into<String>, path: impl Into<String>) -> Self {
+        Self { code, message: message.into(), path: path.into() }
+    }
+}
+
+impl ErrorInfo {
+    /// An error that blames no path.
+    pub fn new(code: ErrorCode, message: impl Into<String>) -> Self {
+        Self { code, message: message.into(), path: None }
+    }
+}

@@ -1,0 +1,379 @@
+//! The job: what to load into which container.
+
+use std::{collections::BTreeMap, fmt, time::Duration};
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Deserializer, Serialize};
+
+use crate::{InvalidJob, Timestamp, parse, text, validate};
+
+/// A producer's own data, returned in every event of its job.
+pub type Metadata = serde_json::Map<String, serde_json::Value>;
+
+// Workers recognise a job that they have seen by its serialised form. So keep the order of the
+// fields, and leave a new field out of the JSON while it has its default.
+
+/// Asks a pool to load source trees into a container. `null` counts as absent.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, expecting = "a job object")]
+#[non_exhaustive]
+pub struct Job {
+    /// The idempotency key in its pool. Trying a failed job again takes a new one.
+    #[schemars(pattern(r"^[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}$"))]
+    pub id: String,
+    /// The container's exact name, or at least 12 digits of its id. With `create`, its new name.
+    #[schemars(pattern(r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,254}$"))]
+    pub container: String,
+    /// What to load, applied in order.
+    #[schemars(length(min = 1, max = 256))]
+    pub sources: Vec<Source>,
+    /// `uid`, `uid:gid`, `name` or `name:group`. By default the container's user.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub owner: Option<String>,
+    /// What becomes of the container if the job fails.
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    #[schemars(with = "Option<OnFailure>")]
+    pub on_failure: OnFailure,
+    /// The limit for the import, in seconds. By default the worker's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1))]
+    pub timeout_secs: Option<u64>,
+    /// Past this time the job fails as `expired`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub deadline: Option<Timestamp>,
+    /// How the files get in.
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    #[schemars(with = "Option<Transport>")]
+    pub transport: Transport,
+    /// Has the worker create the container.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub create: Option<Create>,
+    /// Whether to start the container once it is filled. By default, only with `create`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub start: Option<bool>,
+    /// Any object up to 16 KiB, returned in every event.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub metadata: Option<Metadata>,
+    /// The version of this format: 1.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = 1))]
+    pub version: Option<u32>,
+}
+
+/// A directory or file on the worker's host, and where it goes.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, expecting = "an object with `path` and `dest`")]
+#[non_exhaustive]
+pub struct Source {
+    /// The absolute path of a directory or a file, as the worker sees it.
+    #[schemars(pattern("^/"))]
+    pub path: String,
+    /// The absolute path that it has in the container; not `/`.
+    #[schemars(pattern("^/"))]
+    pub dest: String,
+    /// Whether it is copied or mounted.
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    #[schemars(with = "Option<Method>")]
+    pub method: Method,
+    /// Whether the container may write to a mount.
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    #[schemars(with = "Option<bool>")]
+    pub writable: bool,
+    /// Patterns in gitignore syntax, relative to `path`.
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    #[schemars(with = "Option<Vec<String>>")]
+    pub exclude: Vec<String>,
+    /// Also leave out what git ignores. Tracked files and `.git` still travel.
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    #[schemars(with = "Option<bool>")]
+    pub gitignore: bool,
+    /// What to do with symbolic links.
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    #[schemars(with = "Option<Symlinks>")]
+    pub symlinks: Symlinks,
+    /// What to do with entries that the worker may not read.
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    #[schemars(with = "Option<Unreadable>")]
+    pub unreadable: Unreadable,
+}
+
+/// The container to create. Its isolation comes from the operator's profile.
+#[derive(Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, expecting = "an object with `image`")]
+#[non_exhaustive]
+pub struct Create {
+    /// The image, which is pulled if it is missing.
+    pub image: String,
+    /// The name of an operator's profile. By default `default`, if there is one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub profile: Option<String>,
+    /// The command and its arguments.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub command: Option<Vec<String>>,
+    /// Environment variables. Their values are never logged or shown.
+    #[serde(default, deserialize_with = "without_nulls", skip_serializing_if = "is_default")]
+    #[schemars(with = "Option<BTreeMap<String, Option<String>>>")]
+    pub env: BTreeMap<String, String>,
+    /// The user that the container runs as.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub user: Option<String>,
+    /// The working directory.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub workdir: Option<String>,
+    /// Labels; none may begin with `longshore.`.
+    #[serde(default, deserialize_with = "without_nulls", skip_serializing_if = "is_default")]
+    #[schemars(with = "Option<BTreeMap<String, Option<String>>>")]
+    pub labels: BTreeMap<String, String>,
+}
+
+/// What becomes of the container when its job fails.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum OnFailure {
+    /// Remove it, with its anonymous volumes.
+    #[default]
+    Remove,
+    /// Leave it, with whatever was written.
+    Keep,
+}
+
+/// How files get into the container.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Transport {
+    /// `exec` where it is needed, or faster with the same result; otherwise `archive`.
+    #[default]
+    Auto,
+    /// The engine's archive endpoint, which runs nothing in the container.
+    Archive,
+    /// The image's own tar.
+    Exec,
+}
+
+/// Whether a source is copied or mounted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Method {
+    /// Copy it, merging into `dest`.
+    #[default]
+    Copy,
+    /// Bind-mount it. Needs `create`.
+    Mount,
+}
+
+/// What to do with symbolic links. They are never followed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Symlinks {
+    /// Copy them as links.
+    #[default]
+    Preserve,
+    /// Leave them out, and count them.
+    Skip,
+}
+
+/// What to do with entries that the worker may not read.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Unreadable {
+    /// Fail the job as `source_unreadable`.
+    #[default]
+    Fail,
+    /// Leave them out, and count them.
+    Skip,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+fn or_default<'de, D, T>(deserializer: D) -> Result<T, D::Error>
+where
+    D: Deserializer<'de>,
+    T: Default + Deserialize<'de>,
+{
+    Option::deserialize(deserializer).map(Option::unwrap_or_default)
+}
+
+fn without_nulls<'de, D>(deserializer: D) -> Result<BTreeMap<String, String>, D::Error>
+where
+    D: Deserializer<'de>,
+{
+    let entries: BTreeMap<String, Option<String>> = or_default(deserializer)?;
+    Ok(entries.into_iter().filter_map(|(key, value)| Some((key, value?))).collect())
+}
+
+impl Job {
+    /// The largest job, in bytes of UTF-8.
+    pub const MAX_BYTES: usize = 1 << 20;
+
+    /// A job with no sources yet.
+    pub fn new(id: impl Into<String>, container: impl Into<String>) -> Self {
+        Self {
+            id: id.into(),
+            container: container.into(),
+            sources: Vec::new(),
+            owner: None,
+            on_failure: OnFailure::default(),
+            timeout_secs: None,
+            deadline: None,
+            transport: Transport::default(),
+            create: None,
+            start: None,
+            metadata: None,
+            version: None,
+        }
+    }
+
+    /// Adds a source.
+    #[must_use]
+    pub fn source(mut self, source: Source) -> Self {
+        self.sources.push(source);
+        self
+    }
+
+    /// Sets who owns the files.
+    #[must_use]
+    pub fn owner(mut self, owner: impl Into<String>) -> Self {
+        self.owner = Some(owner.into());
+        self
+    }
+
+    /// Keeps the container if the job fails, which suits a sandbox in use.
+    #[must_use]
+    pub fn keep_on_failure(mut self) -> Self {
+        self.on_failure = OnFailure::Keep;
+        self
+    }
+
+    /// Limits the import, rounding up to whole seconds.
+    #[must_use]
+    pub fn timeout(mut self, limit: Duration) -> Self {
+        self.timeout_secs = Some(limit.as_secs().saturating_add((limit.subsec_nanos() > 0).into()));
+        self
+    }
+
+    /// Has the worker create the container.
+    #[must_use]
+    pub fn create(mut self, create: Create) -> Self {
+        self.create = Some(create);
+        self
+    }
+
+    /// Adds an entry to the metadata.
+    #[must_use]
+    pub fn metadata(mut self, key: impl Into<String>, value: impl Into<serde_json::Value>) -> Self {
+        self.metadata.get_or_insert_default().insert(key.into(), value.into());
+        self
+    }
+
+    /// Whether the container is started once it is filled.
+    pub fn starts(&self) -> bool {
+        self.start.unwrap_or(self.create.is_some())
+    }
+
+    /// Reads and validates one job, in UTF-8 or UTF-16. Paths lose doubled and trailing slashes.
+    pub fn parse(body: &[u8]) -> Result<Self, InvalidJob> {
+        parse::one(body)
+    }
+
+    /// Like [`Job::parse`], for one or more jobs in a row, as in JSON Lines.
+    pub fn parse_all(body: &[u8]) -> Result<Vec<Self>, InvalidJob> {
+        parse::all(body)
+    }
+
+    /// Validates the job and gives the message's body.
+    pub fn to_json(&self) -> Result<Vec<u8>, InvalidJob> {
+        validate::job(self)?;
+        let body = text::to_json(self);
+        validate::size(body.len(), Self::MAX_BYTES)?;
+        Ok(body)
+    }
+}
+
+impl Source {
+    /// Copies the directory or file at `path` to `dest`.
+    pub fn copy(path: impl Into<String>, dest: impl Into<String>) -> Self {
+        Self {
+            path: path.into(),
+            dest: dest.into(),
+            method: Method::Copy,
+            writable: false,
+            exclude: Vec::new(),
+            gitignore: false,
+            symlinks: Symlinks::default(),
+            unreadable: Unreadable::default(),
+        }
+    }
+
+    /// Bind-mounts `path` at `dest`, read-only. The job needs [`Job::create`].
+    pub fn mount(path: impl Into<String>, dest: impl Into<String>) -> Self {
+        Self { method: Method::Mount, ..Self::copy(path, dest) }
+    }
+
+    /// Leaves out what matches a pattern in gitignore syntax.
+    #[must_use]
+    pub fn exclude(mut self, pattern: impl Into<String>) -> Self {
+        self.exclude.push(pattern.into());
+        self
+    }
+
+    /// Leaves out what git ignores.
+    #[must_use]
+    pub fn gitignore(mut self) -> Self {
+        self.gitignore = true;
+        self
+    }
+}
+
+impl Create {
+    /// A container of this image, with its defaults.
+    pub fn new(image: impl Into<String>) -> Self {
+        Self {
+            image: image.into(),
+            profile: None,
+            command: None,
+            env: BTreeMap::new(),
+            user: None,
+            workdir: None,
+            labels: BTreeMap::new(),
+        }
+    }
+
+    /// Chooses one of the operator's profiles.
+    #[must_use]
+    pub fn profile(mut self, name: impl Into<String>) -> Self {
+        self.profile = Some(name.into());
+        self
+    }
+
+    /// Sets the command and its arguments.
+    #[must_use]
+    pub fn command(mut self, words: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.command = Some(words.into_iter().map(Into::into).collect());
+        self
+    }
+
+    /// Adds an environment variable.
+    #[must_use]
+    pub fn env(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.env.insert(name.into(), value.into());
+        self
+    }
+}
+
+/// Leaves out the values of `env`, which often hold secrets.
+impl fmt::Debug for Create {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Create")
+            .field("image", &self.image)
+            .field("profile", &self.profile)
+            .field("env", &self.env.keys())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,42 @@
+//! The messages of Longshore, a pool of workers that load source trees into containers.
+//!
+//! A producer publishes a [`Job`] to its [`Pool`]'s queue and gets an [`Event`] back. This crate
+//! has the types, their validation and the broker's names. It does no I/O: bring an AMQP client.
+//!
+//! ```
+//! use longshore_messages::{Job, Pool, Source};
+//!
+//! let job = Job::new("scan-42", "sandbox-42")
+//!     .source(Source::copy("/srv/repos/app", "/workspace/app").exclude("target/"))
+//!     .owner("agent");
+//!
+//! // Publish `body` to `queue` through the default exchange, with `mandatory` and confirms.
+//! let (queue, body) = (Pool::default().jobs_queue(), job.to_json()?);
+//! assert_eq!(queue, "longshore.jobs.default");
+//! assert_eq!(Job::parse(&body)?, job);
+//! # Ok::<(), longshore_messages::InvalidJob>(())
+//! ```
+//!
+//! `examples/submit.rs` is a whole producer, which also waits for the verdict.
+
+mod codes;
+mod event;
+mod invalid;
+mod job;
+mod names;
+mod parse;
+mod schema;
+mod text;
+mod timestamp;
+mod validate;
+
+pub use codes::{Compensation, ErrorCode, EventKind, Route, SkipReason, WarningCode};
+pub use event::{
+    ContainerRef, ErrorInfo, Event, EventData, InvalidEvent, Owner, SkippedPath, SourceReport,
+    Warning,
+};
+pub use invalid::InvalidJob;
+pub use job::{Create, Job, Metadata, Method, OnFailure, Source, Symlinks, Transport, Unreadable};
+pub use names::{Cancel, EVENTS_EXCHANGE, InvalidPool, Pool};
+pub use schema::{event_schema, job_schema};
+pub use timestamp::{InvalidTimestamp, Timestamp};

@@ -1,0 +1,188 @@
+//! The rules that a job's values must keep.
+
+use std::collections::HashSet;
+
+use serde_json::Value;
+
+use crate::{Create, InvalidJob, Job, Metadata, Method, Source, text};
+
+const MAX_SOURCES: usize = 256;
+const MAX_PATH_BYTES: usize = 4095;
+const MAX_METADATA_BYTES: usize = 16 << 10;
+/// Leaves room for the event around it, within the 128 levels that JSON readers commonly take.
+const MAX_METADATA_DEPTH: usize = 100;
+/// The largest id that every engine takes.
+const MAX_NUMERIC_ID: u32 = i32::MAX as u32;
+
+type Checked = Result<(), InvalidJob>;
+
+fn require(holds: bool, field: &str, problem: &str) -> Checked {
+    if holds { Ok(()) } else { Err(InvalidJob::new(field, problem)) }
+}
+
+pub(crate) fn job(job: &Job) -> Checked {
+    version(job.version.map(u64::from))?;
+    id(&job.id)?;
+    require(
+        is_word(&job.container, 255, "_.-"),
+        "container",
+        "expected a container's name or id: up to 255 letters, digits, `_`, `.` and `-`, beginning with a letter or digit",
+    )?;
+    require(
+        (1..=MAX_SOURCES).contains(&job.sources.len()),
+        "sources",
+        "expected 1 to 256 sources",
+    )?;
+    let mut mount_points = HashSet::new();
+    for (index, each) in job.sources.iter().enumerate() {
+        let field = |name: &str| format!("sources[{index}].{name}");
+        source(each, &field)?;
+        if each.method == Method::Mount {
+            let problem = "a mount can only be added to a new container: add `create`, or copy";
+            require(job.create.is_some(), &field("method"), problem)?;
+            require(mount_points.insert(&each.dest), &field("dest"), "two mounts have this dest")?;
+        }
+    }
+    require(job.timeout_secs != Some(0), "timeout_secs", "expected at least 1")?;
+    job.owner.iter().try_for_each(|owner| user("owner", owner))?;
+    job.metadata.iter().try_for_each(metadata)?;
+    job.create.iter().try_for_each(create)
+}
+
+pub(crate) fn size(bytes: usize, limit: usize) -> Checked {
+    require(bytes <= limit, "", "a job is at most 1 MiB; split it into several")
+}
+
+pub(crate) fn version(version: Option<u64>) -> Checked {
+    let problem = "only version 1 is known here; upgrade Longshore, or write version 1";
+    require(matches!(version, None | Some(1)), "version", problem)
+}
+
+pub(crate) fn id(id: &str) -> Checked {
+    require(
+        is_word(id, 128, "_.:-"),
+        "id",
+        "expected up to 128 letters, digits, `_`, `.`, `:` and `-`, beginning with a letter or digit",
+    )
+}
+
+pub(crate) fn metadata(metadata: &Metadata) -> Checked {
+    require(
+        metadata.values().all(|value| nests_within(value, MAX_METADATA_DEPTH)),
+        "metadata",
+        "nested more than 100 levels deep",
+    )?;
+    require(
+        text::to_json(metadata).len() <= MAX_METADATA_BYTES,
+        "metadata",
+        "larger than 16 KiB; store it elsewhere and send its key",
+    )
+}
+
+fn nests_within(value: &Value, levels: usize) -> bool {
+    let fits = |inner| levels > 0 && nests_within(inner, levels - 1);
+    match value {
+        Value::Array(items) => items.iter().all(fits),
+        Value::Object(entries) => entries.values().all(fits),
+        _ => true,
+    }
+}
+
+fn source(source: &Source, field: &dyn Fn(&str) -> String) -> Checked {
+    absolute_path(&field("path"), &source.path)?;
+    absolute_path(&field("dest"), &source.dest)?;
+    let mut names = source.dest.split('/');
+    require(
+        names.clone().any(|name| !matches!(name, "" | ".")),
+        &field("dest"),
+        "cannot be `/`; name a directory below it",
+    )?;
+    require(
+        names.all(|name| name != ".." && name.len() <= 255),
+        &field("dest"),
+        "cannot hold `..`, or a name of more than 255 bytes",
+    )?;
+    for (index, pattern) in source.exclude.iter().enumerate() {
+        require(
+            pattern.len() <= MAX_PATH_BYTES && !pattern.contains(['\n', '\r', '\0']),
+            &field(&format!("exclude[{index}]")),
+            "expected one pattern on one line, of at most 4095 bytes",
+        )?;
+    }
+    match source.method {
+        Method::Copy => {
+            require(!source.writable, &field("writable"), "only applies to `\"method\": \"mount\"`")
+        }
+        Method::Mount => [
+            ("exclude", source.exclude.is_empty()),
+            ("gitignore", !source.gitignore),
+            ("symlinks", source.symlinks == Default::default()),
+            ("unreadable", source.unreadable == Default::default()),
+        ]
+        .into_iter()
+        .try_for_each(|(name, unset)| {
+            require(unset, &field(name), "a mount shows the whole tree; to select from it, copy it")
+        }),
+    }
+}
+
+fn absolute_path(field: &str, path: &str) -> Checked {
+    require(path.starts_with('/'), field, "expected an absolute path, beginning with `/`")?;
+    require(path.len() <= MAX_PATH_BYTES, field, "longer than 4095 bytes")?;
+    require(!path.contains('\0'), field, "holds a NUL character")
+}
+
+fn user(field: &str, user: &str) -> Checked {
+    let usable = |part: &str| {
+        if part.bytes().all(|byte| byte.is_ascii_digit()) {
+            part.parse().is_ok_and(|id: u32| id <= MAX_NUMERIC_ID)
+        } else {
+            let forbidden = |c: char| c.is_control() || c.is_whitespace() || c == '/';
+            part.len() <= 255 && !part.starts_with(['-', '+']) && !part.contains(forbidden)
+        }
+    };
+    require(
+        user.split(':').count() <= 2 && user.split(':').all(usable),
+        field,
+        "expected `uid`, `uid:gid`, `name` or `name:group`, with numbers up to 2147483647",
+    )
+}
+
+fn create(create: &Create) -> Checked {
+    require(
+        is_word(&create.image, 512, "_.-/:@")
+            && create.image.split('/').all(|part| is_word(part, 512, "_.-:@")),
+        "create.image",
+        "expected an image's name, such as `debian:12`",
+    )?;
+    require(
+        create.profile.iter().all(|name| is_word(name, 64, "_.-")),
+        "create.profile",
+        "expected a profile's name: up to 64 letters, digits, `_`, `.` and `-`",
+    )?;
+    require(
+        create.command.iter().all(|words| !words.is_empty() && !words.concat().contains('\0')),
+        "create.command",
+        "expected at least one word, and no NUL character",
+    )?;
+    require(
+        create.env.iter().all(|(name, value)| {
+            !name.is_empty() && !name.contains(['=', '\0']) && !value.contains('\0')
+        }),
+        "create.env",
+        "a name is empty or holds `=`, or an entry holds a NUL character",
+    )?;
+    require(
+        create.labels.keys().all(|key| !key.is_empty() && !key.starts_with("longshore.")),
+        "create.labels",
+        "a key is empty or begins with `longshore.`, which is kept for the workers",
+    )?;
+    create.user.iter().try_for_each(|name| user("create.user", name))?;
+    create.workdir.iter().try_for_each(|path| absolute_path("create.workdir", path))
+}
+
+fn is_word(text: &str, max_bytes: usize, punctuation: &str) -> bool {
+    text.len() <= max_bytes
+        && text.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && text.chars().all(|c| c.is_ascii_alphanumeric() || punctuation.contains(c))
+}

@@ -1,0 +1,56 @@
+//! Keeps a pool to one state directory.
+//!
+//! Every worker consumes from a queue that never holds a message, and whose arguments name its
+//! state directory. The broker refuses to declare it with other arguments, so the check is atomic,
+//! and it works during an alarm because nothing is published.
+
+use std::time::Duration;
+
+use lapin::{
+    Connection, Consumer,
+    options::{BasicConsumeOptions, QueueDeleteOptions},
+    protocol::AMQPSoftError,
+    types::FieldTable,
+};
+use longshore_messages::Pool;
+
+use super::{
+    BrokerError, error,
+    topology::{declare_quorum_queue, depth, text},
+};
+
+/// Time for the broker to notice a worker that has just ended, or one that is just starting.
+const SETTLE: Duration = Duration::from_millis(500);
+const LOOKS: usize = 4;
+
+/// The claim holds for as long as the consumer lives.
+pub(super) async fn stake(
+    connection: &Connection,
+    pool: &Pool,
+    identity: &str,
+) -> Result<Consumer, BrokerError> {
+    let queue = format!("longshore.claim.{pool}");
+    for _ in 0..LOOKS {
+        let channel = connection.create_channel().await?;
+        // The routing key is merely an argument that the broker compares.
+        let arguments =
+            vec![text("x-dead-letter-exchange", ""), text("x-dead-letter-routing-key", identity)];
+        match declare_quorum_queue(&channel, &queue, arguments).await {
+            Ok(()) => {
+                let options = BasicConsumeOptions { no_ack: true, ..Default::default() };
+                return Ok(channel
+                    .basic_consume(queue.into(), "".into(), options, FieldTable::default())
+                    .await?);
+            }
+            Err(error) if error::is(&error, &AMQPSoftError::PRECONDITIONFAILED) => {}
+            Err(error) => return Err(error.into()),
+        }
+        tokio::time::sleep(SETTLE).await;
+        // Should a worker slip in before the delete, its consumer ends and it claims again.
+        if depth(connection, &queue).await?.consumers == 0 {
+            let channel = connection.create_channel().await?;
+            channel.queue_delete(queue.as_str().into(), QueueDeleteOptions::default()).await?;
+        }
+    }
+    Err(BrokerError::PoolTaken(pool.to_string()))
+}

@@ -1,0 +1,150 @@
+//! The broker as the commands use it: one connection, and no second tries.
+
+use std::time::SystemTime;
+
+use lapin::{
+    BasicProperties, Channel, Connection, Consumer,
+    options::{BasicConsumeOptions, QueueBindOptions, QueueDeclareOptions},
+    types::{FieldTable, ShortString},
+};
+use longshore_messages::{Cancel, EVENTS_EXCHANGE, Pool};
+
+use super::{
+    Address, BrokerError, Message,
+    address::{self, in_time},
+    message::PUBLISHED_MS,
+    outgoing::{Outgoing, confirming_channel},
+    session,
+    topology::{self, number, table},
+};
+
+pub struct Client {
+    connection: Connection,
+    pub(super) channel: Channel,
+    pub(super) pool: Pool,
+}
+
+#[derive(Clone, Copy, Debug, serde::Serialize)]
+pub struct Depth {
+    /// Waiting; those in a consumer's hands do not count.
+    pub messages: u32,
+    pub consumers: u32,
+}
+
+/// A private queue that lasts as long as the connection.
+pub struct Inbox {
+    queue: ShortString,
+    consumer: Consumer,
+}
+
+impl Inbox {
+    pub async fn next(&mut self) -> Result<Message, BrokerError> {
+        session::next(&mut self.consumer).await
+    }
+}
+
+impl Client {
+    pub async fn connect(
+        address: &Address,
+        pool: &Pool,
+        purpose: &str,
+    ) -> Result<Self, BrokerError> {
+        let connection = address.connect(purpose).await?;
+        let channel = in_time(confirming_channel(&connection)).await?;
+        Ok(Self { connection, channel, pool: pool.clone() })
+    }
+
+    pub async fn declare(&self) -> Result<(), BrokerError> {
+        in_time(topology::declare(&self.channel, &self.pool)).await
+    }
+
+    pub async fn depth(&self, queue: &str) -> Result<Depth, BrokerError> {
+        in_time(topology::depth(&self.connection, queue)).await
+    }
+
+    /// A reply goes to `reply_to`, with the job's id as its correlation id.
+    pub async fn submit(
+        &self,
+        job_id: &str,
+        body: &[u8],
+        reply_to: Option<&Inbox>,
+    ) -> Result<(), BrokerError> {
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let mut properties = json_properties()
+            .with_timestamp(now.as_secs())
+            .with_headers(table([number(PUBLISHED_MS, now.as_millis() as i64)]));
+        if let Some(inbox) = reply_to {
+            properties =
+                properties.with_reply_to(inbox.queue.clone()).with_correlation_id(job_id.into());
+        }
+        in_time(Outgoing::to_queue(&self.pool.jobs_queue(), body, properties).send(&self.channel))
+            .await
+    }
+
+    pub async fn cancel(&self, request: &Cancel) -> Result<(), BrokerError> {
+        let body = request.to_json();
+        in_time(
+            Outgoing::to_queue(&self.pool.control_queue(), &body, json_properties())
+                .send(&self.channel),
+        )
+        .await
+    }
+
+    /// Publishes to no queue at all, which an alarm or a lack of permission stops all the same.
+    pub async fn probe_publishing(&self) -> Result<(), BrokerError> {
+        match in_time(
+            Outgoing::to_queue("longshore.nowhere", b"", json_properties()).send(&self.channel),
+        )
+        .await
+        {
+            Err(BrokerError::NoQueue(_)) => Ok(()),
+            other => other,
+        }
+    }
+
+    pub async fn inbox(&self) -> Result<Inbox, BrokerError> {
+        in_time(async {
+            let private =
+                QueueDeclareOptions { exclusive: true, auto_delete: true, ..Default::default() };
+            let queue = self
+                .channel
+                .queue_declare("".into(), private, FieldTable::default())
+                .await?
+                .name()
+                .clone();
+            let options = BasicConsumeOptions { no_ack: true, ..Default::default() };
+            let consumer = self
+                .channel
+                .basic_consume(queue.clone(), "".into(), options, FieldTable::default())
+                .await?;
+            Ok(Inbox { queue, consumer })
+        })
+        .await
+    }
+
+    /// Also sends the events that match a routing key to `inbox`. A refusal leaves the client usable.
+    pub async fn subscribe(&self, inbox: &Inbox, pattern: &str) -> Result<(), BrokerError> {
+        in_time(async {
+            let (channel, options) =
+                (self.connection.create_channel().await?, QueueBindOptions::default());
+            Ok(channel
+                .queue_bind(
+                    inbox.queue.clone(),
+                    EVENTS_EXCHANGE.into(),
+                    pattern.into(),
+                    options,
+                    FieldTable::default(),
+                )
+                .await?)
+        })
+        .await
+    }
+
+    pub async fn close(self) {
+        address::close(&self.connection).await;
+    }
+}
+
+fn json_properties() -> BasicProperties {
+    BasicProperties::default().with_content_type("application/json".into())
+}

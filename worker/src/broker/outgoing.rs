@@ -1,0 +1,69 @@
+//! A message to publish, and the one way to publish it: persistent, and confirmed.
+
+use lapin::{
+    BasicProperties, Channel, Confirmation, Connection,
+    options::{BasicPublishOptions, ConfirmSelectOptions},
+    types::ShortString,
+};
+use longshore_messages::{EVENTS_EXCHANGE, Event};
+
+use super::BrokerError;
+
+const PERSISTENT: u8 = 2;
+
+/// Keys are built from valid pools and job ids, or came from the broker, so they fit in the 255
+/// bytes past which lapin panics.
+pub(super) struct Outgoing<'a> {
+    exchange: &'static str,
+    key: ShortString,
+    /// Whether it is an error if no queue takes the message.
+    is_mandatory: bool,
+    body: &'a [u8],
+    properties: BasicProperties,
+}
+
+pub(super) async fn confirming_channel(connection: &Connection) -> Result<Channel, BrokerError> {
+    let channel = connection.create_channel().await?;
+    channel.confirm_select(ConfirmSelectOptions::default()).await?;
+    Ok(channel)
+}
+
+pub(super) fn event_properties(event: &Event) -> BasicProperties {
+    BasicProperties::default()
+        .with_content_type(Event::CONTENT_TYPE.into())
+        .with_message_id(event.id.as_str().into())
+}
+
+impl<'a> Outgoing<'a> {
+    pub fn to_queue(queue: &str, body: &'a [u8], properties: BasicProperties) -> Self {
+        Self { exchange: "", key: queue.into(), is_mandatory: true, body, properties }
+    }
+
+    /// Not mandatory: for direct reply-to, the broker's returns mean nothing.
+    pub fn reply(queue: &ShortString, body: &'a [u8], properties: BasicProperties) -> Self {
+        Self { is_mandatory: false, ..Self::to_queue(queue.as_str(), body, properties) }
+    }
+
+    pub fn to_subscribers(event: &Event, body: &'a [u8]) -> Self {
+        let (key, properties) = (event.routing_key().into(), event_properties(event));
+        Self { exchange: EVENTS_EXCHANGE, key, is_mandatory: false, body, properties }
+    }
+
+    /// The channel must have no other publish in flight: lapin pins a returned message on
+    /// whichever confirm comes next.
+    pub async fn send(&self, channel: &Channel) -> Result<(), BrokerError> {
+        let options = BasicPublishOptions { mandatory: self.is_mandatory, ..Default::default() };
+        let properties = self.properties.clone().with_delivery_mode(PERSISTENT);
+        match channel
+            .basic_publish(self.exchange.into(), self.key.clone(), options, self.body, properties)
+            .await?
+            .await?
+        {
+            Confirmation::Ack(None) => Ok(()),
+            Confirmation::Ack(Some(_)) => Err(BrokerError::NoQueue(self.key.to_string())),
+            Confirmation::Nack(_) | Confirmation::NotRequested => {
+                Err(BrokerError::Refused(self.key.to_string()))
+            }
+        }
+    }
+}

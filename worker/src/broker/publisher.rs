@@ -1,0 +1,220 @@
+//! A worker's publishing: a pool of confirm channels on a connection of its own, because the
+//! broker ignores the acks of a connection that it has blocked for publishing.
+
+use std::sync::{
+    Arc, Mutex, PoisonError,
+    atomic::{AtomicUsize, Ordering::Relaxed},
+};
+
+use deadpool::managed::{self, Metrics, PoolError, RecycleError, RecycleResult};
+use lapin::{Channel, Connection};
+use longshore_messages::{ErrorInfo, Event, Pool};
+
+use super::{
+    Address, BrokerError, Delay, Message,
+    address::{self, PATIENCE, in_time},
+    dead,
+    outgoing::{Outgoing, confirming_channel, event_properties},
+    topology,
+};
+use crate::backoff::Backoff;
+
+struct Connector {
+    address: Address,
+    name: String,
+    connecting: tokio::sync::Mutex<()>,
+    connection: Mutex<Option<Arc<Connection>>>,
+}
+
+impl Connector {
+    fn current(&self) -> Option<Arc<Connection>> {
+        let connection = self.connection.lock().unwrap_or_else(PoisonError::into_inner);
+        connection.clone().filter(|connection| connection.status().connected())
+    }
+
+    async fn connect(&self) -> Result<Arc<Connection>, BrokerError> {
+        let _alone = self.connecting.lock().await;
+        if let Some(connection) = self.current() {
+            return Ok(connection);
+        }
+        let connection = Arc::new(self.address.connect(&self.name).await?);
+        *self.connection.lock().unwrap_or_else(PoisonError::into_inner) =
+            Some(Arc::clone(&connection));
+        Ok(connection)
+    }
+}
+
+struct Pooled {
+    channel: Channel,
+    /// Still set if a publish was given up, whose answer could be taken for the next one's.
+    awaits_confirm: bool,
+}
+
+impl managed::Manager for Connector {
+    type Type = Pooled;
+    type Error = BrokerError;
+
+    async fn create(&self) -> Result<Pooled, BrokerError> {
+        Ok(Pooled {
+            channel: confirming_channel(&*self.connect().await?).await?,
+            awaits_confirm: false,
+        })
+    }
+
+    async fn recycle(&self, pooled: &mut Pooled, _: &Metrics) -> RecycleResult<BrokerError> {
+        let is_usable = pooled.channel.status().connected() && !pooled.awaits_confirm;
+        if is_usable { Ok(()) } else { Err(RecycleError::message("closed or in doubt")) }
+    }
+}
+
+pub struct Publisher {
+    pool: Pool,
+    channels: managed::Pool<Connector>,
+    /// Messages that must go out and have failed to so far.
+    stuck: AtomicUsize,
+}
+
+impl Publisher {
+    /// Connects when it is first used. Each of the `slots` publishes two messages at a time.
+    pub fn new(
+        address: Address,
+        pool: Pool,
+        worker: &str,
+        slots: usize,
+    ) -> Result<Self, managed::BuildError> {
+        let name = format!("{worker} publisher");
+        let connector = Connector {
+            address,
+            name,
+            connecting: tokio::sync::Mutex::default(),
+            connection: Mutex::default(),
+        };
+        let channels = managed::Pool::builder(connector).max_size(2 * slots).build()?;
+        Ok(Self { pool, channels, stuck: AtomicUsize::new(0) })
+    }
+
+    /// Connects ahead of need, so that the first job does not wait for it.
+    pub async fn warm_up(&self) {
+        let _ = tokio::time::timeout(PATIENCE, self.channels.get()).await;
+    }
+
+    /// Whether the broker has an alarm, or keeps refusing something that must go out.
+    pub fn is_held_up(&self) -> bool {
+        self.is_blocked() || self.stuck.load(Relaxed) > 0
+    }
+
+    fn is_blocked(&self) -> bool {
+        self.channels.manager().current().is_some_and(|connection| connection.status().blocked())
+    }
+
+    /// Best effort, for events that are not terminal.
+    pub async fn announce(&self, event: &Event) {
+        if !self.is_blocked() {
+            self.offer(&Outgoing::to_subscribers(event, &event.to_json())).await;
+        }
+    }
+
+    /// Returns once the results queue holds the terminal event, whose bytes are `body`.
+    pub async fn conclude(&self, about: &Message, event: &Event, body: &[u8]) {
+        self.insist(&Outgoing::to_queue(&self.pool.results_queue(), body, event_properties(event)))
+            .await;
+        let reply = async {
+            let Some(queue) = about.reply_to() else { return };
+            let properties = about
+                .correlation_id()
+                .into_iter()
+                .fold(event_properties(event), |properties, id| {
+                    properties.with_correlation_id(id.into())
+                });
+            self.offer(&Outgoing::reply(queue, body, properties)).await;
+        };
+        let for_subscribers = Outgoing::to_subscribers(event, body);
+        tokio::join!(reply, self.offer(&for_subscribers));
+    }
+
+    /// Returns once the dead-letter queue holds a copy.
+    pub async fn bury(&self, message: &Message, job_id: &str, error: &ErrorInfo) {
+        let properties = message.properties_for_copy(dead::headers(job_id, error));
+        self.insist(&Outgoing::to_queue(&self.pool.dead_queue(), message.body(), properties)).await;
+    }
+
+    /// Returns once a delay queue holds a copy.
+    pub async fn postpone(&self, message: &Message, delay: Delay) {
+        let properties = message.properties_for_copy(Vec::new());
+        self.insist(&Outgoing::to_queue(&delay.queue(&self.pool), message.body(), properties))
+            .await;
+    }
+
+    pub async fn close(&self) {
+        if let Some(connection) = self.channels.manager().current() {
+            address::close(&connection).await;
+        }
+    }
+
+    async fn insist(&self, outgoing: &Outgoing<'_>) {
+        let Err(mut error) = self.send(outgoing).await else { return };
+        self.stuck.fetch_add(1, Relaxed);
+        let mut backoff = Backoff::new();
+        loop {
+            tracing::warn!(%error, "cannot publish; trying again");
+            self.mend(&error).await;
+            backoff.pause().await;
+            match self.send(outgoing).await {
+                Ok(()) => break,
+                Err(again) => error = again,
+            }
+        }
+        self.stuck.fetch_sub(1, Relaxed);
+    }
+
+    /// A subscriber's full or unreachable queue must not hold up the pool, so only a fault of our
+    /// own connection earns a second try.
+    async fn offer(&self, outgoing: &Outgoing<'_>) {
+        let mut sent = self.send(outgoing).await;
+        if let Err(error @ BrokerError::Protocol(_)) = &sent {
+            self.mend(error).await;
+            sent = self.send(outgoing).await;
+        }
+        if let Err(error) = sent {
+            tracing::debug!(%error, "an event did not reach every subscriber");
+        }
+    }
+
+    /// Declares again what someone may have deleted.
+    async fn mend(&self, error: &BrokerError) {
+        if matches!(error, BrokerError::NoQueue(_) | BrokerError::Protocol(_))
+            && let Some(connection) = self.channels.manager().current()
+            && let Err(error) = in_time(async {
+                topology::declare(&connection.create_channel().await?, &self.pool).await
+            })
+            .await
+        {
+            tracing::warn!(%error, "cannot declare the pool's queues");
+        }
+    }
+
+    async fn send(&self, outgoing: &Outgoing<'_>) -> Result<(), BrokerError> {
+        let sending = async {
+            let mut pooled = self.channels.get().await.map_err(|error| match error {
+                PoolError::Backend(error) => error,
+                _ => BrokerError::Silent,
+            })?;
+            pooled.awaits_confirm = true;
+            let sent = outgoing.send(&pooled.channel).await;
+            pooled.awaits_confirm = false;
+            sent
+        };
+        // During an alarm the message is merely waiting; sending it again would only repeat it.
+        let silence = async {
+            let mut quiet_seconds = 0;
+            while quiet_seconds < PATIENCE.as_secs() {
+                tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+                quiet_seconds = if self.is_blocked() { 0 } else { quiet_seconds + 1 };
+            }
+        };
+        tokio::select! {
+            sent = sending => sent,
+            () = silence => Err(BrokerError::Silent),
+        }
+    }
+}

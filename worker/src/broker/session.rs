@@ -1,0 +1,124 @@
+//! A worker's consuming connection. Whatever goes wrong ends it, and the worker opens another:
+//! lapin's own recovery does not revive a channel that the broker has closed.
+
+use std::{future::pending, time::Duration};
+
+use futures_util::StreamExt;
+use lapin::{
+    Channel, Connection, Consumer,
+    options::{BasicCancelOptions, BasicConsumeOptions, BasicQosOptions},
+    types::FieldTable,
+};
+use longshore_messages::Pool;
+
+use super::{
+    Address, BrokerError, Message,
+    address::{self, in_time},
+    claim, topology,
+};
+
+/// Declaring quorum queues on a busy cluster takes a while.
+const OPENING_TIMEOUT: Duration = Duration::from_secs(60);
+const CONTROL_PREFETCH: u16 = 16;
+
+pub struct Session {
+    connection: Connection,
+    jobs_queue: String,
+    jobs_channel: Channel,
+    jobs: Option<Consumer>,
+    control: Consumer,
+    claim: Consumer,
+}
+
+pub enum Incoming {
+    Job(Message),
+    Control(Message),
+}
+
+impl Session {
+    /// Declares the pool and claims it for the state directory `identity`. Takes no jobs yet.
+    pub async fn open(
+        address: &Address,
+        pool: &Pool,
+        worker: &str,
+        identity: &str,
+        prefetch: u16,
+    ) -> Result<Self, BrokerError> {
+        let connection = address.connect(&format!("{worker} consumer")).await?;
+        let opening = async move {
+            let claim = claim::stake(&connection, pool, identity).await?;
+            let jobs_channel = channel(&connection, prefetch).await?;
+            topology::declare(&jobs_channel, pool).await?;
+            let control =
+                consume(&channel(&connection, CONTROL_PREFETCH).await?, &pool.control_queue())
+                    .await?;
+            Ok(Self {
+                connection,
+                jobs_queue: pool.jobs_queue(),
+                jobs_channel,
+                jobs: None,
+                control,
+                claim,
+            })
+        };
+        tokio::time::timeout(OPENING_TIMEOUT, opening).await.unwrap_or(Err(BrokerError::Silent))
+    }
+
+    /// Begins or stops taking jobs. Those already taken can still be acknowledged.
+    pub async fn take_jobs(&mut self, wanted: bool) -> Result<(), BrokerError> {
+        if wanted && self.jobs.is_none() {
+            self.jobs = Some(in_time(consume(&self.jobs_channel, &self.jobs_queue)).await?);
+        } else if !wanted && let Some(mut jobs) = self.jobs.take() {
+            in_time(async {
+                self.jobs_channel.basic_cancel(jobs.tag(), BasicCancelOptions::default()).await?;
+                while let Some(on_its_way) = jobs.next().await {
+                    Message(on_its_way?).requeue().await;
+                }
+                Ok(())
+            })
+            .await?;
+        }
+        Ok(())
+    }
+
+    pub async fn next(&mut self) -> Result<Incoming, BrokerError> {
+        let next_job = async {
+            match &mut self.jobs {
+                Some(jobs) => next(jobs).await,
+                None => pending().await,
+            }
+        };
+        tokio::select! {
+            job = next_job => job.map(Incoming::Job),
+            control = next(&mut self.control) => control.map(Incoming::Control),
+            claim = next(&mut self.claim) => Err(claim.err().unwrap_or(BrokerError::Unsubscribed)),
+        }
+    }
+
+    /// The broker takes back whatever is not acknowledged.
+    pub async fn close(self) {
+        address::close(&self.connection).await;
+    }
+}
+
+async fn channel(connection: &Connection, prefetch: u16) -> Result<Channel, BrokerError> {
+    let channel = connection.create_channel().await?;
+    channel.basic_qos(prefetch, BasicQosOptions::default()).await?;
+    Ok(channel)
+}
+
+async fn consume(channel: &Channel, queue: &str) -> Result<Consumer, BrokerError> {
+    Ok(channel
+        .basic_consume(
+            queue.into(),
+            "".into(),
+            BasicConsumeOptions::default(),
+            FieldTable::default(),
+        )
+        .await?)
+}
+
+/// When the broker cancels a consumer, its stream ends without an error.
+pub(super) async fn next(consumer: &mut Consumer) -> Result<Message, BrokerError> {
+    Ok(Message(consumer.next().await.ok_or(BrokerError::Unsubscribed)??))
+}

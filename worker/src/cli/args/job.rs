@@ -1,0 +1,231 @@
+//! Jobs from the command line: `SRC CONTAINER:DEST` or a file, with flags on top.
+
+use std::{
+    fs::File,
+    io::{self, Read},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use longshore_messages::{
+    Create, Job, Metadata, Method, OnFailure, Source, Symlinks, Timestamp, Transport, Unreadable,
+};
+use serde::de::DeserializeOwned;
+
+use super::time_limit;
+use crate::{cli::exit::CliError, printable};
+
+const MAX_BATCH_BYTES: u64 = 64 << 20;
+
+#[derive(clap::Args)]
+pub struct JobArgs {
+    /// A directory or a file
+    #[arg(value_name = "SRC", required_unless_present = "job", requires = "target")]
+    source: Option<PathBuf>,
+    /// The container, and the absolute path that SRC gets in it
+    #[arg(value_name = "CONTAINER:DEST")]
+    target: Option<String>,
+    /// Read a job, or several as JSON Lines, from a file; - is stdin. Flags override its fields
+    #[arg(long, value_name = "FILE", conflicts_with = "source")]
+    job: Option<PathBuf>,
+    /// List what would be sent, and what left out and why; send nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Print the terminal event as JSON
+    #[arg(long)]
+    pub json: bool,
+    /// Show no progress
+    #[arg(short, long)]
+    pub quiet: bool,
+    #[command(flatten)]
+    fields: FieldArgs,
+    #[command(flatten)]
+    create: CreateArgs,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Job fields")]
+struct FieldArgs {
+    /// The job's id [default: a new one]
+    #[arg(long)]
+    id: Option<String>,
+    /// Who owns the files: uid, uid:gid, name or name:group [default: the container's user]
+    #[arg(long)]
+    owner: Option<String>,
+    /// Leave out what matches, in gitignore syntax; repeatable
+    #[arg(long, value_name = "PATTERN")]
+    exclude: Vec<String>,
+    /// Leave out what git ignores; tracked files and .git still travel
+    #[arg(long)]
+    gitignore: bool,
+    /// Copy symlinks as links, or leave them out [default: preserve]
+    #[arg(long, value_name = "ACTION", value_parser = choice::<Symlinks>(["preserve", "skip"]))]
+    symlinks: Option<Symlinks>,
+    /// What to do with entries that cannot be read [default: fail]
+    #[arg(long, value_name = "ACTION", value_parser = choice::<Unreadable>(["fail", "skip"]))]
+    unreadable: Option<Unreadable>,
+    /// How the files get in [default: auto]
+    #[arg(long, value_parser = choice::<Transport>(["auto", "archive", "exec"]))]
+    transport: Option<Transport>,
+    /// What becomes of the container [default: keep; remove with --job or --image]
+    #[arg(long, value_name = "ACTION", value_parser = choice::<OnFailure>(["keep", "remove"]))]
+    on_failure: Option<OnFailure>,
+    /// Fail if the import takes longer, such as 90 or 5m
+    #[arg(long, alias = "timeout-secs", value_name = "TIME", value_parser = time_limit)]
+    timeout: Option<Duration>,
+    /// Fail past this time (RFC 3339)
+    #[arg(long, value_name = "TIME")]
+    deadline: Option<Timestamp>,
+    /// Start the container once it is filled [default with --image]
+    #[arg(long, overrides_with = "no_start")]
+    start: bool,
+    /// Do not start the container
+    #[arg(long)]
+    no_start: bool,
+    /// A JSON object that comes back in every event
+    #[arg(long, value_name = "JSON", value_parser = |text: &str| serde_json::from_str::<Metadata>(text))]
+    metadata: Option<Metadata>,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Creating the container")]
+struct CreateArgs {
+    /// Create CONTAINER from this image
+    #[arg(long)]
+    image: Option<String>,
+    /// With this profile of the operator's
+    #[arg(long, value_name = "NAME", requires = "image")]
+    profile: Option<String>,
+    /// To run as this user
+    #[arg(long, requires = "image")]
+    user: Option<String>,
+    /// With this working directory
+    #[arg(long, value_name = "DIR", requires = "image")]
+    workdir: Option<String>,
+    /// With this variable; repeatable
+    #[arg(long, value_name = "NAME=VALUE", requires = "image")]
+    env: Vec<String>,
+    /// With this label; repeatable
+    #[arg(long, value_name = "KEY=VALUE", requires = "image")]
+    label: Vec<String>,
+    /// To run this command
+    #[arg(last = true, value_name = "COMMAND", requires = "image")]
+    command: Vec<String>,
+}
+
+/// Takes the words that the job's JSON has for `T`.
+fn choice<T>(words: impl Into<PossibleValuesParser>) -> impl TypedValueParser<Value = T>
+where
+    T: DeserializeOwned + Clone + Send + Sync + 'static,
+{
+    words.into().try_map(|word| serde_json::from_value(word.into()))
+}
+
+impl JobArgs {
+    /// At least one job, and all of them valid.
+    pub fn jobs(&self) -> Result<Vec<Job>, CliError> {
+        let jobs = match (&self.job, &self.source, &self.target) {
+            (Some(file), ..) => Job::parse_all(&read_batch(file)?)?,
+            (None, Some(source), Some(target)) => vec![self.plain_job(source, target)?],
+            _ => return Err(CliError::usage("give SRC and CONTAINER:DEST, or --job FILE")),
+        };
+        if jobs.len() > 1 && self.fields.id.is_some() {
+            return Err(CliError::usage(
+                "--id would give every job of the batch one id; leave it out",
+            ));
+        }
+        let create = self.create.to_create()?;
+        let finish = |job| {
+            let mut job = self.fields.applied_to(job);
+            job.create = create.clone().or(job.create);
+            // Through JSON, so that flags are checked and tidied exactly as a message is.
+            Ok(Job::parse(&job.to_json()?)?)
+        };
+        jobs.into_iter().map(finish).collect()
+    }
+
+    fn plain_job(&self, source: &Path, target: &str) -> Result<Job, CliError> {
+        let (container, dest) = target.split_once(':').ok_or_else(|| {
+            CliError::Usage(format!(
+                "`{}` is not CONTAINER:DEST, such as sandbox:/workspace",
+                printable::text(target)
+            ))
+        })?;
+        let path = std::path::absolute(source)
+            .map_err(CliError::usage)?
+            .into_os_string()
+            .into_string()
+            .map_err(|path| {
+                CliError::Usage(format!(
+                    "{} is not UTF-8, which a job cannot hold; make a symlink to it",
+                    printable::path(path)
+                ))
+            })?;
+        let job =
+            Job::new(uuid::Uuid::new_v4().to_string(), container).source(Source::copy(path, dest));
+        // A typing error must not cost a person a container that they had before.
+        Ok(if self.create.image.is_some() { job } else { job.keep_on_failure() })
+    }
+}
+
+fn read_batch(file: &Path) -> Result<Vec<u8>, CliError> {
+    let unreadable = |cause: &dyn std::fmt::Display| {
+        CliError::Usage(format!("cannot read the job file {}: {cause}", printable::path(file)))
+    };
+    let reader: Box<dyn Read> = match file.to_str() {
+        Some("-") => Box::new(io::stdin()),
+        _ => Box::new(File::open(file).map_err(|error| unreadable(&error))?),
+    };
+    let mut bytes = Vec::new();
+    reader.take(MAX_BATCH_BYTES + 1).read_to_end(&mut bytes).map_err(|error| unreadable(&error))?;
+    if bytes.len() as u64 > MAX_BATCH_BYTES {
+        return Err(unreadable(&"it is larger than 64 MiB; split the batch"));
+    }
+    Ok(bytes)
+}
+
+impl FieldArgs {
+    fn applied_to(&self, job: Job) -> Job {
+        let mut job = self.timeout.into_iter().fold(job, Job::timeout);
+        job.id = self.id.clone().unwrap_or(job.id);
+        job.owner = self.owner.clone().or(job.owner);
+        job.transport = self.transport.unwrap_or(job.transport);
+        job.on_failure = self.on_failure.unwrap_or(job.on_failure);
+        job.deadline = self.deadline.or(job.deadline);
+        job.metadata = self.metadata.clone().or(job.metadata);
+        if self.start || self.no_start {
+            job.start = Some(self.start);
+        }
+        for source in job.sources.iter_mut().filter(|source| source.method == Method::Copy) {
+            source.exclude.extend(self.exclude.iter().cloned());
+            source.gitignore |= self.gitignore;
+            source.symlinks = self.symlinks.unwrap_or(source.symlinks);
+            source.unreadable = self.unreadable.unwrap_or(source.unreadable);
+        }
+        job
+    }
+}
+
+impl CreateArgs {
+    fn to_create(&self) -> Result<Option<Create>, CliError> {
+        let Some(image) = &self.image else { return Ok(None) };
+        // Split here rather than by clap, whose error would quote what may be a secret.
+        let pairs = |flag: &str, entries: &[String]| {
+            let split = |entry: &String| {
+                entry.split_once('=').map(|(name, value)| (name.to_owned(), value.to_owned()))
+            };
+            entries
+                .iter()
+                .map(split)
+                .collect::<Option<_>>()
+                .ok_or_else(|| CliError::Usage(format!("{flag} takes NAME=VALUE")))
+        };
+        let mut create = Create::new(image);
+        (create.env, create.labels) = (pairs("--env", &self.env)?, pairs("--label", &self.label)?);
+        (create.profile, create.user, create.workdir) =
+            (self.profile.clone(), self.user.clone(), self.workdir.clone());
+        create.command = Some(self.command.clone()).filter(|words| !words.is_empty());
+        Ok(Some(create))
+    }
+}

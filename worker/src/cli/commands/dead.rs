@@ -1,0 +1,167 @@
+//! `longshore dead list|replay|purge`
+
+use serde_json::{Value, json};
+
+use crate::{
+    broker::DeadLetter,
+    cli::{
+        args::BrokerArgs,
+        exit::{Exit, Outcome},
+        output, summary,
+    },
+    printable,
+};
+
+pub const EXAMPLES: &str = "\
+Examples:
+  longshore dead list
+  longshore dead replay scan-42     after upgrading workers that did not know a field
+  longshore dead purge";
+
+const MASK: &str = "***";
+const SHOWN_CHARACTERS: usize = 4000;
+
+#[derive(clap::Args)]
+pub struct Args {
+    action: Action,
+    /// Only the messages with these ids [default: all]
+    #[arg(value_name = "JOB_ID")]
+    job_ids: Vec<String>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    broker: BrokerArgs,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Action {
+    /// Show them, and leave them in the queue
+    List,
+    /// Move them back to the job queue, unchanged
+    Replay,
+    /// Delete them
+    Purge,
+}
+
+pub async fn run(args: Args) -> Outcome {
+    let client = args.broker.connect("dead").await?;
+    let (mut listed, mut count) = (Vec::new(), 0);
+    // Only as many as there are now: a replayed message may be rejected again meanwhile.
+    for _ in 0..client.depth(&args.broker.pool.dead_queue()).await?.messages {
+        let Some(letter) = client.next_dead_letter().await? else { break };
+        if !args.job_ids.is_empty()
+            && !letter.job_id.as_ref().is_some_and(|id| args.job_ids.contains(id))
+        {
+            continue;
+        }
+        count += 1;
+        match args.action {
+            Action::List => listed.push(describe(&letter)),
+            Action::Replay => client.replay(&letter).await?,
+            Action::Purge => letter.message.ack().await,
+        }
+    }
+    client.close().await;
+
+    let messages = summary::count(count, "dead letter");
+    match args.action {
+        Action::List => {
+            let lines: Vec<_> = listed.iter().map(as_text).chain([messages]).collect();
+            output::either(args.json, &listed.into(), lines.join("\n"))?;
+        }
+        Action::Replay => output::either(
+            args.json,
+            &json!({"replayed": count}),
+            format_args!("replayed {messages}"),
+        )?,
+        Action::Purge => {
+            output::either(args.json, &json!({"purged": count}), format_args!("purged {messages}"))?
+        }
+    }
+    Ok(Exit::Done)
+}
+
+fn describe(letter: &DeadLetter) -> Value {
+    let body = letter.message.body();
+    json!({
+        "job_id": letter.job_id,
+        "code": letter.code,
+        "reason": letter.reason,
+        "rejected_at": letter.rejected_at,
+        "size": body.len(),
+        "body": masked(body),
+    })
+}
+
+fn as_text(letter: &Value) -> String {
+    let field = |name: &str| printable::text(letter[name].as_str().unwrap_or("-"));
+    format!(
+        "{} {} {}: {}\n  {}",
+        field("rejected_at"),
+        field("job_id"),
+        field("code"),
+        field("reason"),
+        field("body")
+    )
+}
+
+/// The start of the body, without the values of `create.env`. These messages are the misspelt and
+/// the broken ones, so anything that looks like it is hidden.
+fn masked(body: &[u8]) -> String {
+    let text = match serde_json::from_slice(body) {
+        Ok(mut json) => {
+            mask(&mut json, Zone::Open);
+            json.to_string()
+        }
+        Err(_) => {
+            // Dropping the zero bytes makes UTF-16 legible too.
+            let start: Vec<_> =
+                body.iter().copied().filter(|&byte| byte != 0).take(SHOWN_CHARACTERS + 1).collect();
+            cut_at_secrets(&String::from_utf8_lossy(&start))
+        }
+    };
+    let shown: String = text.chars().take(SHOWN_CHARACTERS).collect();
+    if shown.len() < text.len() { shown + "…" } else { shown }
+}
+
+fn cut_at_secrets(text: &str) -> String {
+    let lowercase = text.to_ascii_lowercase();
+    let first =
+        ["env", "create"].iter().filter_map(|word| Some(lowercase.find(word)? + word.len())).min();
+    first
+        .and_then(|end| text.get(..end))
+        .map_or_else(|| text.to_owned(), |start| format!("{start} {MASK}"))
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Zone {
+    Open,
+    Create,
+    Secret,
+}
+
+fn mask(value: &mut Value, zone: Zone) {
+    match value {
+        Value::Object(fields) => {
+            for (name, inner) in fields {
+                let zone = match (zone, name.to_ascii_lowercase().as_str()) {
+                    (
+                        Zone::Create,
+                        "image" | "profile" | "command" | "user" | "workdir" | "labels",
+                    ) => Zone::Open,
+                    (Zone::Create | Zone::Secret, _) => Zone::Secret,
+                    (Zone::Open, "create") => Zone::Create,
+                    (Zone::Open, name) if name.contains("env") => Zone::Secret,
+                    (Zone::Open, _) => Zone::Open,
+                };
+                mask(inner, zone);
+            }
+        }
+        Value::Array(items) => items.iter_mut().for_each(|item| mask(item, zone)),
+        _ if zone != Zone::Open => *value = MASK.into(),
+        // A job that was encoded twice.
+        Value::String(text) if text.contains('{') => *text = cut_at_secrets(text),
+        _ => {}
+    }
+}

@@ -1,0 +1,88 @@
+//! One module for each command. Its `Args` are its flags, and its doc comment here is its help.
+
+mod cancel;
+mod dead;
+mod declare;
+mod doctor;
+mod dry_run;
+mod events;
+mod health;
+mod import;
+mod status;
+mod submit;
+mod worker;
+
+use clap::CommandFactory;
+use longshore_messages::{event_schema, job_schema};
+
+use super::{
+    Cli,
+    args::WorkerArgs,
+    exit::{Exit, Outcome},
+    output,
+};
+
+#[derive(clap::Subcommand)]
+pub(super) enum Command {
+    /// Take jobs from RabbitMQ and carry them out
+    #[command(after_help = worker::EXAMPLES)]
+    Worker(WorkerArgs),
+    /// Load a tree into a container, with no broker
+    #[command(after_help = import::EXAMPLES)]
+    Import(import::Args),
+    /// Publish a job and follow it to its verdict
+    #[command(after_help = submit::EXAMPLES)]
+    Submit(submit::Args),
+    /// Fail a queued or running job as `cancelled`
+    Cancel(cancel::Args),
+    /// Follow the stream of events
+    #[command(after_help = events::EXAMPLES)]
+    Events(events::Args),
+    /// Show the pool's queues and jobs, or one job
+    Status(status::Args),
+    /// List, replay or purge rejected messages
+    #[command(after_help = dead::EXAMPLES)]
+    Dead(dead::Args),
+    /// Check all that a worker needs, and say how to mend it
+    Doctor(doctor::Args),
+    /// Ask a running worker whether it is ready
+    Health(health::Args),
+    /// Declare the pool's queues, as a worker does when it starts
+    Declare(declare::Args),
+    /// Print the JSON Schema of a job or of an event
+    Schema { of: Message },
+    /// Print a completion script for a shell
+    #[command(after_help = "Example:\n  source <(longshore completions bash)")]
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub(super) enum Message {
+    Job,
+    Event,
+}
+
+impl Command {
+    pub async fn run(self) -> Outcome {
+        let print = |text: &str| output::line(text).map(|()| Exit::Done);
+        match self {
+            Self::Worker(args) => worker::run(args).await,
+            Self::Import(args) => import::run(args).await,
+            Self::Submit(args) => submit::run(args).await,
+            Self::Cancel(args) => cancel::run(args).await,
+            Self::Events(args) => events::run(args).await,
+            Self::Status(args) => status::run(args).await,
+            Self::Dead(args) => dead::run(args).await,
+            Self::Doctor(args) => doctor::run(args).await,
+            Self::Health(args) => health::run(args).await,
+            Self::Declare(args) => declare::run(args).await,
+            Self::Schema { of: Message::Job } => print(&job_schema()),
+            Self::Schema { of: Message::Event } => print(&event_schema()),
+            Self::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "longshore", &mut script);
+                print(String::from_utf8_lossy(&script).trim_end())
+            }
+        }
+    }
+}

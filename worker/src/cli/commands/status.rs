@@ -1,0 +1,149 @@
+//! `longshore status`: the queues from the broker, the jobs from the ledger.
+
+use longshore_messages::{Event, Pool, Timestamp};
+use serde_json::{Map, Value, json};
+
+use crate::{
+    broker::{self, BrokerError},
+    cli::{
+        args::{BrokerArgs, StateArgs},
+        exit::{CliError, Exit, Outcome},
+        output, summary,
+    },
+    ledger::{Ledger, LedgerError, Row, Stage},
+    printable,
+};
+
+const RECENT_JOBS: u32 = 10;
+const UNFINISHED_JOBS: u32 = 1000;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Show this job alone, which needs no broker
+    job_id: Option<String>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    state: StateArgs,
+    #[command(flatten)]
+    broker: BrokerArgs,
+}
+
+/// A part of the status, in both forms.
+struct View {
+    json: Value,
+    lines: Vec<String>,
+}
+
+pub async fn run(args: Args) -> Outcome {
+    let pool = &args.broker.pool;
+    let ledger = Ledger::open_read_only(&args.state.directory(), pool, false);
+    if let Some(job_id) = &args.job_id {
+        let view = one_job(&ledger?, job_id, pool)?;
+        output::either(args.json, &view.json, view.lines.join("\n"))?;
+        return Ok(Exit::Done);
+    }
+
+    // Each half is worth seeing when the other is what is broken.
+    let (queues, jobs) = (queues(&args.broker).await, ledger.and_then(|ledger| jobs(&ledger)));
+    // A producer's host has no ledger, and nothing is wrong with that.
+    let is_whole = queues.is_ok() && matches!(jobs, Ok(_) | Err(LedgerError::Missing(_)));
+    let (mut json, mut lines, mut problems) =
+        (Map::new(), vec![format!("pool {pool}")], Vec::new());
+    for part in [queues.map_err(|error| error.to_string()), jobs.map_err(|error| error.to_string())]
+    {
+        match part {
+            Ok(view) => {
+                json.extend(view.json.as_object().cloned().unwrap_or_default());
+                lines.extend(view.lines);
+            }
+            Err(problem) => {
+                output::note(format_args!("warning: {problem}"));
+                problems.push(problem);
+            }
+        }
+    }
+    json.extend([
+        ("pool".to_owned(), json!(pool.as_str())),
+        ("problems".to_owned(), json!(problems)),
+    ]);
+    output::either(args.json, &json.into(), lines.join("\n"))?;
+    Ok(if is_whole { Exit::Done } else { Exit::NoVerdict })
+}
+
+async fn queues(args: &BrokerArgs) -> Result<View, BrokerError> {
+    let client = args.connect("status").await?;
+    let (mut json, mut lines) =
+        (Map::new(), vec![format!("\n{:>8} {:>9}  queue", "waiting", "consumers")]);
+    for queue in broker::queue_names(&args.pool) {
+        let depth = client.depth(&queue).await?;
+        lines.push(format!("{:>8} {:>9}  {queue}", depth.messages, depth.consumers));
+        json.insert(queue, json!(depth));
+    }
+    client.close().await;
+    Ok(View { json: json!({"queues": json}), lines })
+}
+
+fn jobs(ledger: &Ledger) -> Result<View, LedgerError> {
+    let (running, waiting) = ledger
+        .unfinished(UNFINISHED_JOBS)?
+        .into_iter()
+        .partition(|row| ledger.is_running(&row.job_id));
+    let groups: [(_, Vec<Row>); 4] = [
+        ("running", running),
+        ("waiting", waiting),
+        ("owed_removals", ledger.owed_removals()?),
+        ("recent", ledger.recently_finished(RECENT_JOBS)?),
+    ];
+    let (mut json, mut lines) = (Map::new(), Vec::new());
+    for (name, rows) in groups {
+        let views: Vec<_> = rows.iter().map(|row| describe(ledger, row)).collect();
+        lines.push(format!("\n{}: {}", name.replace('_', " "), rows.len()));
+        lines.extend(views.iter().filter_map(|view| Some(format!("  {}", view.lines.first()?))));
+        json.insert(name.to_owned(), views.into_iter().map(|view| view.json).collect());
+    }
+    Ok(View { json: json.into(), lines })
+}
+
+fn one_job(ledger: &Ledger, job_id: &str, pool: &Pool) -> Result<View, CliError> {
+    let row = ledger.row(job_id)?.ok_or_else(|| {
+        let id = printable::text(job_id);
+        CliError::Unavailable(format!("pool `{pool}` has no record of `{id}`: it is still queued, was rejected, or ended over a week ago"))
+    })?;
+    Ok(describe(ledger, &row))
+}
+
+/// Its first line can stand alone.
+fn describe(ledger: &Ledger, row: &Row) -> View {
+    let body = if let Stage::Sealed(body) = &row.stage { body.as_slice() } else { &[] };
+    let event = Event::parse(body).ok();
+    let state = match &event {
+        Some(event) => event.kind().to_string(),
+        None if ledger.is_running(&row.job_id) => "running".to_owned(),
+        None => "waiting".to_owned(),
+    };
+    let (changed, container) = (Timestamp::from(row.updated_at), row.container.as_ref());
+    let name = container.map_or("not known yet", |container| &container.name);
+    let headline = event.as_ref().map_or_else(
+        || format!("{} {state}: attempt {}, container {name}", row.job_id, row.attempts),
+        summary::one_line,
+    );
+    let mut lines = vec![format!("{changed} {headline}")];
+    lines.extend(
+        event.iter().flat_map(|event| event.data.warnings.iter().flatten()).map(summary::warning),
+    );
+    if row.owes_removal {
+        lines.push(format!("container {name} is still to be removed; the workers keep trying"));
+    }
+    let json = json!({
+        "job_id": row.job_id,
+        "state": state,
+        "attempts": row.attempts,
+        "container": container,
+        "owes_removal": row.owes_removal,
+        "updated_at": changed,
+        "event": serde_json::from_slice::<Value>(body).ok(),
+    });
+    View { json, lines }
+}

@@ -1,0 +1,37 @@
+//! `longshore worker`
+
+use crate::{
+    cli::{
+        args::WorkerArgs,
+        exit::{CliError, Exit, Outcome},
+        signals,
+    },
+    engine::Engine,
+    telemetry::logs,
+    worker::{self, Settings, Shutdown},
+};
+
+pub const EXAMPLES: &str = "\
+Examples:
+  longshore worker --source-root /srv/repos
+  longshore worker --source-root /srv/repos --allow-image 'sandbox/*' --profiles /etc/longshore/profiles";
+
+pub async fn run(args: WorkerArgs) -> Outcome {
+    let policy = args.policy().map_err(CliError::usage)?;
+    policy.profiles.check().map_err(|failure| CliError::Usage(failure.message))?;
+    let settings = Settings {
+        broker: args.broker.address()?,
+        engine: Engine::from_environment()?,
+        pool: args.broker.pool,
+        policy,
+        concurrency: args.concurrency,
+        state_dir: args.state.directory(),
+        listen: args.listen.address,
+        shutdown_grace: args.shutdown_grace,
+    };
+    logs::install(args.log_format, args.log_level);
+    let shutdown = Shutdown::default();
+    signals::cancel_in_turn(vec![shutdown.drain.clone(), shutdown.abort.clone()])?;
+    worker::run(settings, shutdown).await.map_err(CliError::unavailable)?;
+    Ok(Exit::Done)
+}

@@ -1,0 +1,95 @@
+//! How a command ends.
+
+use std::{fmt::Display, process::ExitCode};
+
+use longshore_messages::{Event, EventKind, InvalidJob};
+
+use super::output;
+use crate::{broker::BrokerError, engine::EngineError, ledger::LedgerError};
+
+/// The exit status. Of several jobs, the highest counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Exit {
+    Done = 0,
+    Failed = 1,
+    Usage = 2,
+    NoVerdict = 3,
+}
+
+impl Exit {
+    pub fn of(terminal: &Event) -> Self {
+        match terminal.kind() {
+            EventKind::Succeeded => Self::Done,
+            EventKind::Rejected => Self::Usage,
+            _ => Self::Failed,
+        }
+    }
+}
+
+impl From<Exit> for ExitCode {
+    fn from(exit: Exit) -> Self {
+        Self::from(exit as u8)
+    }
+}
+
+pub(super) type Outcome = Result<Exit, CliError>;
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum CliError {
+    #[error("{0}")]
+    Usage(String),
+    #[error("{0}")]
+    Unavailable(String),
+    /// Whoever read our output has seen enough.
+    #[error("standard output was closed")]
+    ClosedPipe,
+}
+
+impl CliError {
+    pub fn usage(cause: impl Display) -> Self {
+        Self::Usage(cause.to_string())
+    }
+
+    pub fn unavailable(cause: impl Display) -> Self {
+        Self::Unavailable(cause.to_string())
+    }
+
+    pub fn report(self) -> Exit {
+        let exit = match self {
+            Self::ClosedPipe => return Exit::Done,
+            Self::Usage(_) => Exit::Usage,
+            Self::Unavailable(_) => Exit::NoVerdict,
+        };
+        output::note(format_args!("error: {self}"));
+        exit
+    }
+}
+
+impl From<InvalidJob> for CliError {
+    fn from(invalid: InvalidJob) -> Self {
+        Self::Usage(format!("invalid job: {invalid}"))
+    }
+}
+
+impl From<BrokerError> for CliError {
+    fn from(error: BrokerError) -> Self {
+        match error {
+            BrokerError::InvalidUrl
+            | BrokerError::TlsWithoutAmqps
+            | BrokerError::UnreadableFile { .. } => Self::usage(error),
+            _ => Self::unavailable(error),
+        }
+    }
+}
+
+impl From<EngineError> for CliError {
+    fn from(error: EngineError) -> Self {
+        Self::unavailable(error)
+    }
+}
+
+impl From<LedgerError> for CliError {
+    fn from(error: LedgerError) -> Self {
+        Self::unavailable(error)
+    }
+}

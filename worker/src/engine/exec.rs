@@ -1,0 +1,90 @@
+//! Running a command in a container.
+
+use std::{pin::Pin, time::Duration};
+
+use bollard::{
+    container::LogOutput,
+    exec::{StartExecOptions, StartExecResults},
+    models::ExecConfig,
+};
+use bytes::Bytes;
+use futures_util::{StreamExt, stream::BoxStream};
+use tokio::io::AsyncWrite;
+
+use super::{Engine, EngineError, error::unless_missing};
+
+/// How long a command may run on after its connection has ended.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub struct Command {
+    pub words: Vec<String>,
+    /// `uid:gid`; `None` for the container's own user.
+    pub user: Option<String>,
+    pub env: &'static [&'static str],
+    pub reads_input: bool,
+}
+
+/// A running command. Dropping this closes its input, but does not kill it.
+pub struct Exec {
+    pub input: Pin<Box<dyn AsyncWrite + Send>>,
+    pub output: BoxStream<'static, Result<Output, EngineError>>,
+}
+
+pub enum Output {
+    Stdout(Bytes),
+    Stderr(Bytes),
+}
+
+impl Engine {
+    /// Gives the id for [`Self::start_exec`].
+    pub async fn create_exec(
+        &self,
+        container_id: &str,
+        command: Command,
+    ) -> Result<String, EngineError> {
+        let config = ExecConfig {
+            cmd: Some(command.words),
+            user: command.user,
+            env: Some(command.env.iter().map(|&entry| entry.to_owned()).collect()),
+            // The container's own may be gone, or closed to this user.
+            working_dir: Some("/".to_owned()),
+            attach_stdin: Some(command.reads_input),
+            attach_stdout: Some(true),
+            attach_stderr: Some(true),
+            ..ExecConfig::default()
+        };
+        Ok(self.client().await?.create_exec(container_id, config).await?.id)
+    }
+
+    /// Succeeds even if there is no such program; that shows in the output and the exit code.
+    pub async fn start_exec(&self, exec_id: &str) -> Result<Exec, EngineError> {
+        let started = self.client().await?.start_exec(exec_id, None::<StartExecOptions>).await?;
+        let StartExecResults::Attached { input, output } = started else {
+            return Err(EngineError::Broken(
+                "the command was started without its streams".to_owned(),
+            ));
+        };
+        let output = output.map(|frame| match frame? {
+            LogOutput::StdErr { message } => Ok(Output::Stderr(message)),
+            other => Ok(Output::Stdout(other.into_bytes())),
+        });
+        Ok(Exec { input, output: output.boxed() })
+    }
+
+    /// Waits for a command to end. `None` if it never began, or the engine has forgotten it.
+    pub async fn exit_code(&self, exec_id: &str) -> Result<Option<i64>, EngineError> {
+        let mut waited = Duration::ZERO;
+        while waited < EXIT_TIMEOUT {
+            match unless_missing(self.client().await?.inspect_exec(exec_id).await)? {
+                Some(exec) if exec.running == Some(true) => {}
+                ended => return Ok(ended.and_then(|exec| exec.exit_code)),
+            }
+            let pause = waited.clamp(Duration::from_millis(1), Duration::from_millis(200));
+            tokio::time::sleep(pause).await;
+            waited += pause;
+        }
+        Err(EngineError::Broken(
+            "tar is still running in the container after its input ended".to_owned(),
+        ))
+    }
+}

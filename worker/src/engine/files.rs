@@ -1,0 +1,84 @@
+//! The archive endpoint: a container's files as the engine sees them.
+
+use std::{io, pin::pin};
+
+use bollard::query_parameters::{
+    ContainerArchiveInfoOptions, DownloadFromContainerOptions, UploadToContainerOptions,
+};
+use bytes::Bytes;
+use futures_util::{Stream, TryStreamExt};
+
+use super::{Engine, EngineError, NO_TIMEOUT, error::unless_missing};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct PathStat {
+    pub is_directory: bool,
+    /// Permission bits, with set-uid, set-gid and sticky.
+    pub mode: u32,
+    pub size: u64,
+    pub mtime: String,
+    pub link_target: Option<String>,
+}
+
+impl Engine {
+    /// `None` if the path is missing, or the container: the engine does not say which.
+    pub async fn stat(&self, id: &str, path: &str) -> Result<Option<PathStat>, EngineError> {
+        let options = ContainerArchiveInfoOptions { path: path.to_owned() };
+        let stat = unless_missing(
+            self.client().await?.get_container_archive_info(id, Some(options)).await,
+        )?;
+        Ok(stat.map(|stat| {
+            // The mode is Go's `FileMode`, which has bits of its own above the permissions.
+            let go_bit =
+                |bit: u32, unix: u32| if stat.file_mode & (1 << bit) == 0 { 0 } else { unix };
+            PathStat {
+                is_directory: go_bit(31, 1) == 1,
+                mode: stat.file_mode & 0o777
+                    | go_bit(23, 0o4000)
+                    | go_bit(22, 0o2000)
+                    | go_bit(20, 0o1000),
+                size: stat.size.unsigned_abs(),
+                mtime: stat.modification_time.unwrap_or_default(),
+                link_target: Some(stat.link_target)
+                    .filter(|target| !target.is_empty() && target != path),
+            }
+        }))
+    }
+
+    /// A tar of what is at `path`, cut off soon after `limit` bytes.
+    pub async fn download(
+        &self,
+        id: &str,
+        path: &str,
+        limit: usize,
+    ) -> Result<Vec<u8>, EngineError> {
+        let options = DownloadFromContainerOptions { path: path.to_owned() };
+        let mut chunks = pin!(self.client().await?.download_from_container(id, Some(options)));
+        let mut archive = Vec::new();
+        while archive.len() < limit
+            && let Some(chunk) = chunks.try_next().await?
+        {
+            archive.extend_from_slice(&chunk);
+        }
+        Ok(archive)
+    }
+
+    /// Unpacks a tar in an existing directory. An error in the stream aborts the request, as does
+    /// dropping the future; until then the engine holds the container's lock.
+    pub async fn upload(
+        &self,
+        id: &str,
+        directory: &str,
+        archive: impl Stream<Item = io::Result<Bytes>> + Send + 'static,
+    ) -> Result<(), EngineError> {
+        let options = UploadToContainerOptions {
+            path: directory.to_owned(),
+            // Otherwise a file deletes a directory of the same name, with all that it holds.
+            no_overwrite_dir_non_dir: Some("true".to_owned()),
+            // The owner is in the stream.
+            copy_uidgid: Some("false".to_owned()),
+        };
+        let client = self.client().await?.with_timeout(NO_TIMEOUT);
+        Ok(client.upload_to_container(id, Some(options), bollard::body_try_stream(archive)).await?)
+    }
+}

@@ -1,0 +1,82 @@
+//! Feeds an archive to the image's tar.
+
+use std::io;
+
+use futures_util::StreamExt;
+use tokio::io::AsyncWriteExt;
+
+use super::{Flavor, ImageTar, output::Transcript};
+use crate::{
+    archive::TarStream,
+    engine::{EngineError, Exec},
+    failure::Failure,
+    import::Journal,
+};
+
+/// How much an unpacker says it has read. Its exit code proves nothing: a tar whose input is cut
+/// between two entries exits 0.
+pub enum Receipt {
+    Bytes(u64),
+    Entries(u64),
+}
+
+impl ImageTar {
+    /// Unpacks in `directory`; `dest` is for errors.
+    pub async fn unpack(
+        &self,
+        directory: &str,
+        dest: &str,
+        mut archive: TarStream,
+        journal: &mut impl Journal,
+    ) -> Result<Receipt, Failure> {
+        let options: &[&str] = match self.flavor {
+            // Records of 256 KiB instead of 10 spare most of its system calls.
+            Flavor::Gnu => {
+                &["-x", "-p", "--same-owner", "-b", "512", "--totals", "--warning=no-timestamp"]
+            }
+            Flavor::Busybox => &["-x", "-p", "-v"],
+        };
+        let command = self.tar_command(options, directory, &[], true);
+        let exec_id = self.engine.create_exec(&self.container_id, command).await?;
+        journal.will_exec(&exec_id).await;
+        let Exec { mut input, output } = self.engine.start_exec(&exec_id).await?;
+
+        // A list of names is shorter than the archive that holds them.
+        let recording = Transcript::record(output, archive.meter());
+        let feeding = async move {
+            while let Some(chunk) = archive.next().await {
+                // A tar that has stopped reading says why in its output.
+                if input.write_all(&chunk?).await.is_err() {
+                    break;
+                }
+            }
+            let _ = input.shutdown().await;
+            io::Result::Ok(())
+        };
+        let transcript = tokio::select! {
+            transcript = recording => transcript,
+            Err(abandoned) = feeding => return Err(EngineError::from(abandoned).into()),
+        };
+
+        if transcript.check_size().is_err() {
+            return Err(transcript.failure(dest, "was cut off"));
+        }
+        match self.engine.exit_code(&exec_id).await? {
+            Some(0) => Ok(self.receipt(&transcript)),
+            Some(code) => Err(transcript.failure(dest, &format!("exited with {code}"))),
+            None => Err(transcript.failure(dest, "vanished")),
+        }
+    }
+
+    fn receipt(&self, transcript: &Transcript) -> Receipt {
+        match self.flavor {
+            Flavor::Busybox => Receipt::Entries(transcript.stdout_lines),
+            Flavor::Gnu => {
+                let total = transcript.stderr_after("Total bytes read: ");
+                Receipt::Bytes(
+                    total.and_then(|total| total.split(' ').next()?.parse().ok()).unwrap_or(0),
+                )
+            }
+        }
+    }
+}

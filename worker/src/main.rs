@@ -1,0 +1,5 @@
+//! The `longshore` command.
+
+fn main() -> std::process::ExitCode {
+    longshore::run()
+}

@@ -1,0 +1,61 @@
+//! How far an import has come. Written by the import, read by whoever watches it.
+
+use std::sync::{
+    OnceLock,
+    atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+};
+
+use longshore_messages::{EventData, Owner};
+
+#[derive(Debug, Default)]
+pub struct Progress {
+    files: AtomicU64,
+    bytes: AtomicU64,
+    /// Goes up whenever data moves, so that a stall shows.
+    pulse: AtomicU64,
+    copying: AtomicBool,
+    totals: OnceLock<(u64, u64)>,
+    owner: OnceLock<Owner>,
+}
+
+impl Progress {
+    pub fn counted(&self, files: u64, bytes: u64) {
+        self.totals.get_or_init(|| (files, bytes));
+    }
+
+    pub fn owned_by(&self, owner: Owner) {
+        self.owner.get_or_init(|| owner);
+    }
+
+    pub fn sent(&self, files: u64, bytes: u64) {
+        self.files.fetch_add(files, Relaxed);
+        self.bytes.fetch_add(bytes, Relaxed);
+        self.beat();
+    }
+
+    pub fn beat(&self) {
+        self.pulse.fetch_add(1, Relaxed);
+    }
+
+    pub fn begin_copying(&self) {
+        self.copying.store(true, Relaxed);
+    }
+
+    /// A number that changes while data moves; `None` before data is meant to move.
+    pub fn pulse(&self) -> Option<u64> {
+        self.copying.load(Relaxed).then(|| self.pulse.load(Relaxed))
+    }
+
+    pub fn owner(&self) -> Option<Owner> {
+        self.owner.get().copied()
+    }
+
+    /// Fills in the fields of a `progress` event.
+    pub fn describe(&self, mut data: EventData) -> EventData {
+        data.owner = self.owner();
+        data.files = Some(self.files.load(Relaxed));
+        data.bytes = Some(self.bytes.load(Relaxed));
+        (data.total_files, data.total_bytes) = self.totals.get().copied().unzip();
+        data
+    }
+}

@@ -1,0 +1,47 @@
+//! What the walk needs to know about an entry.
+
+use rustix::fs::FileType;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Stat {
+    pub kind: FileType,
+    /// Permission bits, with set-uid, set-gid and sticky.
+    pub mode: u32,
+    pub size: u64,
+    pub mtime: i64,
+    pub has_other_names: bool,
+    /// Differs between two files, and between two states of one file.
+    pub version: Version,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Version([u64; 7]);
+
+impl Version {
+    pub fn to_bytes(self) -> Vec<u8> {
+        self.0.iter().flat_map(|part| part.to_be_bytes()).collect()
+    }
+}
+
+impl From<rustix::fs::Stat> for Stat {
+    #[allow(clippy::unnecessary_cast, reason = "the fields' types differ between platforms")]
+    fn from(stat: rustix::fs::Stat) -> Self {
+        Self {
+            kind: FileType::from_raw_mode(stat.st_mode),
+            mode: stat.st_mode as u32 & 0o7777,
+            size: stat.st_size as u64,
+            mtime: stat.st_mtime as i64,
+            has_other_names: stat.st_nlink > 1,
+            // ctime gives away a writer that puts the old mtime back.
+            version: Version([
+                stat.st_dev as u64,
+                stat.st_ino as u64,
+                stat.st_size as u64,
+                stat.st_mtime as u64,
+                stat.st_mtime_nsec as u64,
+                stat.st_ctime as u64,
+                stat.st_ctime_nsec as u64,
+            ]),
+        }
+    }
+}

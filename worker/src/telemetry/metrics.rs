@@ -1,0 +1,203 @@
+//! Every metric: its name, help text and labels. Without [`install`], recording does nothing.
+
+use std::{
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+use longshore_messages::{Compensation, ErrorCode, EventData, EventKind, Pool};
+use metrics::{counter, describe_counter, describe_gauge, describe_histogram, gauge, histogram};
+use metrics_exporter_prometheus::{BuildError, PrometheusBuilder, PrometheusHandle};
+
+const JOBS: &str = "longshore_jobs_total";
+const JOB_DURATION: &str = "longshore_job_duration_seconds";
+const QUEUE_WAIT: &str = "longshore_queue_wait_seconds";
+const STAGE_DURATION: &str = "longshore_stage_duration_seconds";
+const IMPORTED_BYTES: &str = "longshore_imported_bytes_total";
+const IMPORTED_FILES: &str = "longshore_imported_files_total";
+const IN_FLIGHT: &str = "longshore_jobs_in_flight";
+const CONCURRENCY_LIMIT: &str = "longshore_concurrency_limit";
+const RETRIES: &str = "longshore_retries_total";
+const COMPENSATIONS: &str = "longshore_compensations_total";
+const PENDING_REMOVALS: &str = "longshore_pending_removals";
+const BACKPRESSURE: &str = "longshore_backpressure_seconds_total";
+const BROKER_UP: &str = "longshore_broker_up";
+const ENGINE_UP: &str = "longshore_engine_up";
+const READY: &str = "longshore_ready";
+const BUILD_INFO: &str = "longshore_build_info";
+const RESIDENT_MEMORY: &str = "process_resident_memory_bytes";
+
+const BUCKETS: [f64; 18] = [
+    0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1., 2.5, 5., 10., 30., 60., 120., 300., 600., 1800.,
+    3600.,
+];
+const NO_CODE: &str = "none";
+
+/// The `metrics` crate counts in whole numbers, so this one is kept and written here.
+static BACKPRESSURE_MICROSECONDS: AtomicU64 = AtomicU64::new(0);
+
+#[derive(Clone, Copy)]
+pub enum Stage {
+    Identify,
+    Survey,
+    Create,
+    Owner,
+    Copy,
+    Start,
+    Compensate,
+    Publish,
+}
+
+const STAGE_NAMES: [&str; 8] =
+    ["identify", "survey", "create", "owner", "copy", "start", "compensate", "publish"];
+
+/// The state of the worker at the moment of a scrape.
+pub struct Gauges {
+    pub broker_up: bool,
+    pub engine_up: bool,
+    pub ready: bool,
+    pub jobs_in_flight: usize,
+}
+
+#[derive(Clone)]
+pub struct Exporter(PrometheusHandle);
+
+pub fn install(pool: &Pool, concurrency: u16) -> Result<Exporter, BuildError> {
+    let handle = PrometheusBuilder::new().set_buckets(&BUCKETS)?.install_recorder()?;
+    describe();
+    register_at_zero();
+    gauge!(CONCURRENCY_LIMIT).set(concurrency);
+    gauge!(BUILD_INFO, "version" => env!("CARGO_PKG_VERSION"), "pool" => pool.to_string()).set(1);
+    Ok(Exporter(handle))
+}
+
+fn describe() {
+    describe_counter!(
+        JOBS,
+        "Verdicts and rejections, by outcome and error code. A repeated verdict counts once."
+    );
+    describe_histogram!(JOB_DURATION, "How long the attempt that ended in a verdict took.");
+    describe_histogram!(
+        QUEUE_WAIT,
+        "From publishing a job to its first attempt, for messages that carry a timestamp."
+    );
+    describe_histogram!(STAGE_DURATION, "Time spent in each stage of a job.");
+    describe_counter!(IMPORTED_BYTES, "Bytes of file content in jobs that succeeded.");
+    describe_counter!(IMPORTED_FILES, "Files in jobs that succeeded.");
+    describe_gauge!(IN_FLIGHT, "Slots that hold a job now.");
+    describe_gauge!(CONCURRENCY_LIMIT, "Slots of this worker.");
+    describe_counter!(RETRIES, "Attempts that met a passing fault and were queued again.");
+    describe_counter!(COMPENSATIONS, "What became of the containers of failed jobs.");
+    describe_gauge!(
+        PENDING_REMOVALS,
+        "Containers that the pool still has to remove. Its workers all report the same."
+    );
+    describe_gauge!(BROKER_UP, "1 while the worker is connected to the broker.");
+    describe_gauge!(ENGINE_UP, "1 while the container engine answers.");
+    describe_gauge!(READY, "1 while /readyz answers 200.");
+    describe_gauge!(BUILD_INFO, "Always 1. The labels give the worker's version and pool.");
+    describe_gauge!(RESIDENT_MEMORY, "Resident memory of the worker.");
+}
+
+/// A series that first appears with the value 1 shows no increase, and so raises no alert.
+fn register_at_zero() {
+    counter!(JOBS, "outcome" => "succeeded", "code" => NO_CODE).increment(0);
+    for code in ErrorCode::KNOWN {
+        let rejects = matches!(code, ErrorCode::InvalidJob | ErrorCode::IdConflict);
+        let outcome = if rejects { "rejected" } else { "failed" };
+        counter!(JOBS, "outcome" => outcome, "code" => code.as_str()).increment(0);
+    }
+    for result in Compensation::KNOWN {
+        counter!(COMPENSATIONS, "result" => result.as_str()).increment(0);
+    }
+    for name in [IMPORTED_BYTES, IMPORTED_FILES, RETRIES] {
+        counter!(name).increment(0);
+    }
+    for stage in STAGE_NAMES {
+        let _ = histogram!(STAGE_DURATION, "stage" => stage);
+    }
+    let _ = (histogram!(JOB_DURATION), histogram!(QUEUE_WAIT), gauge!(PENDING_REMOVALS));
+}
+
+impl Exporter {
+    pub fn render(&self, now: &Gauges) -> String {
+        gauge!(BROKER_UP).set(u8::from(now.broker_up));
+        gauge!(ENGINE_UP).set(u8::from(now.engine_up));
+        gauge!(READY).set(u8::from(now.ready));
+        gauge!(IN_FLIGHT).set(now.jobs_in_flight as f64);
+        if let Some(bytes) = resident_bytes() {
+            gauge!(RESIDENT_MEMORY).set(bytes);
+        }
+        let held_back =
+            Duration::from_micros(BACKPRESSURE_MICROSECONDS.load(Relaxed)).as_secs_f64();
+        format!(
+            "{}# HELP {BACKPRESSURE} Time that walks spent waiting for the engine to take more.\n\
+             # TYPE {BACKPRESSURE} counter\n{BACKPRESSURE} {held_back}\n",
+            self.0.render()
+        )
+    }
+
+    /// Folds samples into their buckets; unscraped, they would pile up.
+    pub fn tidy(&self) {
+        self.0.run_upkeep();
+    }
+}
+
+fn resident_bytes() -> Option<f64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let kibibytes =
+        status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB"))?;
+    Some(kibibytes.trim().parse::<f64>().ok()? * 1024.)
+}
+
+/// Counts a verdict or a rejection.
+pub fn concluded(kind: &EventKind, data: &EventData) {
+    let code = data.error.as_ref().map_or(NO_CODE, |error| error.code.as_str());
+    counter!(JOBS, "outcome" => kind.to_string(), "code" => code.to_owned()).increment(1);
+    if let Some(milliseconds) = data.duration_ms {
+        histogram!(JOB_DURATION).record(Duration::from_millis(milliseconds));
+    }
+    if let Some(result) = &data.compensation {
+        compensated(result);
+    }
+    for source in data.sources.iter().flatten() {
+        counter!(IMPORTED_FILES).increment(source.files);
+        counter!(IMPORTED_BYTES).increment(source.bytes);
+    }
+}
+
+pub fn compensated(result: &Compensation) {
+    counter!(COMPENSATIONS, "result" => result.to_string()).increment(1);
+}
+
+pub fn retried() {
+    counter!(RETRIES).increment(1);
+}
+
+pub fn waited_in_queue(time: Duration) {
+    histogram!(QUEUE_WAIT).record(time);
+}
+
+pub fn held_back(time: Duration) {
+    BACKPRESSURE_MICROSECONDS.fetch_add(time.as_micros() as u64, Relaxed);
+}
+
+pub fn pending_removals(count: usize) {
+    gauge!(PENDING_REMOVALS).set(count as f64);
+}
+
+/// Runs one stage of a job, and records its time even if it is cut short.
+pub async fn timed<T>(stage: Stage, work: impl Future<Output = T>) -> T {
+    struct Timer(Stage, Instant);
+
+    impl Drop for Timer {
+        fn drop(&mut self) {
+            let (stage, elapsed) = (STAGE_NAMES[self.0 as usize], self.1.elapsed());
+            histogram!(STAGE_DURATION, "stage" => stage).record(elapsed);
+            tracing::debug!(stage, ?elapsed, "stage ended");
+        }
+    }
+
+    let _timer = Timer(stage, Instant::now());
+    work.await
+}
