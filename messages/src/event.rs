@@ -1,5 +1,7 @@
 //! Events: CloudEvents 1.0 in structured JSON.
 
+use std::collections::HashMap;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -202,11 +204,11 @@ impl Event {
         format!("{}.{}.{}", self.data.pool, self.kind(), self.data.job_id)
     }
 
-    /// The message's body. To stay under [`Event::MAX_BYTES`], samples and then paths are cut
-    /// short; counts never are.
+    /// The message's body. To stay under [`Event::MAX_BYTES`], samples, repeated warnings and
+    /// paths are cut short; counts never are.
     pub fn to_json(&self) -> Vec<u8> {
         let mut body = text::to_json(self);
-        for (samples, characters) in [(2, 1000), (0, 200), (0, 40)] {
+        for (samples, characters) in [(20, 1000), (3, 200), (1, 30)] {
             if body.len() >= Self::MAX_BYTES {
                 body = text::to_json(&self.abridged(samples, characters));
             }
@@ -217,15 +219,19 @@ impl Event {
     fn abridged(&self, samples: usize, characters: usize) -> Self {
         let shorten = |long: &mut String| *long = text::excerpt(long, characters);
         let mut event = self.clone();
-        for source in event.data.sources.iter_mut().flatten() {
-            source.skipped_paths.truncate(samples);
+        for (index, source) in event.data.sources.iter_mut().flatten().enumerate() {
+            source.skipped_paths.truncate(if index < samples { samples } else { 0 });
             source.skipped_paths.iter_mut().for_each(|skipped| shorten(&mut skipped.path));
             shorten(&mut source.path);
             shorten(&mut source.dest);
         }
-        for warning in event.data.warnings.iter_mut().flatten() {
-            shorten(&mut warning.path);
-            shorten(&mut warning.message);
+        let mut seen = HashMap::new();
+        if let Some(warnings) = &mut event.data.warnings {
+            warnings.retain_mut(|warning| {
+                shorten(&mut warning.path);
+                *seen.entry(warning.code.clone()).and_modify(|count| *count += 1).or_insert(1)
+                    <= samples
+            });
         }
         event
     }

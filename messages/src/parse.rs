@@ -83,6 +83,13 @@ fn explain(field: &str, message: &str) -> String {
         // serde would quote the value, which may be a secret.
         return r#"expected an object of strings, such as {"NAME": "value"}"#.to_owned();
     }
+    // serde would quote a misplaced string, which may be a whole job that was encoded twice.
+    if let Some((_, expected)) = message
+        .strip_prefix("invalid type: string ")
+        .and_then(|rest| rest.rsplit_once(", expected "))
+    {
+        return explain(field, &format!("invalid type: string, expected {expected}"));
+    }
     let unknown = [("unknown field `", "field"), ("unknown variant `", "value")]
         .into_iter()
         .find_map(|(prefix, what)| {

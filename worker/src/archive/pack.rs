@@ -64,17 +64,18 @@ impl Occupants {
 }
 
 /// One archive to be made.
+#[derive(Clone)]
 pub struct Packing {
     pub owner: Owner,
     pub layout: Layout,
     /// Stop after `dest` and its parents, leaving `dest` open for the owner to fill.
     pub directories_only: bool,
     pub unpacker: Unpacker,
-    pub occupants: Occupants,
     /// Mount points below `dest` that the tree did not reach when the copy was planned.
     pub off_limits: Vec<String>,
 }
 
+#[derive(Default)]
 pub struct Packed {
     pub tally: Tally,
     pub warnings: Vec<Warning>,
@@ -89,12 +90,14 @@ impl Packing {
     pub fn write(
         self,
         walk: &Walk<'_>,
+        occupants: Occupants,
         out: ChunkWriter,
         progress: &Progress,
     ) -> Result<Packed, Failure> {
         let mut packer = Packer {
             tar: TarWriter::new(out, self.owner),
             packing: self,
+            occupants,
             dest: walk.tree.source().dest.as_ref(),
             first_names: SpillMap::default(),
             name: Vec::new(),
@@ -110,6 +113,7 @@ impl Packing {
 
 struct Packer<'a> {
     packing: Packing,
+    occupants: Occupants,
     dest: &'a Path,
     tar: TarWriter,
     /// For each file with several names, the name under which its content was sent.
@@ -221,7 +225,7 @@ impl Packer<'_> {
                 "is a mount point, and appeared in the source during the copy; exclude it",
             );
         }
-        match self.packing.occupants.get(path)? {
+        match self.occupants.get(path)? {
             Some(occupant) if (occupant == Occupant::Other) == is_directory => refuse(
                 ErrorCode::DestConflict,
                 "is a directory in only one of the source and the container; exclude it, or choose another dest",

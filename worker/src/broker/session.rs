@@ -6,7 +6,7 @@ use std::{future::pending, time::Duration};
 use futures_util::StreamExt;
 use lapin::{
     Channel, Connection, Consumer,
-    options::{BasicCancelOptions, BasicConsumeOptions, BasicQosOptions},
+    options::{BasicCancelOptions, BasicConsumeOptions, BasicGetOptions, BasicQosOptions},
     types::FieldTable,
 };
 use longshore_messages::Pool;
@@ -26,7 +26,9 @@ pub struct Session {
     jobs_queue: String,
     jobs_channel: Channel,
     jobs: Option<Consumer>,
-    control: Consumer,
+    control_queue: String,
+    control_channel: Channel,
+    control: Option<Consumer>,
     claim: Consumer,
 }
 
@@ -49,19 +51,35 @@ impl Session {
             let claim = claim::stake(&connection, pool, identity).await?;
             let jobs_channel = channel(&connection, prefetch).await?;
             topology::declare(&jobs_channel, pool).await?;
-            let control =
-                consume(&channel(&connection, CONTROL_PREFETCH).await?, &pool.control_queue())
-                    .await?;
+            let control_channel = channel(&connection, CONTROL_PREFETCH).await?;
+            let (jobs_queue, control_queue) = (pool.jobs_queue(), pool.control_queue());
             Ok(Self {
                 connection,
-                jobs_queue: pool.jobs_queue(),
+                jobs_queue,
                 jobs_channel,
                 jobs: None,
-                control,
+                control_queue,
+                control_channel,
+                control: None,
                 claim,
             })
         };
         tokio::time::timeout(OPENING_TIMEOUT, opening).await.unwrap_or(Err(BrokerError::Silent))
+    }
+
+    /// The next control message that was waiting. After the last, new ones come from [`Self::next`].
+    pub async fn control_backlog(&mut self) -> Result<Option<Message>, BrokerError> {
+        in_time(async {
+            let waiting = self
+                .control_channel
+                .basic_get(self.control_queue.as_str().into(), BasicGetOptions::default())
+                .await?;
+            if waiting.is_none() {
+                self.control = Some(consume(&self.control_channel, &self.control_queue).await?);
+            }
+            Ok(waiting.map(|waiting| Message(waiting.delivery)))
+        })
+        .await
     }
 
     /// Begins or stops taking jobs. Those already taken can still be acknowledged.
@@ -82,15 +100,13 @@ impl Session {
     }
 
     pub async fn next(&mut self) -> Result<Incoming, BrokerError> {
-        let next_job = async {
-            match &mut self.jobs {
-                Some(jobs) => next(jobs).await,
-                None => pending().await,
-            }
+        let next_if_taken = async |consumer: &mut Option<Consumer>| match consumer {
+            Some(consumer) => next(consumer).await,
+            None => pending().await,
         };
         tokio::select! {
-            job = next_job => job.map(Incoming::Job),
-            control = next(&mut self.control) => control.map(Incoming::Control),
+            job = next_if_taken(&mut self.jobs) => job.map(Incoming::Job),
+            control = next_if_taken(&mut self.control) => control.map(Incoming::Control),
             claim = next(&mut self.claim) => Err(claim.err().unwrap_or(BrokerError::Unsubscribed)),
         }
     }

@@ -7,6 +7,7 @@ use bollard::query_parameters::{
 };
 use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
+use tokio_util::sync::CancellationToken;
 
 use super::{Engine, EngineError, NO_TIMEOUT, error::unless_missing};
 
@@ -78,7 +79,30 @@ impl Engine {
             // The owner is in the stream.
             copy_uidgid: Some("false".to_owned()),
         };
-        let client = self.client().await?.with_timeout(NO_TIMEOUT);
-        Ok(client.upload_to_container(id, Some(options), bollard::body_try_stream(archive)).await?)
+        let (client, id) = (self.client().await?.with_timeout(NO_TIMEOUT), id.to_owned());
+        let body = bollard::body_try_stream(archive);
+        Ok(closing_on_drop(
+            async move { client.upload_to_container(&id, Some(options), body).await },
+        )
+        .await??)
     }
+}
+
+/// Runs a request on a runtime of its own, which ends with this future.
+///
+/// hyper drives a connection from a background task. When the request is dropped, that task first
+/// flushes what it has buffered, so a stalled upload would stay open, and with it the container's
+/// lock. Ending the runtime ends the task, and closes the socket.
+async fn closing_on_drop<T: Send + 'static>(
+    request: impl Future<Output = T> + Send + 'static,
+) -> io::Result<T> {
+    let dropped = CancellationToken::new();
+    let _cancel_on_drop = dropped.clone().drop_guard();
+    let answer = tokio::task::spawn_blocking(move || {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        runtime
+            .block_on(dropped.run_until_cancelled(request))
+            .ok_or(io::ErrorKind::Interrupted.into())
+    });
+    answer.await?
 }

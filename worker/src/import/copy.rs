@@ -45,6 +45,13 @@ struct Site {
     off_limits: Vec<String>,
 }
 
+impl Site {
+    fn is_new_and_large(&self, source: &Surveyed) -> bool {
+        self.dest.existing_mode.is_none()
+            && source.tally.files + source.tally.directories >= FILES_WORTH_AN_EXEC
+    }
+}
+
 impl<J: Journal> Copier<'_, J> {
     pub async fn copy(&mut self, source: &Surveyed) -> Result<(Route, Packed), Failure> {
         let tree = &source.tree;
@@ -65,7 +72,7 @@ impl<J: Journal> Copier<'_, J> {
             }
         };
         let (route, packed) = match tar {
-            Some(tar) => (Route::Exec, self.through_exec(tree, site, &tar).await?),
+            Some(tar) => (Route::Exec, self.through_exec(source, site, &tar).await?),
             None => (Route::Archive, self.through_archive(tree, site).await?),
         };
         self.limits = self.limits.after(&packed.tally);
@@ -116,9 +123,8 @@ impl<J: Journal> Copier<'_, J> {
 
     /// The image's tar, where it is faster than the engine's unpacker and gives the same result.
     async fn faster_tar(&self, site: &Site, source: &Surveyed) -> Option<ImageTar> {
-        let is_large = source.tally.files + source.tally.directories >= FILES_WORTH_AN_EXEC;
         let can_exec = self.container.is_running && !self.container.is_paused;
-        if !is_large || !can_exec || site.dest.existing_mode.is_some() {
+        if !can_exec || !site.is_new_and_large(source) {
             return None;
         }
         self.find_tar(source).await.ok().filter(ImageTar::is_faithful)
@@ -186,10 +192,11 @@ impl<J: Journal> Copier<'_, J> {
     /// then the tree.
     async fn through_exec(
         &mut self,
-        tree: &Arc<Tree>,
+        source: &Surveyed,
         site: Site,
         tar: &ImageTar,
     ) -> Result<Packed, Failure> {
+        let tree = &source.tree;
         if tree.is_directory() || site.dest.lacks_parents() {
             self.make_directories(tree, &site, tar).await?;
         }
@@ -200,11 +207,22 @@ impl<J: Journal> Copier<'_, J> {
         };
         let packing = Packing {
             unpacker: tar.traits(),
-            occupants,
-            off_limits: site.off_limits,
+            off_limits: site.off_limits.clone(),
             ..self.packing(layout)
         };
-        let mut packed = self.transfer(tree, &base, packing).exec(tar, self.journal).await?;
+        let spare_streams = &self.importer.spare_streams;
+        let wanted =
+            if site.is_new_and_large(source) && source.tally.can_be_shared() && tar.is_faithful() {
+                usize::MAX
+            } else {
+                0
+            };
+        let extra: Vec<_> =
+            std::iter::from_fn(|| spare_streams.try_acquire().ok()).take(wanted).collect();
+        let mut packed = self
+            .transfer(tree, &base, packing)
+            .exec(tar, 1 + extra.len(), occupants, self.journal)
+            .await?;
         packed.warnings.extend(tar.warning(&base));
         Ok(packed)
     }
@@ -224,7 +242,7 @@ impl<J: Journal> Copier<'_, J> {
         let transfer =
             self.transfer(tree, &base, Packing { directories_only: true, ..self.packing(layout) });
         if site.is_hidden {
-            transfer.exec(&tar, self.journal).await.map(drop)
+            transfer.exec(&tar, 1, Occupants::default(), self.journal).await.map(drop)
         } else {
             transfer.upload(&self.importer.engine, &self.container.id).await.map(drop)
         }
@@ -236,7 +254,6 @@ impl<J: Journal> Copier<'_, J> {
             layout,
             directories_only: false,
             unpacker: Unpacker::default(),
-            occupants: Occupants::default(),
             off_limits: Vec::new(),
         }
     }
@@ -254,9 +271,6 @@ impl<J: Journal> Copier<'_, J> {
 
 async fn reaches(tree: &Arc<Tree>, path: &str) -> Result<bool, Failure> {
     let (tree, path) = (Arc::clone(tree), path.to_owned());
-    blocking::run(move |stop| {
-        Walk { tree: &tree, limits: Limits::NONE, opens_files: false, stop }
-            .reaches(path.as_bytes())
-    })
-    .await
+    blocking::run(move |stop| Walk::counting(&tree, Limits::NONE, stop).reaches(path.as_bytes()))
+        .await
 }

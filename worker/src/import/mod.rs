@@ -22,6 +22,8 @@ use longshore_messages::{
     Compensation, ContainerRef, ErrorCode, Job, Method, Route, SourceReport, Warning,
 };
 
+use tokio::sync::Semaphore;
+
 pub use self::policy::{Policy, Profiles, RequiredLabel};
 use self::{accounts::Accounts, copy::Copier, survey::Surveyed};
 use crate::{
@@ -35,6 +37,9 @@ pub struct Importer {
     engine: Engine,
     policy: Policy,
     accounts: Accounts,
+    /// Exec streams beyond each job's first. Shared by all jobs, since busy cores gain nothing
+    /// from more, and each holds its buffers.
+    spare_streams: Semaphore,
 }
 
 /// Told of whatever an import would leave behind if it were cut short now.
@@ -42,7 +47,7 @@ pub trait Journal: Send {
     fn will_create(&mut self) -> impl Future<Output = ()> + Send;
     fn created(&mut self, container: ContainerRef) -> impl Future<Output = ()> + Send;
     /// An exec outlives its connection, and may go on writing.
-    fn will_exec(&mut self, exec_id: &str) -> impl Future<Output = ()> + Send;
+    fn will_exec(&mut self, exec_ids: &[String]) -> impl Future<Output = ()> + Send;
 }
 
 #[derive(Default)]
@@ -55,7 +60,8 @@ pub struct Filled {
 
 impl Importer {
     pub fn new(engine: Engine, policy: Policy) -> Self {
-        Self { engine, policy, accounts: Accounts::default() }
+        let spare_streams = Semaphore::new(policy.streams.saturating_sub(1));
+        Self { engine, policy, accounts: Accounts::default(), spare_streams }
     }
 
     pub fn engine(&self) -> &Engine {

@@ -26,6 +26,8 @@ pub struct Policy {
     pub allows_host_writes: bool,
     pub profiles: Profiles,
     pub limits: Limits,
+    /// The most exec streams for one large tree.
+    pub streams: usize,
     pub job_timeout: Duration,
     pub stall_timeout: Duration,
 }

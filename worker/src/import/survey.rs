@@ -29,8 +29,7 @@ pub(super) async fn all(
             let tree = Arc::new(Tree::open(&source, &roots)?);
             let tally = match source.method {
                 Method::Mount => Tally::default(),
-                _ => Walk { tree: &tree, limits, opens_files: false, stop }
-                    .run(|_, _| Ok(Flow::Continue))?,
+                _ => Walk::counting(&tree, limits, stop).run(|_, _| Ok(Flow::Continue))?,
             };
             limits = limits.after(&tally);
             Ok(Surveyed { tree, tally })

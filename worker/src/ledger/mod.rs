@@ -154,7 +154,7 @@ impl Ledger {
     /// The execs that unfinished jobs may have left running in this container.
     pub fn unfinished_execs(&self, container_id: &str) -> Result<Vec<String>, LedgerError> {
         let rows = self.rows("container_id = ? AND stage = 0", [container_id])?;
-        Ok(rows.into_iter().filter_map(|row| row.exec_id).collect())
+        Ok(rows.into_iter().flat_map(|row| row.exec_ids).collect())
     }
 
     pub fn owed_removals(&self) -> Result<Vec<Row>, LedgerError> {

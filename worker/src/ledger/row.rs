@@ -19,7 +19,8 @@ pub struct Row {
     pub container: Option<ContainerRef>,
     /// The name under which the job asked for a container that it must remove if it fails.
     pub requested_name: Option<String>,
-    pub exec_id: Option<String>,
+    /// The tars of its latest transfer.
+    pub exec_ids: Vec<String>,
     pub owes_removal: bool,
     pub updated_at: SystemTime,
 }
@@ -53,7 +54,7 @@ impl Row {
             open_attempts: 0,
             container: None,
             requested_name: None,
-            exec_id: None,
+            exec_ids: Vec::new(),
             owes_removal: false,
             updated_at: SystemTime::now(),
         }
@@ -84,7 +85,11 @@ impl Row {
             open_attempts: row.get("open_attempts")?,
             container: container.0.zip(container.1).map(|(id, name)| ContainerRef::new(id, name)),
             requested_name: row.get("requested_name")?,
-            exec_id: row.get("exec_id")?,
+            exec_ids: row
+                .get::<_, String>("exec_ids")?
+                .split_whitespace()
+                .map(str::to_owned)
+                .collect(),
             owes_removal: row.get("owes_removal")?,
             updated_at: SystemTime::UNIX_EPOCH + updated_at,
         })
@@ -103,13 +108,13 @@ impl Row {
         };
         let mut upsert = db.prepare_cached(
             "INSERT INTO jobs (pool, id, fingerprint, stage, report, attempts, open_attempts, container_id,
-                               container_name, requested_name, exec_id, owes_removal, updated_at)
+                               container_name, requested_name, exec_ids, owes_removal, updated_at)
              VALUES (:pool, :id, :fingerprint, :stage, :report, :attempts, :open_attempts, :container_id,
-                     :container_name, :requested_name, :exec_id, :owes_removal, :now)
+                     :container_name, :requested_name, :exec_ids, :owes_removal, :now)
              ON CONFLICT DO UPDATE SET
                 stage = :stage, report = :report, attempts = :attempts, open_attempts = :open_attempts,
                 container_id = :container_id, container_name = :container_name,
-                requested_name = :requested_name, exec_id = :exec_id, owes_removal = :owes_removal,
+                requested_name = :requested_name, exec_ids = :exec_ids, owes_removal = :owes_removal,
                 updated_at = :now",
         )?;
         upsert
@@ -124,7 +129,7 @@ impl Row {
                 ":container_id": self.container.as_ref().map(|container| &container.id),
                 ":container_name": self.container.as_ref().map(|container| &container.name),
                 ":requested_name": self.requested_name,
-                ":exec_id": self.exec_id,
+                ":exec_ids": self.exec_ids.join(" "),
                 ":owes_removal": self.owes_removal,
                 ":now": now,
             })

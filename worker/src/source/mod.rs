@@ -2,12 +2,14 @@
 //!
 //! Everything here blocks, so callers run it off the async threads.
 
+mod content;
 mod git;
 mod git_index;
 mod listing;
 mod patterns;
 mod roots;
 mod select;
+mod share;
 mod stat;
 mod tally;
 mod walk;
@@ -22,10 +24,12 @@ use std::{
 use longshore_messages::{ErrorCode, Source};
 
 pub use self::{
+    content::Content,
     roots::{Roots, UnusableRoot},
+    share::Share,
     stat::Stat,
     tally::{Limits, Tally},
-    walk::{Content, Flow, Omission, Step, Walk},
+    walk::{Flow, Omission, Step, Walk},
 };
 use crate::failure::Failure;
 

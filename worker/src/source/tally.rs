@@ -6,6 +6,7 @@ use longshore_messages::{
     ErrorCode, Route, SkipReason, SkippedPath, Source, SourceReport, Warning, WarningCode,
 };
 
+use super::Stat;
 use crate::{failure::Failure, printable};
 
 const SKIPPED_SAMPLE: usize = 20;
@@ -40,6 +41,11 @@ pub struct Tally {
     pub skipped: u64,
     skipped_paths: Vec<SkippedPath>,
     unreadable: u64,
+    /// Hard links need their twin in the same archive, and a directory that its owner cannot write
+    /// would be closed by one unpacker while another still fills it.
+    resists_sharing: bool,
+    /// Of the paths of all the directories that were entered, in any order.
+    shape: u64,
     /// The first `.git` that points outside the tree.
     outside_repository: Option<String>,
 }
@@ -60,6 +66,42 @@ impl Tally {
         let rest =
             format!("takes the job past the limit on {what}; exclude some of it, or raise {flag}");
         Err(Failure::at(ErrorCode::LimitExceeded, &source.path, rest))
+    }
+
+    pub(super) fn note_file(&mut self, stat: Stat) {
+        self.files += 1;
+        self.bytes = self.bytes.saturating_add(stat.size);
+        self.resists_sharing |= stat.has_other_names;
+    }
+
+    pub(super) fn note_directory(&mut self, path_hash: u64, stat: Stat) {
+        self.shape = self.shape.wrapping_add(path_hash);
+        self.resists_sharing |= stat.mode & 0o700 != 0o700;
+    }
+
+    /// Whether several walks can each take a [`Share`](super::Share) of this tree.
+    pub fn can_be_shared(&self) -> bool {
+        !self.resists_sharing
+    }
+
+    /// Adds the tally of another share. Together they cover the tree only if both went through
+    /// the same directories.
+    pub fn merge(&mut self, other: Self, source: &Source) -> Result<(), Failure> {
+        if self.shape != other.shape {
+            let rest = "gained or lost a directory while it was read; stop what writes to it, or import a snapshot";
+            return Err(Failure::at(ErrorCode::SourceChanged, &source.path, rest));
+        }
+        self.files += other.files;
+        self.directories += other.directories;
+        self.symlinks += other.symlinks;
+        self.bytes = self.bytes.saturating_add(other.bytes);
+        self.excluded += other.excluded;
+        self.skipped += other.skipped;
+        self.unreadable += other.unreadable;
+        self.skipped_paths.extend(other.skipped_paths);
+        self.skipped_paths.truncate(SKIPPED_SAMPLE);
+        self.outside_repository = self.outside_repository.take().or(other.outside_repository);
+        Ok(())
     }
 
     pub(super) fn skip(&mut self, path: &Path, reason: SkipReason) {

@@ -14,10 +14,13 @@ use rustix::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Limits, Stat, Tally, Tree, git,
+    Limits, Share, Stat, Tally, Tree,
+    content::{Content, Place},
+    git,
     listing::{Listing, ListingError},
     roots::open_in,
     select::{Selection, Standing},
+    share,
 };
 use crate::failure::Failure;
 
@@ -32,6 +35,7 @@ pub struct Walk<'a> {
     pub limits: Limits,
     /// Whether files are opened. A pass that only counts is much quicker without.
     pub opens_files: bool,
+    pub share: Share,
     pub stop: &'a CancellationToken,
 }
 
@@ -59,73 +63,12 @@ pub enum Flow {
     Prune,
 }
 
-/// An open file, which yields exactly the bytes that its [`Stat`] announced, or fails.
-pub struct Content<'a> {
-    file: BorrowedFd<'a>,
-    opened_as: Stat,
-    position: u64,
-    place: Place<'a>,
-}
-
-impl Content<'_> {
-    pub fn remaining(&self) -> u64 {
-        self.opened_as.size - self.position
+impl<'a> Walk<'a> {
+    /// A pass over the whole tree that opens no files.
+    pub fn counting(tree: &'a Tree, limits: Limits, stop: &'a CancellationToken) -> Self {
+        Self { tree, limits, opens_files: false, share: Share::WHOLE, stop }
     }
 
-    /// Reads at least one byte into a `buffer` that is not empty, while some remain.
-    pub fn read(&mut self, buffer: &mut [u8]) -> Result<usize, Failure> {
-        let wanted = buffer.len().min(usize::try_from(self.remaining()).unwrap_or(usize::MAX));
-        let read = rustix::io::retry_on_intr(|| {
-            rustix::io::pread(self.file, &mut buffer[..wanted], self.position)
-        })
-        .map_err(|error| self.place.failure(error))?;
-        self.position += read as u64;
-        let is_torn = read == 0 || (self.remaining() == 0 && self.has_changed()?);
-        if is_torn { Err(self.place.changed()) } else { Ok(read) }
-    }
-
-    fn has_changed(&self) -> Result<bool, Failure> {
-        let now = rustix::fs::fstat(self.file).map_err(|error| self.place.failure(error))?;
-        Ok(Stat::from(now).version != self.opened_as.version)
-    }
-}
-
-/// An entry, for the sake of its errors.
-#[derive(Clone, Copy)]
-struct Place<'a>(&'a Tree, &'a [u8]);
-
-impl Place<'_> {
-    fn blame(self, code: ErrorCode, rest: impl AsRef<str>) -> Failure {
-        Failure::at(code, self.0.host_path(self.1), rest)
-    }
-
-    fn changed(self) -> Failure {
-        let rest =
-            "changed while it was read; stop what writes to it, exclude it, or import a snapshot";
-        self.blame(ErrorCode::SourceChanged, rest)
-    }
-
-    fn failure(self, error: Errno) -> Failure {
-        let advice = match error {
-            // What the listing showed is gone, or is now of another kind.
-            Errno::NOENT
-            | Errno::LOOP
-            | Errno::NOTDIR
-            | Errno::INVAL
-            | Errno::NXIO
-            | Errno::STALE => {
-                return self.changed();
-            }
-            Errno::ACCESS | Errno::PERM => {
-                "grant access, exclude it, or set `unreadable` to `skip`"
-            }
-            _ => "check the file system and the worker's limits",
-        };
-        self.blame(ErrorCode::SourceUnreadable, format!("cannot be read: {error}; {advice}"))
-    }
-}
-
-impl Walk<'_> {
     /// Shows `visit` every entry, a directory before its content, in no set order.
     pub fn run(
         &self,
@@ -188,7 +131,9 @@ impl<V: FnMut(&[u8], Step<'_>) -> Result<Flow, Failure>> Walker<'_, V> {
             return Ok(());
         }
         self.selection.enter(&self.path, directory, standing)?;
-        let own_len = self.path.len();
+        let (own_len, own_hash) = (self.path.len(), share::hash(&self.path));
+        self.tally.note_directory(own_hash, listing.stat());
+        let is_mine = self.walk.share.has_content_of(own_hash);
         while let Some((name, kind)) =
             listing.next().map_err(|error| self.listing_failure(error))?
         {
@@ -199,11 +144,50 @@ impl<V: FnMut(&[u8], Step<'_>) -> Result<Flow, Failure>> Walker<'_, V> {
                 self.path.push(b'/');
             }
             self.path.extend_from_slice(name.to_bytes());
-            self.entry(directory, &name, kind, depth + 1)?;
+            if is_mine {
+                self.entry(directory, &name, kind, depth + 1)?;
+            } else {
+                self.pass_through(directory, &name, kind, depth + 1)?;
+            }
             self.path.truncate(own_len);
         }
         self.selection.leave();
         self.show(Step::Leave(listing.stat())).map(drop)
+    }
+
+    /// An entry that another walk answers for. If it is a directory, it may lead to ours.
+    fn pass_through(
+        &mut self,
+        parent: BorrowedFd<'_>,
+        name: &CStr,
+        kind: FileType,
+        depth: usize,
+    ) -> Result<(), Failure> {
+        if self.kind_of(parent, name, kind)?.is_dir()
+            && !self.selection.excludes(&self.path, true)
+            && let Some(standing) = self.selection.standing(&self.path, true)?
+            && self.check_length(depth).is_ok()
+            && let Ok(directory) = open_in(parent, name, OFlags::DIRECTORY)
+            && let Ok(listing) = Listing::open(&directory)
+        {
+            self.directory(directory.as_fd(), listing, standing, depth)?;
+        }
+        Ok(())
+    }
+
+    /// Some file systems leave the kind out of their listings.
+    fn kind_of(
+        &self,
+        parent: BorrowedFd<'_>,
+        name: &CStr,
+        listed: FileType,
+    ) -> Result<FileType, Failure> {
+        match listed {
+            FileType::Unknown => lstat(parent, name)
+                .map(|stat| stat.kind)
+                .map_err(|error| self.place().failure(error)),
+            known => Ok(known),
+        }
     }
 
     fn entry(
@@ -213,11 +197,7 @@ impl<V: FnMut(&[u8], Step<'_>) -> Result<Flow, Failure>> Walker<'_, V> {
         kind: FileType,
         depth: usize,
     ) -> Result<(), Failure> {
-        let lstat = || rustix::fs::statat(parent, name, AtFlags::SYMLINK_NOFOLLOW).map(Stat::from);
-        let kind = match kind {
-            FileType::Unknown => lstat().map_err(|error| self.place().failure(error))?.kind,
-            known => known,
-        };
+        let kind = self.kind_of(parent, name, kind)?;
         if self.selection.excludes(&self.path, kind.is_dir()) {
             return self.leave_out(Omission::Excluded);
         }
@@ -238,11 +218,11 @@ impl<V: FnMut(&[u8], Step<'_>) -> Result<Flow, Failure>> Walker<'_, V> {
             FileType::RegularFile if self.walk.opens_files => {
                 open_in(parent, name, OFlags::empty()).map(|file| self.open_file(file.as_fd()))
             }
-            FileType::RegularFile => lstat().map(|stat| self.file(stat, None)),
+            FileType::RegularFile => lstat(parent, name).map(|stat| self.file(stat, None)),
             FileType::Symlink if tree.source.symlinks == Symlinks::Skip => {
                 Ok(self.skip(SkipReason::Symlink))
             }
-            FileType::Symlink => lstat().and_then(|stat| {
+            FileType::Symlink => lstat(parent, name).and_then(|stat| {
                 let target = rustix::fs::readlinkat(parent, name, Vec::new())?;
                 self.tally.symlinks += 1;
                 Ok(self.show(Step::Symlink(stat, target.to_bytes())).map(drop))
@@ -267,11 +247,10 @@ impl<V: FnMut(&[u8], Step<'_>) -> Result<Flow, Failure>> Walker<'_, V> {
         if !stat.kind.is_file() {
             return Err(self.place().changed());
         }
-        self.tally.files += 1;
-        self.tally.bytes = self.tally.bytes.saturating_add(stat.size);
+        self.tally.note_file(stat);
         self.tally.check(self.walk.limits, &self.walk.tree.source)?;
         let place = Place(self.walk.tree, &self.path);
-        let content = file.map(|file| Content { file, opened_as: stat, position: 0, place });
+        let content = file.map(|file| Content::new(file, stat, place));
         (self.visit)(&self.path, Step::File(stat, content)).map(drop)
     }
 
@@ -310,4 +289,8 @@ impl<V: FnMut(&[u8], Step<'_>) -> Result<Flow, Failure>> Walker<'_, V> {
             ListingError::Io(error) => self.place().failure(error),
         }
     }
+}
+
+fn lstat(parent: BorrowedFd<'_>, name: &CStr) -> Result<Stat, Errno> {
+    rustix::fs::statat(parent, name, AtFlags::SYMLINK_NOFOLLOW).map(Stat::from)
 }

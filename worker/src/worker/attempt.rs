@@ -163,8 +163,8 @@ impl Journal for Run<'_> {
         while self.hold_container().await.is_err() {}
     }
 
-    async fn will_exec(&mut self, exec_id: &str) {
-        self.row.exec_id = Some(exec_id.to_owned());
+    async fn will_exec(&mut self, exec_ids: &[String]) {
+        self.row.exec_ids = exec_ids.to_vec();
         self.record("executing").await;
     }
 }

@@ -57,6 +57,10 @@ async fn receive(
     let _end_session = session_over.clone().drop_guard();
     let mut engine_up = worker.health.engine_up.subscribe();
     worker.publisher.warm_up().await;
+    // First, or a job could finish before we see the cancel that has been waiting beside it.
+    while let Some(message) = session.control_backlog().await? {
+        note_cancel(Arc::clone(worker), message).await;
+    }
     loop {
         let is_draining = worker.shutdown.drain.is_cancelled();
         let wants_jobs = *engine_up.borrow_and_update() == Some(true) && !is_draining;

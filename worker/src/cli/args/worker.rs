@@ -83,6 +83,9 @@ pub struct ImportLimitArgs {
     /// Fail an upload that has not moved for this long
     #[arg(long, env = "LONGSHORE_STALL_TIMEOUT", value_name = "TIME", default_value = "60s", value_parser = time_limit)]
     stall_timeout: Duration,
+    /// The most tars that unpack one large tree side by side [default: one for each core, up to 8]
+    #[arg(long, env = "LONGSHORE_STREAMS", value_name = "N", value_parser = value_parser!(u8).range(1..=32))]
+    streams: Option<u8>,
     /// The directory of profiles for created containers, each NAME.json
     #[arg(long, env = "LONGSHORE_PROFILES", value_name = "DIR")]
     profiles: Option<PathBuf>,
@@ -106,6 +109,10 @@ pub struct ListenArgs {
         default_value = "127.0.0.1:9464"
     )]
     pub address: SocketAddr,
+}
+
+fn default_streams() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from).min(8)
 }
 
 fn size(text: &str) -> Result<u64, &'static str> {
@@ -148,6 +155,7 @@ impl ImportLimitArgs {
             allows_host_writes: true,
             profiles: self.profiles(),
             limits: self.limits(),
+            streams: self.streams.map_or_else(default_streams, usize::from),
             job_timeout: Duration::MAX,
             stall_timeout: self.stall_timeout,
         }

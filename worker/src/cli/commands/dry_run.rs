@@ -56,8 +56,9 @@ fn list_source(source: &Source, limits: Limits, as_json: bool) -> Result<Tally, 
         return show("mount", b"", "", None).map(|()| Tally::default()).map_err(Stop::Output);
     }
     let mut unwritten = None;
-    let walked = Walk { tree: &tree, limits, opens_files: true, stop: &CancellationToken::new() }
-        .run(|path, step| {
+    let stop = CancellationToken::new();
+    let walked =
+        Walk { opens_files: true, ..Walk::counting(&tree, limits, &stop) }.run(|path, step| {
             let shown = match step {
                 Step::Enter(_) => show("send", path, "/", None),
                 Step::File(..) | Step::Symlink(..) => show("send", path, "", None),

@@ -159,5 +159,5 @@ impl Journal for Local<'_> {
         self.container = Some(container);
     }
 
-    async fn will_exec(&mut self, _: &str) {}
+    async fn will_exec(&mut self, _: &[String]) {}
 }

@@ -10,7 +10,6 @@ use crate::{
     archive::TarStream,
     engine::{EngineError, Exec},
     failure::Failure,
-    import::Journal,
 };
 
 /// How much an unpacker says it has read. Its exit code proves nothing: a tar whose input is cut
@@ -21,14 +20,8 @@ pub enum Receipt {
 }
 
 impl ImageTar {
-    /// Unpacks in `directory`; `dest` is for errors.
-    pub async fn unpack(
-        &self,
-        directory: &str,
-        dest: &str,
-        mut archive: TarStream,
-        journal: &mut impl Journal,
-    ) -> Result<Receipt, Failure> {
+    /// Gives the exec's id, which can be written down before anything runs.
+    pub async fn prepare_unpacking(&self, directory: &str) -> Result<String, Failure> {
         let options: &[&str] = match self.flavor {
             // Records of 256 KiB instead of 10 spare most of its system calls.
             Flavor::Gnu => {
@@ -37,9 +30,17 @@ impl ImageTar {
             Flavor::Busybox => &["-x", "-p", "-v"],
         };
         let command = self.tar_command(options, directory, &[], true);
-        let exec_id = self.engine.create_exec(&self.container_id, command).await?;
-        journal.will_exec(&exec_id).await;
-        let Exec { mut input, output } = self.engine.start_exec(&exec_id).await?;
+        Ok(self.engine.create_exec(&self.container_id, command).await?)
+    }
+
+    /// `dest` is for errors.
+    pub async fn unpack(
+        &self,
+        exec_id: &str,
+        dest: &str,
+        mut archive: TarStream,
+    ) -> Result<Receipt, Failure> {
+        let Exec { mut input, output } = self.engine.start_exec(exec_id).await?;
 
         // A list of names is shorter than the archive that holds them.
         let recording = Transcript::record(output, archive.meter());
@@ -61,7 +62,7 @@ impl ImageTar {
         if transcript.check_size().is_err() {
             return Err(transcript.failure(dest, "was cut off"));
         }
-        match self.engine.exit_code(&exec_id).await? {
+        match self.engine.exit_code(exec_id).await? {
             Some(0) => Ok(self.receipt(&transcript)),
             Some(code) => Err(transcript.failure(dest, &format!("exited with {code}"))),
             None => Err(transcript.failure(dest, "vanished")),

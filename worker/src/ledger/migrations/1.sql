@@ -8,7 +8,7 @@ CREATE TABLE jobs (
     container_id   TEXT,
     container_name TEXT,
     requested_name TEXT,
-    exec_id        TEXT,
+    exec_ids       TEXT NOT NULL,    -- separated by spaces
     owes_removal   INTEGER NOT NULL,
     updated_at     INTEGER NOT NULL, -- milliseconds since 1970
     report         BLOB NOT NULL,    -- the event's data; once sealed, the whole event

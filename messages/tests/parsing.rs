@@ -1,0 +1,150 @@
+//! Jobs as people save and type them.
+
+use longshore_messages::Job;
+use proptest::{prelude::*, test_runner::RngSeed};
+use serde_json::{Value, json};
+
+fn clean() -> Value {
+    json!({"id": "scan-42", "container": "box", "sources": [{"path": "/srv/café", "dest": "/app"}]})
+}
+
+fn with(pointer: &str, value: Value) -> String {
+    let (mut job, (parent, field)) = (clean(), pointer.rsplit_once('/').unwrap());
+    job.pointer_mut(parent).unwrap()[field] = value;
+    format!("{job:#}")
+}
+
+#[test]
+fn every_way_of_saving_gives_the_clean_job() {
+    let text = format!("{:#}\n", clean());
+    let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
+    let utf16 = |text: &str, bytes: fn(u16) -> [u8; 2]| {
+        text.encode_utf16().flat_map(bytes).collect::<Vec<_>>()
+    };
+    let forms = [
+        windows.clone().into_bytes(),
+        utf16(&windows, u16::to_le_bytes),
+        utf16(&windows, u16::to_be_bytes),
+        utf16(&text, u16::to_le_bytes),
+        utf16(&text, u16::to_be_bytes),
+        with("/sources/0/dest", json!("//app/./")).into_bytes(),
+        with("/sources/0/path", json!("/srv//café/")).into_bytes(),
+        with("/on_failure", Value::Null).into_bytes(),
+        with("/sources/0/exclude", Value::Null).into_bytes(),
+    ];
+    let expected = Job::parse(text.as_bytes()).unwrap();
+    for form in forms {
+        assert_eq!(Job::parse(&form).unwrap(), expected);
+        assert_eq!(Job::parse_all(&form).unwrap(), std::slice::from_ref(&expected));
+    }
+}
+
+#[test]
+fn an_error_names_the_field_the_place_and_the_likely_word() {
+    let create = |field: &str, value: Value| with("/create", json!({"image": "x", field: value}));
+    let cases = [
+        (
+            with("/on_falure", json!("keep")),
+            "on_falure: unknown field `on_falure`; did you mean `on_failure`? (line 4, column 13)",
+        ),
+        (
+            with("/sources/0/Exclude", json!([])),
+            "sources[0].Exclude: unknown field `Exclude`; did you mean `exclude`?",
+        ),
+        (
+            with("/transport", json!("exce")),
+            "transport: unknown value `exce`; did you mean `exec`?",
+        ),
+        (with("/transport", json!(1)), "transport: expected one of its values"),
+        (with("/sources/0/exclude", json!("*.o")), "expected a list"),
+        (with("/timeout_secs", json!("5m")), "expected a whole number"),
+        (with("/timeout_secs", json!(0)), "timeout_secs: expected at least 1"),
+        (
+            with("/deadline", json!("2030-01-31 12:00")),
+            "deadline: expected an RFC 3339 time with its zone",
+        ),
+        (with("/container", json!("y?force=1")), "container: "),
+        (with("/owner", json!("4294967295")), "owner: "),
+        (with("/sources", json!([])), "sources: expected 1 to 256"),
+        (with("/sources", json!([["/a", "/b"]])), "sources[0]: expected an object"),
+        (with("/sources/0/dest", json!("//")), "sources[0].dest: cannot be `/`"),
+        (with("/sources/0/dest", json!("/a/../b")), "sources[0].dest: cannot hold `..`"),
+        (with("/sources/0/path", json!("app")), "sources[0].path: expected an absolute path"),
+        (with("/sources/0/method", json!("mount")), "add `create`"),
+        (with("/sources/0/writable", json!(true)), "sources[0].writable: "),
+        (with("/metadata", json!({"big": "x".repeat(16 << 10)})), "metadata: larger than 16 KiB"),
+        (with("/version", json!(2)), "version: only version 1"),
+        (create("labels", json!({"longshore.pool": "other"})), "create.labels: "),
+        (create("profile", json!("../etc/passwd")), "create.profile: "),
+        (create("image", json!("allowed/../other")), "create.image: "),
+        (r#"{"id": "a", "id": "b"}"#.to_owned(), "duplicate field `id`"),
+        (r#"{"id": "a",}"#.to_owned(), "trailing comma (line 1, column 12)"),
+        (format!("[{}]", clean()), "one job per line"),
+        (" \n".to_owned(), "empty"),
+    ];
+    for (text, expected) in cases {
+        let message = Job::parse(text.as_bytes()).unwrap_err().to_string();
+        assert!(message.contains(expected), "{message}");
+    }
+}
+
+#[test]
+fn an_error_in_a_batch_names_its_line() {
+    let batch = |last: &str| Job::parse_all(format!("{0}\n\n{0}\n{last}\n", clean()).as_bytes());
+    assert_eq!(batch("").unwrap().len(), 2);
+    for broken in ["{", r#"{"idd": 1}"#, &clean().to_string().replace("/app", "app")] {
+        let message = batch(broken).unwrap_err().to_string();
+        assert!(message.contains("line 4") || message.contains("line 5, column 0"), "{message}");
+    }
+}
+
+fn any_json() -> impl Strategy<Value = Value> {
+    let text = prop_oneof![".*", "/[a/.]{0,6}", "[0-9:]{1,12}", "[0-9]{4}-12-31T23:59:60[+-]23:59"];
+    let leaf = prop_oneof![
+        Just(Value::Null),
+        any::<bool>().prop_map(Value::from),
+        any::<i64>().prop_map(Value::from),
+        any::<f64>().prop_map(Value::from),
+        text.prop_map(Value::from)
+    ];
+    leaf.prop_recursive(3, 12, 3, |inner| {
+        let key = prop_oneof!["image|env|user|path|dest|command|labels", ".{0,4}"];
+        prop_oneof![
+            prop::collection::vec(inner.clone(), 0..3).prop_map(Value::from),
+            prop::collection::btree_map(key, inner, 0..3)
+                .prop_map(|entries| entries.into_iter().collect()),
+        ]
+    })
+}
+
+/// Whatever is accepted can be sent on unchanged; whatever is not gets a short, printable reason.
+fn judge(body: &[u8]) {
+    let _ = Job::parse_all(body);
+    match Job::parse(body) {
+        Ok(job) => assert_eq!(Job::parse(&job.to_json().unwrap()).unwrap(), job),
+        Err(invalid) => assert!(
+            invalid.to_string().len() < 8000 && !invalid.to_string().contains(char::is_control)
+        ),
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 3000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn no_bytes_panic_the_parser(noise: Vec<u8>, at: prop::sample::Index) {
+        judge(&noise);
+        let mut body = clean().to_string().into_bytes();
+        let at = at.index(body.len());
+        body.splice(at..at, noise.into_iter().take(3));
+        judge(&body);
+    }
+
+    #[test]
+    fn no_value_panics_the_parser(
+        pointer in "/(id|container|sources|owner|deadline|timeout_secs|create|metadata|version|sources/0/(path|dest|exclude|method)|[a-z\u{1b}`]{1,5})",
+        value in any_json(),
+    ) {
+        judge(with(&pointer, value).as_bytes());
+    }
+}
