@@ -16,7 +16,7 @@ def run_job(url: str, pool: str, job: dict[str, Any], timeout: float) -> dict[st
     with pika.BlockingConnection(pika.URLParameters(url)) as connection:
         channel = connection.channel()
         channel.confirm_delivery()
-        inbox = channel.queue_declare("", exclusive=True).method.queue
+        inbox = str(channel.queue_declare("", exclusive=True).method.queue)
         properties = pika.BasicProperties(
             delivery_mode=2, timestamp=int(time.time()), reply_to=inbox
         )

@@ -12,7 +12,7 @@ use lapin::{
     uri::{AMQPScheme, AMQPUri},
 };
 
-use super::BrokerError;
+use super::{BrokerError, screen};
 use crate::printable;
 
 /// For a connection, and for any exchange that should be quick. lapin sets no limits itself.
@@ -75,12 +75,7 @@ impl Address {
         let identity =
             self.cert_and_key.clone().map(|(pem, key)| OwnedIdentity::PKCS8 { pem, key });
         let tls = OwnedTLSConfig { identity, cert_chain: self.ca.clone() };
-        let connecting = Connection::connect_uri_with_config(
-            self.uri.clone(),
-            properties,
-            tls,
-            lapin::runtime::default_runtime()?,
-        );
+        let connecting = screen::connect(self.uri.clone(), properties, tls);
         let cause = match tokio::time::timeout(PATIENCE, connecting).await {
             Ok(Ok(connection)) => return Ok(connection),
             Ok(Err(error)) => printable::text(error.to_string()),

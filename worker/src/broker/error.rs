@@ -27,7 +27,9 @@ pub enum BrokerError {
     Unreachable { address: String, cause: String },
     #[error("the broker said: {}", printable::text(.0.to_string()))]
     Protocol(#[from] lapin::Error),
-    #[error("the broker did not answer in time; it may have a memory or disk alarm")]
+    #[error(
+        "the broker did not answer in time; it may have a memory or disk alarm, or a queue without a leader"
+    )]
     Silent,
     #[error(
         "the queue {0} does not exist; check --pool, then start a worker or run `longshore declare`"

@@ -8,6 +8,7 @@ mod error;
 mod message;
 mod outgoing;
 mod publisher;
+mod screen;
 mod session;
 mod topology;
 
