@@ -39,6 +39,6 @@ use_engine() {
 
 use_broker() {
   say "starting a throwaway broker"
-  LONGSHORE_AMQP_URL=$("$SERVICES/broker" start "$SCRATCH/broker${1:-}")
+  LONGSHORE_AMQP_URL=$("$SERVICES/broker" start "$(mktemp -d "$SCRATCH/broker.XXX")")
   export LONGSHORE_AMQP_URL
 }

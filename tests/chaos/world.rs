@@ -1,0 +1,224 @@
+//! The workers and services of a chaos run, and the blows that they take.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    time::{Duration, Instant},
+};
+
+use fastrand::Rng;
+use longshore_tests::*;
+use rustix::process::Signal;
+
+use crate::jobs::{self, MARKER, Planned};
+
+const BATCH: usize = 5;
+/// How long the pool may be silent before its missing verdicts count as lost.
+const SILENCE: Duration = Duration::from_secs(120);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Blow {
+    KillWorker,
+    TerminateWorker,
+    CutBrokerConnections,
+    CutEngineConnections,
+    KillBroker,
+    StopBroker,
+    KillEngine,
+    StopEngine,
+}
+
+// Fields are dropped in this order, and the services must go last.
+pub struct World {
+    workers: Vec<Worker>,
+    pool: Pool,
+    broker_link: Proxy,
+    engine_link: Proxy,
+    rng: Rng,
+    fault: Option<&'static str>,
+    deck: Vec<Blow>,
+    blows: BTreeMap<Blow, usize>,
+    duplicates: usize,
+    pub trees: Vec<Tree>,
+    pub jobs: Vec<Planned>,
+    /// Every terminal event, by job id, as its bytes.
+    pub verdicts: HashMap<String, Vec<Vec<u8>>>,
+    pub private: PrivateEngine,
+    broker: PrivateBroker,
+}
+
+impl World {
+    pub fn new(mut rng: Rng, fault: Option<&'static str>) -> Self {
+        let (broker, private) = (PrivateBroker::start(&[]), PrivateEngine::start(&[]));
+        let mut world = Self {
+            workers: Vec::new(),
+            pool: Pool::on(&broker.url),
+            broker_link: Proxy::to_broker(&broker.url),
+            engine_link: Proxy::to_engine(&private.engine),
+            trees: jobs::trees(&mut rng),
+            rng,
+            fault,
+            deck: Vec::new(),
+            blows: BTreeMap::new(),
+            duplicates: 0,
+            jobs: Vec::new(),
+            verdicts: HashMap::new(),
+            private,
+            broker,
+        };
+        world.workers = (0..3).map(|_| world.worker()).collect();
+        world.workers.iter().for_each(Worker::wait_until_ready);
+        world
+    }
+
+    fn worker(&self) -> Worker {
+        let flags = [
+            "--concurrency",
+            "2",
+            "--shutdown-grace",
+            "100ms",
+            "--allow-image",
+            GNU,
+            "--amqp-url",
+            &self.broker_link.address,
+        ];
+        let mut command = self.pool.worker_command(&flags);
+        Worker::start(
+            command
+                .env("DOCKER_HOST", &self.engine_link.address)
+                .envs(self.fault.map(|fault| ("LONGSHORE_FAULT", fault))),
+        )
+    }
+
+    /// New jobs, and duplicates of both new and old ones.
+    pub fn publish_batch(&mut self) {
+        let first = self.jobs.len();
+        for index in first..first + BATCH {
+            self.jobs.push(jobs::plan(index, &mut self.rng, &self.trees, &self.private.engine));
+        }
+        let again = [self.rng.usize(first..self.jobs.len()), self.rng.usize(..self.jobs.len())];
+        self.duplicates += again.len();
+        (first..self.jobs.len())
+            .chain(again)
+            .for_each(|index| self.pool.publish(&self.jobs[index].job));
+    }
+
+    /// Deals from a shuffled deck, so that even a short run sees every kind of blow.
+    pub fn strike(&mut self) {
+        use Blow::*;
+        if self.deck.is_empty() {
+            self.deck = [StopBroker, KillEngine, StopEngine].into();
+            let light = [
+                KillWorker,
+                KillWorker,
+                TerminateWorker,
+                CutBrokerConnections,
+                CutEngineConnections,
+            ];
+            self.deck.extend(light.iter().cycle().take(if self.blows.is_empty() { 8 } else { 30 }));
+            self.rng.shuffle(&mut self.deck);
+            // The broker's crash never comes first: RabbitMQ 3.10 does not recover a queue that
+            // was declared a moment before.
+            self.deck.insert(self.rng.usize(..self.deck.len() / 2), KillBroker);
+        }
+        let (blow, victim) = (self.deck.pop().unwrap(), self.rng.usize(..self.workers.len()));
+        *self.blows.entry(blow).or_default() += 1;
+        // Not a wait for anything: it varies the moment of the blow.
+        std::thread::sleep(Duration::from_millis(self.rng.u64(..400)));
+        match blow {
+            KillWorker | TerminateWorker => {
+                self.workers[victim].process.signal(if blow == KillWorker {
+                    Signal::KILL
+                } else {
+                    Signal::TERM
+                });
+                self.workers[victim].process.finish();
+                self.workers[victim] = self.worker();
+            }
+            CutBrokerConnections => self.broker_link.cut_all(),
+            CutEngineConnections => self.engine_link.cut_all(),
+            KillBroker | StopBroker => {
+                self.broker.act(if blow == KillBroker { "kill" } else { "stop" });
+                self.broker.act("start");
+                self.pool.reconnect();
+            }
+            KillEngine | StopEngine => {
+                self.private.act(if blow == KillEngine { "kill" } else { "stop" });
+                self.private.act("start");
+            }
+        }
+    }
+
+    /// Lets the pool get within a batch or two of the producer.
+    pub fn catch_up(&mut self) {
+        self.collect_until(|world| world.verdicts.len() + 2 * BATCH >= world.jobs.len());
+    }
+
+    /// Waits until nothing is queued, running or owed.
+    pub fn settle(&mut self) {
+        self.collect_until(|world| world.verdicts.len() == world.jobs.len());
+        self.collect_until(|world| {
+            let status = world.pool.command(&["status", "--json"]).run().json();
+            let queues_are_empty = status["queues"]
+                .as_object()
+                .is_some_and(|queues| queues.values().all(|queue| queue["messages"] == 0));
+            queues_are_empty
+                && ["running", "waiting", "owed_removals"]
+                    .iter()
+                    .all(|group| status[group] == json!([]))
+        });
+        self.workers.iter_mut().for_each(Worker::stop);
+        self.collect();
+    }
+
+    fn collect_until(&mut self, is_done: impl Fn(&Self) -> bool) {
+        let mut last_heard = Instant::now();
+        loop {
+            if self.collect() {
+                last_heard = Instant::now();
+            }
+            if is_done(self) || last_heard.elapsed() > SILENCE {
+                return;
+            }
+            std::thread::sleep(Duration::from_millis(50));
+        }
+    }
+
+    /// Whether there was any event.
+    fn collect(&mut self) -> bool {
+        let queue = self.pool.queue("results");
+        let messages: Vec<_> = std::iter::from_fn(|| self.pool.amqp.take(&queue)).collect();
+        for message in &messages {
+            let event: Value = serde_json::from_slice(&message.data).unwrap();
+            let seen = self.verdicts.entry(event.text("/subject").to_owned()).or_default();
+            seen.push(message.data.clone());
+            if seen.len() == 1 && event.kind() == "succeeded" {
+                // As the sandbox's user would, we begin to work in it. A failure shows in the check.
+                let used = Tree::empty();
+                let source = used.file(MARKER, "in use").place(MARKER);
+                self.private.engine.docker(&[
+                    "cp",
+                    source.to_str().unwrap(),
+                    &format!("{}:/app/", event.text("/data/container/id")),
+                ]);
+            }
+        }
+        !messages.is_empty()
+    }
+
+    pub fn summary(&self) -> String {
+        let mut outcomes = BTreeMap::<String, usize>::new();
+        for verdicts in self.verdicts.values() {
+            let event: Value = serde_json::from_slice(&verdicts[0]).unwrap();
+            *outcomes
+                .entry(event["data"]["error"]["code"].as_str().unwrap_or("succeeded").to_owned())
+                .or_default() += 1;
+        }
+        let events: usize = self.verdicts.values().map(Vec::len).sum();
+        format!(
+            "{} jobs, {} duplicates, {events} terminal events\nblows: {:?}\noutcomes: {outcomes:?}",
+            self.jobs.len(),
+            self.duplicates,
+            self.blows
+        )
+    }
+}

@@ -1,0 +1,3 @@
+mod importing;
+mod operating;
+mod submitting;

@@ -1,0 +1,57 @@
+//! A broker that restarts, raises an alarm, or gives up on a consumer.
+
+use longshore_tests::*;
+
+use crate::queue::Rig;
+
+#[test]
+fn jobs_survive_an_alarm_and_a_crash_of_the_broker() {
+    let broker = PrivateBroker::start(&[]);
+    let mut rig = Rig::on(Pool::on(&broker.url), &Engine::default());
+    let (worker, job) = (rig.worker(&[]), rig.job());
+    rig.stall(&job);
+    broker.ctl(&["set_disk_free_limit", "9000GB"]);
+    worker.wait_until_not_ready("alarm");
+    rig.proxy.mend();
+    wait_until("the import to finish", || {
+        rig.pool.status(&job).is_some_and(|status| status["state"] == "succeeded")
+    });
+    rig.pool.command(&["doctor"]).run().assert_exit(1, "alarm");
+    broker.ctl(&["set_disk_free_limit", "50MB"]);
+    rig.pool.result_of(&job).assert_succeeded();
+    worker.wait_until_ready();
+
+    // Second, because RabbitMQ 3.10 does not recover a queue declared a moment before a crash.
+    let job = rig.job();
+    rig.stall(&job);
+    broker.act("kill");
+    worker.wait_until_not_ready("broker");
+    rig.proxy.mend();
+    worker.process.wait_until_it_says("cannot publish");
+    broker.act("start");
+    rig.pool.reconnect();
+    rig.pool.result_of(&job).assert_succeeded();
+    worker.wait_until_ready();
+    assert_eq!(rig.proxy.requests(UPLOAD).len(), 2);
+
+    rig.pool.assert_drained(worker);
+}
+
+#[test]
+fn a_job_that_outlasts_the_consumer_timeout_still_ends_once() {
+    let broker = PrivateBroker::start(&[(
+        "advanced.config",
+        "[{rabbit,[{channel_tick_interval,500},{consumer_timeout,2000}]}].",
+    )]);
+    let rig = Rig::on(Pool::on(&broker.url), &Engine::default());
+    let (worker, job) = (rig.worker(&["--concurrency", "1"]), rig.job());
+    rig.stall(&job);
+    wait_until("two timeouts", || {
+        worker.process.stderr().matches("connecting to the broker again").count() >= 2
+    });
+    rig.proxy.mend();
+    let verdict = rig.pool.next_result();
+    verdict.assert_succeeded();
+    assert_eq!((rig.pool.next_result(), rig.proxy.requests(UPLOAD).len()), (verdict, 1));
+    rig.pool.assert_drained(worker);
+}

@@ -1,0 +1,106 @@
+//! An engine that restarts or speaks TLS, and a state directory that fills up.
+
+use std::process::Command;
+
+use longshore_tests::*;
+
+use crate::queue::Rig;
+
+#[test]
+fn an_engine_restart_in_mid_upload_costs_nothing() {
+    let private = PrivateEngine::start(&[]);
+    let rig = Rig::on(Pool::declared(), &private.engine);
+    let (worker, job) = (rig.worker(&[]), rig.job());
+    rig.stall(&job);
+    private.act("kill");
+    worker.wait_until_not_ready("engine");
+    rig.proxy.mend();
+    private.act("start");
+    let verdict = rig.pool.result_of(&job);
+    assert_eq!(
+        (&verdict.assert_succeeded()["files"], &verdict["data"]["attempt"]),
+        (&json!(4), &json!(1))
+    );
+    rig.sandbox.docker(&["start"]);
+    rig.assert_filled();
+}
+
+#[test]
+fn both_transports_work_over_tcp_with_tls() {
+    let (certificates, tree) = (Certificates::issue(), Tree::bulky());
+    let [ca, cert, key] =
+        ["ca.pem", "server.pem", "server-key.pem"].map(|name| certificates.file(name));
+    // The engine has a network of its own, with nothing on it but loopback.
+    let private = PrivateEngine::start(&[
+        "--host",
+        "tcp://0.0.0.0:2376",
+        "--tlsverify",
+        "--tlscacert",
+        &ca,
+        "--tlscert",
+        &cert,
+        "--tlskey",
+        &key,
+    ]);
+    let beside_engine = || {
+        let mut command = Command::new("nsenter");
+        command.arg(format!("--net={}", private.network_namespace()));
+        command
+    };
+    beside_engine().args(["busybox", "ip", "link", "set", "lo", "up"]).run().ok();
+    let sandbox = private.engine.run(GNU, &[]);
+    let import = |certificates: &Certificates, transport: &str| {
+        let mut command = beside_engine();
+        command
+            .arg(binary())
+            .args(["import", "--transport", transport])
+            .arg(tree.path())
+            .arg(format!("{}:/{transport}", sandbox.name));
+        command
+            .env("DOCKER_HOST", "tcp://127.0.0.1:2376")
+            .env("DOCKER_TLS_VERIFY", "1")
+            .env("DOCKER_CERT_PATH", certificates.0.path())
+            .run()
+    };
+    for transport in ["archive", "exec"] {
+        import(&certificates, transport).ok();
+        sandbox.listing(&format!("/{transport}")).assert_is(&tree.expected(0, 0));
+    }
+    import(&Certificates::issue(), "archive").assert_exit(3, "certificate");
+}
+
+struct Mounted<'a>(&'a Tree);
+
+impl Drop for Mounted<'_> {
+    fn drop(&mut self) {
+        Command::new("umount").arg("--lazy").arg(self.0.path()).run();
+    }
+}
+
+#[test]
+fn a_full_state_directory_loses_no_job() {
+    let rig = Rig::new();
+    Command::new("mount")
+        .args(["-t", "tmpfs", "-o", "size=1m", "tmpfs"])
+        .arg(rig.pool.state.path())
+        .run()
+        .ok();
+    let _mounted = Mounted(&rig.pool.state);
+    let (worker, running, queued) =
+        (rig.worker(&[]), rig.job(), rig.job().with("container", "longshore-test-nobody"));
+    rig.stall(&running);
+    let filler = rig.pool.state.place("filler");
+    assert!(std::fs::write(&filler, vec![1; 1 << 20]).is_err());
+    rig.proxy.mend();
+    rig.pool.publish(&queued);
+    worker.wait_until_not_ready("ledger");
+    assert_eq!(rig.pool.waiting("results"), 0);
+
+    std::fs::remove_file(filler).unwrap();
+    let mut kinds =
+        [rig.pool.next_result(), rig.pool.next_result()].map(|verdict| verdict.kind().to_owned());
+    kinds.sort_unstable();
+    assert_eq!(kinds, ["failed", "succeeded"]);
+    rig.assert_filled();
+    worker.wait_until_ready();
+}

@@ -1,0 +1,5 @@
+mod broker;
+mod engine;
+mod examples;
+mod monitoring;
+mod security;

@@ -1,0 +1,148 @@
+//! The `exec` transport: when `auto` takes it, and how little it trusts the image's tar.
+
+use longshore_tests::*;
+
+use super::{is_gvisor, plain_transport};
+
+/// Puts a script in front of the real tar, which it can call as `real`.
+fn plant(sandbox: &Sandbox, script: &str) {
+    sandbox.sh(&format!("mv /bin/tar /bin/real; cat > /bin/tar <<'END'\n#!/bin/sh\n{script}\nEND\nchmod 755 /bin/tar"));
+}
+
+#[test]
+fn auto_takes_exec_only_where_it_is_faster_and_the_result_is_the_same() {
+    let large = Tree::empty();
+    for index in 0..2500 {
+        large.file(index.to_string(), "");
+    }
+    let transport = |tree: &Tree, sandbox: &Sandbox, dest: &str, flags: &[&str]| {
+        import(tree, sandbox, dest, flags).assert_succeeded()["transport"].clone()
+    };
+
+    let gnu = Sandbox::run(GNU, &["--user", "agent"]);
+    assert_eq!(transport(&large, &gnu, "/tmp/new", &[]), "exec");
+    gnu.listing("/tmp/new").assert_is(&large.expected(1000, 1000));
+    assert_eq!(transport(&Tree::small(), &gnu, "/tmp/small", &[]), plain_transport());
+    assert_eq!(transport(&large, &gnu, "/tmp/small", &[]), plain_transport());
+    assert_eq!(transport(&large, &Sandbox::run(BUSYBOX, &[]), "/new", &[]), plain_transport());
+    assert_eq!(transport(&large, &Sandbox::create(GNU, &[]), "/new", &[]), "archive");
+    if !is_gvisor() {
+        assert_eq!(transport(&large, &gnu, "/tmp/other", &["--owner", "other"]), "archive");
+        assert_eq!(transport(&large, &Sandbox::run(BARE, &[]), "/new", &[]), "archive");
+    }
+}
+
+#[test]
+fn a_tree_shared_among_streams_arrives_identical_and_is_counted_once() {
+    let tree = Tree::empty();
+    for index in 0..2400 {
+        tree.file(format!("{}/{}/{index}", index % 7, index % 31), index.to_string());
+    }
+    for index in 0..7 {
+        tree.symlink(format!("{index}/up"), "../0")
+            .file(format!("{index}/left/out"), "")
+            .file(format!("{index}/x.log"), "");
+    }
+    tree.sh("mkfifo 3/fifo; chmod 2750 5; find . -type d -exec touch -t 200102030405 {} +");
+    let mut expected = tree.expected(1000, 1000);
+    expected.0.retain(|path, _| !path.iter().any(|name| name == "left" || name == "x.log"));
+    for user in ["agent", "root"] {
+        let sandbox = Sandbox::run(GNU, &["--user", user]);
+        plant(&sandbox, r#"case "$*" in -x*/tmp/app) echo >> /tmp/streams;; esac; exec real "$@""#);
+        let event = import(
+            &tree,
+            &sandbox,
+            "/tmp/app",
+            &["--streams", "4", "--owner", "agent", "--exclude", "left", "--exclude", "*.log"],
+        );
+        let counts = ["files", "directories", "symlinks", "excluded", "skipped"]
+            .map(|count| event.assert_succeeded()[count].clone());
+        assert_eq!(counts, [2400, 7 + 7 * 31, 7, 14, 1]);
+        sandbox.listing("/tmp/app").assert_is(&expected);
+        assert_eq!(sandbox.sh("wc -l < /tmp/streams"), "4");
+    }
+
+    // Neither of these can be split, so one stream takes it all.
+    let sandbox = Sandbox::run(GNU, &["--user", "agent"]);
+    for (dest, script) in [
+        ("/tmp/closed", "chmod 555 1 2 3"),
+        ("/tmp/linked", "chmod 755 1 2 3; for to in 1 2 3 4; do ln 0/0/0 $to/twin; done"),
+    ] {
+        tree.sh(script);
+        import(&tree, &sandbox, dest, &["--streams", "4"]).assert_succeeded();
+        sandbox.listing(dest).assert_is(&tree.expected(1000, 1000));
+    }
+}
+
+#[test]
+fn tar_never_has_more_privilege_than_the_containers_user() {
+    let (tree, sandbox) = (Tree::small(), Sandbox::run(GNU, &["--user", "agent"]));
+    plant(&sandbox, r#"echo "$(id -u):$(id -g)" >> /tmp/callers; exec real "$@""#);
+    for _ in 0..2 {
+        import(&tree, &sandbox, "/tmp/app", &["--transport", "exec"]).assert_succeeded();
+    }
+    for owner in ["root", "other", "agent:root"] {
+        import(&tree, &sandbox, "/tmp/app", &["--transport", "exec", "--owner", owner])
+            .assert_failed("dest_not_writable", "kept");
+    }
+    assert_eq!(sandbox.sh("sort -u /tmp/callers"), "1000:1000");
+}
+
+#[test]
+fn root_without_capabilities_unpacks_as_the_owner() {
+    let tree = Tree::small();
+    for image in [GNU, BUSYBOX] {
+        let sandbox =
+            Sandbox::run(image, &["--cap-drop", "ALL", "--read-only", "--tmpfs", "/scratch"]);
+        import(&tree, &sandbox, "/scratch/app", &["--owner", "agent"]).assert_succeeded();
+        sandbox.listing("/scratch/app").assert_is(&tree.expected(1000, 1000));
+    }
+}
+
+#[test]
+fn the_images_tar_options_change_nothing() {
+    let (tree, sandbox) =
+        (Tree::small(), Sandbox::run(GNU, &["--env", "TAR_OPTIONS=--exclude=*.md"]));
+    import(&tree, &sandbox, "/app", &["--transport", "exec"]).assert_succeeded();
+    sandbox.listing("/app").assert_is(&tree.expected(0, 0));
+}
+
+#[test]
+fn a_tar_that_fails_lies_or_babbles_is_no_success() {
+    let tree = Tree::bulky();
+    let misdeeds = [
+        ("echo 'tar: out of cheese' >&2; exit 2", "engine_error", "out of cheese"),
+        ("cat > /dev/null", "engine_error", "whole archive"),
+        (r#"head -c 512 | real "$@" 2> /dev/null; exit 0"#, "engine_error", "whole archive"),
+        ("yes babble >&2", "limit_exceeded", "babble"),
+        ("yes babble", "limit_exceeded", "babble"),
+    ];
+    for (misdeed, code, saying) in misdeeds {
+        let sandbox = Sandbox::run(GNU, &[]);
+        plant(&sandbox, &format!(r#"[ "$1" = -x ] || exec real "$@"; {misdeed}"#));
+        let event = import(&tree, &sandbox, "/app", &["--transport", "exec"]);
+        event.assert_failed(code, "kept");
+        assert!(event.text("/data/error/message").contains(saying), "{event}");
+    }
+}
+
+#[test]
+fn a_connection_cut_before_the_last_bytes_is_no_success() {
+    // Nothing but headers, so that a cut between two writes is a cut between two entries.
+    let tree = Tree::empty();
+    for index in 0..200 {
+        tree.file(index.to_string(), "");
+    }
+    let proxy = Proxy::to_engine(&Engine::default());
+    proxy.inject("/start", Fault::CutAfter(70 << 10));
+    for image in [GNU, BUSYBOX] {
+        let sandbox = Sandbox::run(image, &[]);
+        let job = job(&sandbox.name, &tree, "/app").with("transport", "exec");
+        let mut import = longshore(&["import", "--json", "--job", "-"]);
+        import
+            .env("DOCKER_HOST", &proxy.address)
+            .run_with(job.to_string())
+            .json()
+            .assert_failed("engine_error", "removed");
+    }
+}

@@ -1,0 +1,70 @@
+mod changing_sources;
+mod destinations;
+mod exec;
+mod fidelity;
+mod limits;
+mod owners;
+mod random_trees;
+mod sandboxes;
+mod selection;
+
+use std::path::Path;
+
+use longshore_tests::{BUSYBOX, GNU, Kind, Listing, Sandbox, Value, import};
+
+/// A container, and the transport to fill it through.
+pub struct Way {
+    pub sandbox: Sandbox,
+    pub transport: &'static str,
+    image: &'static str,
+}
+
+/// `scripts/test` names the engine, since gVisor differs by design: while it runs, only `exec`
+/// reaches it.
+pub fn is_gvisor() -> bool {
+    std::env::var("LONGSHORE_TEST_ENGINE").is_ok_and(|engine| engine == "gvisor")
+}
+
+/// The transport that `auto` takes for a small tree and an ordinary dest in a running container.
+pub fn plain_transport() -> &'static str {
+    if is_gvisor() { "exec" } else { "archive" }
+}
+
+/// The engine's unpacker, GNU tar and busybox tar, each in a container run with `flags`.
+pub fn every_way(flags: &[&str]) -> impl Iterator<Item = Way> {
+    let ways = [("archive", BUSYBOX), ("exec", GNU), ("exec", BUSYBOX)];
+    ways.into_iter().skip(is_gvisor().into()).map(move |(transport, image)| {
+        println!("through {transport} into {image} {flags:?}");
+        Way { sandbox: Sandbox::run(image, flags), transport, image }
+    })
+}
+
+impl Way {
+    #[track_caller]
+    pub fn import(&self, source: impl AsRef<Path>, dest: &str, flags: &[&str]) -> Value {
+        import(source, &self.sandbox, dest, &[&["--transport", self.transport], flags].concat())
+    }
+
+    pub fn is_busybox_tar(&self) -> bool {
+        (self.transport, self.image) == ("exec", BUSYBOX)
+    }
+
+    /// Busybox tar sets no mtime on a symlink, and makes links last, which touches their directories.
+    #[track_caller]
+    pub fn assert_holds(&self, directory: &str, expected: Listing) {
+        let is_link =
+            |(path, entry): (&std::path::PathBuf, &longshore_tests::Entry)| match &entry.kind {
+                Kind::File { first_name, .. } => first_name != path,
+                kind => *kind != Kind::Directory,
+            };
+        let loses_mtimes = self.is_busybox_tar() && expected.0.iter().any(is_link);
+        let level = |listing: Listing| {
+            listing.changed(|entry| {
+                if loses_mtimes && !matches!(entry.kind, Kind::File { .. }) {
+                    entry.mtime = 0;
+                }
+            })
+        };
+        level(self.sandbox.listing(directory)).assert_is(&level(expected));
+    }
+}

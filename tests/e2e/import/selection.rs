@@ -1,0 +1,149 @@
+//! What travels and what stays behind. With `gitignore`, git itself is the judge.
+
+use std::collections::BTreeSet;
+
+use longshore_tests::*;
+
+/// The event, and the files that arrived outside any `.git`.
+fn selected(source: impl AsRef<std::path::Path>, flags: &[&str]) -> (Value, BTreeSet<String>) {
+    let sandbox = Sandbox::run(BUSYBOX, &[]);
+    let event = import(source, &sandbox, "/app", flags);
+    event.assert_succeeded();
+    let mut names = sandbox.listing("/app").file_names();
+    names.retain(|name| !name.split('/').any(|part| part == ".git"));
+    (event, names)
+}
+
+fn names(list: &str) -> BTreeSet<String> {
+    list.split([' ', '\0']).filter(|name| !name.is_empty()).map(str::to_owned).collect()
+}
+
+#[test]
+fn exclude_follows_gitignore_syntax() {
+    let tree = Tree::empty();
+    for name in [
+        "a.log",
+        "keep.log",
+        "sub/b.log",
+        "top",
+        "sub/top",
+        "target/x",
+        "sub/target",
+        "docs/a/b/c.tmp",
+        "{a,b}",
+    ] {
+        tree.file(name, "x");
+    }
+    let patterns = ["*.log", "!keep.log", "/top", "target/", "docs/**/*.tmp", "{a,c}"];
+    let (event, found) = selected(&tree, &patterns.map(|pattern| ["--exclude", pattern]).concat());
+    assert_eq!(found, names("keep.log sub/top sub/target {a,b}"));
+    assert_eq!(event["data"]["sources"][0]["excluded"], 5);
+}
+
+#[test]
+fn gitignore_agrees_with_git() {
+    let layouts = [
+        "git init -q",
+        "git init -q --object-format=sha256",
+        "git init -q; git config index.version 4; git config core.splitIndex true",
+    ];
+    for init in layouts {
+        let tree = Tree::empty();
+        tree.file(
+            ".gitignore",
+            "\u{feff}build/\r\n*.o\n!keep.o\n/top\n[[:digit:]]*.tmp\nHEAD\nlogs\n\\#hash\n",
+        );
+        tree.file("sub/.gitignore", "!*.o\nlocal\n/anchored\n").file("build/.gitignore", "!junk\n");
+        for name in "build/keep.txt build/junk build/deep/kept build/deep/junk a.o keep.o tracked.o untracked.o sub/b.o top sub/top local sub/local sub/anchored sub/x/anchored 1.tmp a.tmp #hash private".split(' ') {
+            tree.file(name, name);
+        }
+        tree.sh(&format!(
+            "{init}; mkdir -p .git/info; echo private > .git/info/exclude
+             git add .; git add -f build/keep.txt build/deep/kept tracked.o untracked.o; git commit -qm first
+             git rm -q --cached untracked.o; echo changed >> a.tmp; echo new > new"
+        ));
+        let sandbox = Sandbox::run(BUSYBOX, &[]);
+        assert!(import(&tree, &sandbox, "/app", &["--gitignore"]).warning_codes().is_empty());
+
+        let copy = Tree::empty();
+        copy.sh(&format!("docker exec {} tar -c -C /app . | tar -x --no-same-owner", sandbox.name));
+        assert_eq!(
+            copy.sh("git status --porcelain; git fsck"),
+            tree.sh("git status --porcelain; git fsck"),
+            "{init}"
+        );
+        assert_eq!(
+            names(&copy.sh("git ls-files -z -co")),
+            names(&tree.sh("git ls-files -z -co --exclude-standard")),
+            "{init}"
+        );
+    }
+}
+
+#[test]
+fn a_submodule_has_its_own_rules_and_index() {
+    let tree = Tree::empty();
+    tree.sh(
+        "git init -q library; cd library; echo '*.gen' > .gitignore; touch tracked.gen code.o; git add -f .; git commit -qm first; cd ..
+         git init -q app; cd app; echo '*.o' > .gitignore; git submodule -q add ../library lib; touch lib/junk.gen lib/new.o main.o",
+    );
+    let (event, found) = selected(tree.place("app"), &["--gitignore"]);
+    assert_eq!(
+        found,
+        names(".gitignore .gitmodules lib/.gitignore lib/tracked.gen lib/code.o lib/new.o")
+    );
+    assert!(event.warning_codes().is_empty());
+}
+
+#[test]
+fn rules_from_above_the_source_do_not_apply_but_its_index_does() {
+    let tree = Tree::empty();
+    tree.file(".gitignore", "app/\n*.txt\n").file("app/.gitignore", "*.gen\n");
+    tree.file("app/a.txt", "")
+        .file("app/junk.gen", "")
+        .file("app/tracked.gen", "")
+        .sh("git init -q; git add -f app/tracked.gen");
+    assert_eq!(
+        selected(tree.place("app"), &["--gitignore"]).1,
+        names(".gitignore a.txt tracked.gen")
+    );
+    assert_eq!(selected(tree.place("app"), &[]).1, names(".gitignore a.txt junk.gen tracked.gen"));
+}
+
+#[test]
+fn a_repository_whose_data_lies_outside_gets_a_warning() {
+    let tree = Tree::empty();
+    tree.sh(
+        "git init -q main; cd main; echo '*.gen' > .gitignore; touch tracked.gen; git add -f .; git commit -qm first
+         git worktree add -q ../linked; git clone -q --shared . ../shared; git submodule -q add ../shared module; touch ../linked/junk.gen",
+    );
+    for source in ["linked", "shared", "main/module"] {
+        let (event, found) = selected(tree.place(source), &["--gitignore"]);
+        assert_eq!(event.warning_codes(), ["git_outside_tree"], "{source}");
+        assert_eq!(found, names(".gitignore tracked.gen"), "{source}");
+    }
+}
+
+#[test]
+fn a_damaged_index_is_not_guessed_at() {
+    let tree = Tree::small();
+    tree.file(".gitignore", "*.md").sh("git init -q; git add -f .; truncate -s 80 .git/index");
+    import(&tree, &Sandbox::create(BARE, &[]), "/app", &["--gitignore"])
+        .assert_failed("source_unreadable", "kept");
+}
+
+#[test]
+fn an_empty_selection_succeeds_with_a_warning() {
+    for (tree, flags) in [(Tree::empty(), &[][..]), (Tree::small(), &["--exclude", "*"])] {
+        let (event, found) = selected(&tree, flags);
+        assert_eq!((event.warning_codes(), found), (vec!["empty_source"], names("")));
+    }
+}
+
+#[test]
+fn symlinks_can_be_skipped() {
+    let (event, found) =
+        selected(Tree::empty().file("file", "").symlink("link", "file"), &["--symlinks", "skip"]);
+    assert_eq!(found, names("file"));
+    assert_eq!(event.text("/data/sources/0/skipped_paths/0/reason"), "symlink");
+}

@@ -1,0 +1,121 @@
+//! What the tests share. They know Longshore only as a user does: by its binary, its messages
+//! and its files. `scripts/test` starts the broker and builds the images that they need.
+
+mod amqp;
+mod command;
+mod engine;
+mod listing;
+mod pool;
+mod proxy;
+mod services;
+mod tree;
+mod worker;
+
+use std::{
+    path::{Path, PathBuf},
+    time::{Duration, Instant},
+};
+
+pub use amqp::Amqp;
+pub use command::{Ran, Run, Running, binary, import, import_job, longshore};
+pub use engine::{BARE, BUSYBOX, Engine, GNU, Sandbox};
+pub use listing::{Entry, Kind, Listing};
+pub use pool::Pool;
+pub use proxy::{Fault, Proxy, UPLOAD};
+pub use serde_json::{Value, json};
+pub use services::{Certificates, PrivateBroker, PrivateEngine, free_port};
+pub use tree::Tree;
+pub use worker::{Worker, http_get};
+
+/// Generous, since it only ever ends a test that has failed.
+const DEADLINE: Duration = Duration::from_secs(90);
+
+#[track_caller]
+pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+    let began = Instant::now();
+    loop {
+        if let Some(found) = look() {
+            return found;
+        }
+        assert!(began.elapsed() < DEADLINE, "gave up waiting for {what}");
+        std::thread::sleep(Duration::from_millis(25));
+    }
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
+    wait_for(what, || holds().then_some(()));
+}
+
+pub fn unique(prefix: &str) -> String {
+    format!("{prefix}-{}", &uuid::Uuid::new_v4().simple().to_string()[..12])
+}
+
+pub fn repository() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap().to_owned()
+}
+
+/// A job that copies one source.
+pub fn job(container: &str, path: impl AsRef<Path>, dest: &str) -> Value {
+    json!({"id": unique("job"), "container": container, "sources": [{"path": path.as_ref(), "dest": dest}]})
+}
+
+pub trait Json: Sized {
+    /// Sets a field of the job.
+    fn with(self, field: &str, value: impl Into<Value>) -> Self;
+    /// Sets a field of the job's first source.
+    fn with_source(self, field: &str, value: impl Into<Value>) -> Self;
+    fn text(&self, pointer: &str) -> &str;
+    /// The event's kind.
+    fn kind(&self) -> &str;
+    fn warning_codes(&self) -> Vec<&str>;
+    /// Gives the first source's report.
+    fn assert_succeeded(&self) -> &Value;
+    fn assert_failed(&self, code: &str, compensation: &str);
+}
+
+impl Json for Value {
+    fn with(mut self, field: &str, value: impl Into<Value>) -> Self {
+        self[field] = value.into();
+        self
+    }
+
+    fn with_source(mut self, field: &str, value: impl Into<Value>) -> Self {
+        self["sources"][0][field] = value.into();
+        self
+    }
+
+    #[track_caller]
+    fn text(&self, pointer: &str) -> &str {
+        let Some(text) = self.pointer(pointer).and_then(Value::as_str) else {
+            panic!("no {pointer} in {self}")
+        };
+        text
+    }
+
+    fn kind(&self) -> &str {
+        self.text("/type").strip_prefix("longshore.import.").unwrap()
+    }
+
+    fn warning_codes(&self) -> Vec<&str> {
+        self["data"]["warnings"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|warning| warning.text("/code"))
+            .collect()
+    }
+
+    #[track_caller]
+    fn assert_succeeded(&self) -> &Value {
+        assert_eq!(self.kind(), "succeeded", "{self}");
+        &self["data"]["sources"][0]
+    }
+
+    #[track_caller]
+    fn assert_failed(&self, code: &str, compensation: &str) {
+        assert_eq!(self.kind(), "failed", "{self}");
+        let found = (self.text("/data/error/code"), self.text("/data/compensation"));
+        assert_eq!(found, (code, compensation), "{self}");
+    }
+}

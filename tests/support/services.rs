@@ -1,0 +1,145 @@
+//! Brokers and engines that a test has to itself, to stop, kill or configure.
+
+use std::process::Command;
+
+use crate::{Engine, Run, Tree, repository};
+
+fn script(name: &str) -> Command {
+    Command::new(repository().join("scripts/services").join(name))
+}
+
+pub struct PrivateBroker {
+    pub url: String,
+    pub directory: Tree,
+    epmd_port: Option<String>,
+}
+
+impl PrivateBroker {
+    /// `files` are as `scripts/services/broker` takes them.
+    pub fn start(files: &[(&str, &str)]) -> Self {
+        Self::launch(files, None)
+    }
+
+    fn launch(files: &[(&str, &str)], epmd_port: Option<String>) -> Self {
+        let mut broker = Self { url: String::new(), directory: Tree::empty(), epmd_port };
+        for (name, content) in files {
+            broker.directory.file(name, content).chmod(name, 0o600);
+        }
+        broker.url = broker.act("start");
+        broker
+    }
+
+    /// Another node in this one's cluster.
+    pub fn add_node(&self) -> Self {
+        let cookie = std::fs::read_to_string(self.directory.path().join(".erlang.cookie")).unwrap();
+        let node = Self::launch(&[(".erlang.cookie", &cookie)], Some(self.port(1)));
+        node.ctl(&["stop_app"]);
+        node.ctl(&["join_cluster", &format!("node{}@localhost", self.port(0))]);
+        node.ctl(&["start_app"]);
+        node
+    }
+
+    fn port(&self, index: usize) -> String {
+        let ports = std::fs::read_to_string(self.directory.path().join("ports")).unwrap();
+        ports.split_whitespace().nth(index).unwrap().to_owned()
+    }
+
+    fn command(&self, action: &str) -> Command {
+        let mut command = script("broker");
+        command
+            .arg(action)
+            .arg(self.directory.path())
+            .envs(self.epmd_port.iter().map(|port| ("RABBITMQ_EPMD_PORT", port)));
+        command
+    }
+
+    /// `start`, `stop` or `kill`.
+    #[track_caller]
+    pub fn act(&self, action: &str) -> String {
+        self.command(action).run().ok().to_owned()
+    }
+
+    #[track_caller]
+    pub fn ctl(&self, arguments: &[&str]) -> String {
+        self.command("ctl").args(arguments).run().ok().to_owned()
+    }
+}
+
+impl Drop for PrivateBroker {
+    fn drop(&mut self) {
+        self.command("kill").run();
+        self.command("stop").run();
+    }
+}
+
+pub struct PrivateEngine {
+    pub engine: Engine,
+    directory: Tree,
+}
+
+impl PrivateEngine {
+    /// A Docker engine with the test images.
+    pub fn start(flags: &[&str]) -> Self {
+        let mut private = Self { engine: Engine::default(), directory: Tree::empty() };
+        let started = private.command("start").arg("docker").args(flags).run();
+        private.engine.host = Some(started.ok().to_owned());
+        script("images").env("DOCKER_HOST", private.engine.host()).run().ok();
+        private
+    }
+
+    fn command(&self, action: &str) -> Command {
+        let mut command = script("engine");
+        command.arg(action).arg(self.directory.path());
+        command
+    }
+
+    /// `start`, `stop` or `kill`.
+    #[track_caller]
+    pub fn act(&self, action: &str) {
+        self.command(action).run().ok();
+    }
+
+    pub fn network_namespace(&self) -> String {
+        format!(
+            "/proc/{}/ns/net",
+            std::fs::read_to_string(self.directory.path().join("pid")).unwrap().trim()
+        )
+    }
+}
+
+impl Drop for PrivateEngine {
+    fn drop(&mut self) {
+        self.command("remove").run();
+    }
+}
+
+/// A private CA (`ca.pem`), a server on loopback (`server.pem`, `server-key.pem`) and a client
+/// (`cert.pem`, `key.pem`).
+pub struct Certificates(pub Tree);
+
+impl Certificates {
+    pub fn issue() -> Self {
+        let directory = Tree::empty();
+        directory.sh(
+            "new() { openssl req -x509 -newkey rsa:2048 -nodes -days 2 \"$@\"; }
+             leaf() { new -CA ca.pem -CAkey ca-key.pem -addext basicConstraints=CA:FALSE \"$@\"; }
+             new -subj /CN=test-ca -out ca.pem -keyout ca-key.pem
+             leaf -subj /CN=localhost -addext subjectAltName=IP:127.0.0.1,DNS:localhost -out server.pem -keyout server-key.pem
+             leaf -subj /CN=worker -out cert.pem -keyout key.pem",
+        );
+        Self(directory)
+    }
+
+    pub fn file(&self, name: &str) -> String {
+        self.0.path().join(name).display().to_string()
+    }
+}
+
+/// Below the kernel's ephemeral range, so that no client takes it first.
+pub fn free_port() -> u16 {
+    let candidates = std::iter::repeat_with(|| fastrand::u16(30_000..32_000));
+    candidates
+        .into_iter()
+        .find(|&port| std::net::TcpListener::bind(("127.0.0.1", port)).is_ok())
+        .unwrap()
+}
