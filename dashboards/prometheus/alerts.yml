@@ -1,0 +1,82 @@
+groups:
+  - name: longshore
+    rules:
+      - alert: LongshoreNoWorker
+        expr: |
+          max by (pool) (rabbitmq_detailed_queue_consumers{kind="jobs"}) == 0
+          or absent(longshore_build_info)
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: No worker is taking a pool's jobs.
+          runbook: docs/runbook.md#longshorenoworker
+
+      - alert: LongshoreBacklogNotDraining
+        expr: |
+          max by (pool) (min_over_time(rabbitmq_detailed_queue_messages_ready{kind="jobs"}[15m])) > 0
+          and max by (pool) (rabbitmq_detailed_queue_messages_ready{kind="jobs"})
+            >= max by (pool) (rabbitmq_detailed_queue_messages_ready{kind="jobs"} offset 15m)
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: Jobs have been waiting for 20 minutes, and their number is not falling.
+          runbook: docs/runbook.md#longshorebacklognotdraining
+
+      - alert: LongshoreFailureRatioHigh
+        expr: |
+          sum by (pool) (increase(longshore_jobs_total{outcome="failed", code!="cancelled"}[10m]) * on (instance) group_left (pool) longshore_build_info)
+            / sum by (pool) (increase(longshore_jobs_total{outcome!="rejected"}[10m]) * on (instance) group_left (pool) longshore_build_info) > 0.2
+          and sum by (pool) (increase(longshore_jobs_total{outcome="failed", code!="cancelled"}[10m]) * on (instance) group_left (pool) longshore_build_info) >= 5
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: More than a fifth of a pool's jobs are failing.
+          runbook: docs/runbook.md#longshorefailureratiohigh
+
+      - alert: LongshorePendingRemovals
+        expr: |
+          max by (pool) (longshore_pending_removals * on (instance) group_left (pool) longshore_build_info) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: A failed job's container has resisted removal for 10 minutes.
+          runbook: docs/runbook.md#longshorependingremovals
+
+      - alert: LongshoreDeadLetters
+        expr: |
+          max by (pool) (rabbitmq_detailed_queue_messages_ready{kind="dead"}) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: A producer has sent messages that the workers rejected.
+          runbook: docs/runbook.md#longshoredeadletters
+
+      - alert: LongshoreBrokerDown
+        expr: |
+          max by (instance) (longshore_broker_up) == 0
+          or max by (instance) (up{job="rabbitmq"}) == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: A worker or Prometheus cannot reach the broker.
+          runbook: docs/runbook.md#longshorebrokerdown
+
+      - alert: LongshoreEngineDown
+        expr: |
+          max by (instance) (longshore_engine_up) == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: A worker cannot reach its container engine.
+          runbook: docs/runbook.md#longshoreenginedown
+
+      - alert: LongshoreWorkerStuck
+        expr: |
+          max by (instance) (longshore_ready) == 0
+          and on (instance) longshore_broker_up == 1
+          and on (instance) longshore_engine_up == 1
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: A worker reaches its broker and engine, but cannot finish jobs.
+          runbook: docs/runbook.md#longshoreworkerstuck
