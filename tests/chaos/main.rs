@@ -38,5 +38,5 @@ fn every_job_gets_one_true_verdict_whatever_dies() {
 
 #[test]
 fn the_checker_catches_a_worker_that_forgets_to_remove() {
-    assert!(!run(10, Some("forget-removals")).leaked_containers.is_empty());
+    assert!(!run(25, Some("forget-removals")).leaked_containers.is_empty());
 }

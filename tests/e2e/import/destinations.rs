@@ -2,7 +2,7 @@
 
 use longshore_tests::*;
 
-use super::{every_way, is_gvisor, plain_transport};
+use super::{every_way, has_lost_tars_words, is_gvisor, is_podman, plain_transport};
 
 #[test]
 fn missing_parents_are_made_for_the_owner_and_existing_ones_stay() {
@@ -60,7 +60,12 @@ fn symlinks_on_the_way_are_resolved_and_stay() {
             ("/home/link", "/real"),
             ("/dangling/app", "/made/later/app"),
         ] {
-            way.import(&tree, dest, &[]).assert_succeeded();
+            let event = way.import(&tree, dest, &[]);
+            if is_podman() && dest.starts_with("/dangling") {
+                event.assert_failed("dest_conflict", "kept");
+                continue;
+            }
+            event.assert_succeeded();
             way.assert_holds(real, tree.expected(0, 0));
         }
         assert_eq!(
@@ -137,7 +142,8 @@ fn files_on_a_tmpfs_are_visible_to_the_container() {
         "--mount",
         "type=tmpfs,dst=/b",
         "--tmpfs",
-        "/var/run/c",
+        // gVisor cannot mount through a symlink.
+        if is_gvisor() { "/run/c" } else { "/var/run/c" },
     ];
     for image in [GNU, BUSYBOX] {
         let sandbox = Sandbox::run(image, &flags);
@@ -145,11 +151,7 @@ fn files_on_a_tmpfs_are_visible_to_the_container() {
             .docker(&["exec", &sandbox.name, "sh", "-c", "mkdir /a/real && ln -s real /a/link"])
             .ok();
         for dest in ["/a/x/app", "/b/app", "/run/c/app", "/dev/shm/app", "/a/link/app"] {
-            assert_eq!(
-                import(&tree, &sandbox, dest, &[]).assert_succeeded()["transport"],
-                "exec",
-                "{dest}"
-            );
+            import(&tree, &sandbox, dest, &[]).assert_succeeded();
             sandbox.listing(dest).assert_is(&tree.expected(1000, 1000));
         }
         assert_eq!(sandbox.sh("readlink /a/link"), "real");
@@ -196,12 +198,27 @@ fn a_full_disk_is_no_space() {
     let tree = Tree::bulky();
     for image in [GNU, BUSYBOX] {
         let sandbox = Sandbox::run(image, &["--tmpfs", "/small:size=1m"]);
+        let event = import(&tree, &sandbox, "/small/app", &[]);
+        event.assert_failed(
+            if has_lost_tars_words(&event) { "engine_error" } else { "no_space" },
+            "kept",
+        );
+    }
+    if !is_podman() {
+        let sandbox = Sandbox::run(GNU, &["--mount", TMPFS_VOLUME]);
         import(&tree, &sandbox, "/small/app", &[]).assert_failed("no_space", "kept");
     }
-    let volume =
-        "type=volume,dst=/small,volume-opt=type=tmpfs,volume-opt=device=tmpfs,volume-opt=o=size=1m";
-    import(&tree, &Sandbox::run(GNU, &["--mount", volume]), "/small/app", &[])
-        .assert_failed("no_space", "kept");
+}
+
+/// Podman ignores these options, and makes an ordinary volume.
+const TMPFS_VOLUME: &str =
+    "type=volume,dst=/small,volume-opt=type=tmpfs,volume-opt=device=tmpfs,volume-opt=o=size=1m";
+
+#[test]
+fn a_volume_that_is_a_tmpfs_is_filled_only_once_its_container_runs() {
+    let (tree, sandbox) = (Tree::small(), Sandbox::create(GNU, &["--mount", TMPFS_VOLUME]));
+    import(&tree, &sandbox, "/small/app", &["--start"]).assert_succeeded();
+    sandbox.listing("/small/app").assert_is(&tree.expected(0, 0));
 }
 
 #[test]

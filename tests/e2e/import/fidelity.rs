@@ -164,14 +164,14 @@ fn a_hard_link_whose_twin_is_excluded_arrives_with_its_content() {
 #[test]
 fn a_single_file_takes_the_name_of_its_dest() {
     let tree = Tree::small();
-    tree.chmod("README.md", 0o640);
+    tree.chmod("README.md", 0o664);
     for way in every_way(&["--user", "agent"]) {
         for dest in ["/tmp/notes", "/tmp/new/parents/notes", "/tmp/notes"] {
             assert_eq!(
                 way.import(tree.place("README.md"), dest, &[]).assert_succeeded()["files"],
                 1
             );
-            assert_eq!(way.sandbox.stat(dest), "1000:1000 640");
+            assert_eq!(way.sandbox.stat(dest), "1000:1000 664");
             assert_eq!(way.sandbox.sh(&format!("cat {dest}")), "hello");
         }
         assert_eq!(

@@ -19,10 +19,26 @@ pub struct Way {
     image: &'static str,
 }
 
-/// `scripts/test` names the engine, since gVisor differs by design: while it runs, only `exec`
-/// reaches it.
+/// `scripts/test engines` names the engine, for the differences that docs/importing.md lists.
+fn engine_is(name: &str) -> bool {
+    std::env::var("LONGSHORE_TEST_ENGINE").is_ok_and(|engine| engine == name)
+}
+
+/// While it runs, only `exec` reaches it.
 pub fn is_gvisor() -> bool {
-    std::env::var("LONGSHORE_TEST_ENGINE").is_ok_and(|engine| engine == "gvisor")
+    engine_is("gvisor")
+}
+
+pub fn is_podman() -> bool {
+    engine_is("podman")
+}
+
+/// Podman may drop the last words of a command that exits before it has read its input.
+pub fn has_lost_tars_words(event: &Value) -> bool {
+    let error = &event["data"]["error"];
+    is_podman()
+        && error["code"] == "engine_error"
+        && error["message"].to_string().contains("attach")
 }
 
 /// The transport that `auto` takes for a small tree and an ordinary dest in a running container.

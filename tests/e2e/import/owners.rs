@@ -61,15 +61,16 @@ fn an_id_too_large_for_an_octal_field_works_unless_ids_are_remapped() {
         tree.sh("chown -R 200000:200000 .");
     }
     let is_remapped = Engine::default().docker(&["info"]).ok().contains("userns");
-    for way in every_way(&[]) {
+    for way in every_way(&["--tmpfs", "/scratch"]) {
         way.import(&tree, "/plain", &[]).assert_succeeded();
         way.assert_holds("/plain", tree.expected(0, 0));
-        let event = way.import(&tree, "/large", &["--owner", "2097152:2097153"]);
+        let dest = if way.transport == "exec" { "/scratch/large" } else { "/large" };
+        let event = way.import(&tree, dest, &["--owner", "2097152:2097153"]);
         if is_remapped {
             event.assert_failed("owner_not_found", "kept");
         } else {
             event.assert_succeeded();
-            assert_eq!(way.sandbox.stat("/large/README.md"), "2097152:2097153 644");
+            assert_eq!(way.sandbox.stat(&format!("{dest}/README.md")), "2097152:2097153 644");
         }
     }
 }

@@ -93,7 +93,7 @@ impl Client {
     /// Publishes to no queue at all, which an alarm or a lack of permission stops all the same.
     pub async fn probe_publishing(&self) -> Result<(), BrokerError> {
         match in_time(
-            Outgoing::to_queue("longshore.nowhere", b"", json_properties()).send(&self.channel),
+            Outgoing::to_queue("longshore.nowhere", b"{}", json_properties()).send(&self.channel),
         )
         .await
         {

@@ -36,6 +36,7 @@ pub struct Mount {
     pub path: String,
     pub kind: MountKind,
     pub is_writable: bool,
+    pub volume: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -76,6 +77,12 @@ impl Engine {
         let options = ListContainersOptions { all: true, filters, ..Default::default() };
         let listed = self.client().await?.list_containers(Some(options)).await?;
         Ok(listed.into_iter().filter_map(|container| container.labels).collect())
+    }
+
+    /// Whether a volume is really a tmpfs, which forgets its files while no container runs on it.
+    pub async fn is_volatile(&self, volume: &str) -> Result<bool, EngineError> {
+        let found = unless_missing(self.client().await?.inspect_volume(volume).await)?;
+        Ok(found.is_some_and(|found| found.options.get("type").is_some_and(|kind| kind == "tmpfs")))
     }
 
     /// Whether the container runs on a kernel of its own, as under gVisor or Kata, which does not
@@ -161,11 +168,13 @@ fn mounts(points: Vec<MountPoint>, host: &HostConfig) -> Vec<Mount> {
             _ => MountKind::Storage,
         },
         is_writable: point.rw != Some(false),
+        volume: point.name.filter(|name| !name.is_empty()),
     });
     let tmpfs = host.tmpfs.iter().flatten().map(|(path, options)| Mount {
         path: path.clone(),
         kind: MountKind::Tmpfs,
         is_writable: !options.split(',').any(|option| option == "ro"),
+        volume: None,
     });
     listed.chain(tmpfs).collect()
 }

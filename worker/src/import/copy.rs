@@ -223,6 +223,7 @@ impl<J: Journal> Copier<'_, J> {
             .transfer(tree, &base, packing)
             .exec(tar, 1 + extra.len(), occupants, self.journal)
             .await?;
+        tar.check_owner(&site.dest.path.to_string_lossy(), self.owner).await?;
         packed.warnings.extend(tar.warning(&base));
         Ok(packed)
     }

@@ -109,8 +109,12 @@ impl<'a> Locator<'a> {
         tar: Option<&'a ImageTar>,
         has_own_kernel: bool,
     ) -> Self {
-        let mount =
-            |path: &str, kind, is_writable| Mount { path: path.to_owned(), kind, is_writable };
+        let mount = |path: &str, kind, is_writable| Mount {
+            path: path.to_owned(),
+            kind,
+            is_writable,
+            volume: None,
+        };
         let mounts = vec![
             mount("/", MountKind::Storage, !container.has_read_only_root),
             mount("/proc", MountKind::Storage, false),
@@ -123,7 +127,12 @@ impl<'a> Locator<'a> {
     pub async fn locate(mut self, dest: &str, is_directory: bool) -> Result<Dest, Failure> {
         let mut configured = self.container.mounts.clone();
         configured.sort_by_key(|mount| mount.path.len());
-        for mount in configured {
+        for mut mount in configured {
+            if let (Some(volume), false) = (&mount.volume, self.container.is_running)
+                && self.engine.is_volatile(volume).await?
+            {
+                mount.kind = MountKind::Tmpfs;
+            }
             let path = text(&self.resolve(&mount.path).await?.path());
             self.mounts.push(Mount { path, ..mount });
         }

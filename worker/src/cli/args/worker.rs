@@ -83,7 +83,7 @@ pub struct ImportLimitArgs {
     /// Fail an upload that has not moved for this long
     #[arg(long, env = "LONGSHORE_STALL_TIMEOUT", value_name = "TIME", default_value = "60s", value_parser = time_limit)]
     stall_timeout: Duration,
-    /// The most tars that unpack one large tree side by side [default: one for each core, up to 8]
+    /// The most tars that unpack one large tree side by side [default: two for each core, up to 8]
     #[arg(long, env = "LONGSHORE_STREAMS", value_name = "N", value_parser = value_parser!(u8).range(1..=32))]
     streams: Option<u8>,
     /// The directory of profiles for created containers, each NAME.json
@@ -112,7 +112,8 @@ pub struct ListenArgs {
 }
 
 fn default_streams() -> usize {
-    std::thread::available_parallelism().map_or(1, usize::from).min(8)
+    // Each stream spends much of its time waiting on the engine's relay, so two fit on a core.
+    (2 * std::thread::available_parallelism().map_or(1, usize::from)).min(8)
 }
 
 fn size(text: &str) -> Result<u64, &'static str> {

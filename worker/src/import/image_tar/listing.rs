@@ -34,16 +34,45 @@ type Visited = Result<ControlFlow<()>, Failure>;
 impl ImageTar {
     /// What is at an absolute path that has no symlink above it.
     pub async fn look_at(&self, path: &str) -> Result<Option<Node>, Failure> {
-        let first = |found: &mut Option<Node>, entry: Listed<'_>| {
-            *found = Some(match entry.header.entry_type() {
-                EntryType::Directory => {
-                    Node::Directory { mode: entry.header.mode().unwrap_or(0o755) & 0o7777 }
-                }
-                EntryType::Symlink => {
-                    Node::Symlink(String::from_utf8_lossy(entry.link_target).into_owned())
-                }
-                _ => Node::Other,
-            });
+        self.entry_at(path, |entry| match entry.header.entry_type() {
+            EntryType::Directory => {
+                Node::Directory { mode: entry.header.mode().unwrap_or(0o755) & 0o7777 }
+            }
+            EntryType::Symlink => {
+                Node::Symlink(String::from_utf8_lossy(entry.link_target).into_owned())
+            }
+            _ => Node::Other,
+        })
+        .await
+    }
+
+    /// Busybox says nothing when it cannot give files away, as to an id that the container lacks.
+    pub async fn check_owner(&self, path: &str, owner: Owner) -> Result<(), Failure> {
+        if self.flavor == Flavor::Gnu
+            || self.traits().is_unprivileged
+            || owner == (Owner { uid: 0, gid: 0 })
+        {
+            return Ok(());
+        }
+        let ids =
+            self.entry_at(path, |entry| (entry.header.uid().ok(), entry.header.gid().ok())).await?;
+        if ids == Some((Some(owner.uid.into()), Some(owner.gid.into()))) {
+            return Ok(());
+        }
+        let rest = format!(
+            "could not be given to {}:{}; choose an owner within the container's range of ids",
+            owner.uid, owner.gid
+        );
+        Err(Failure::at(ErrorCode::OwnerNotFound, path, rest))
+    }
+
+    async fn entry_at<T: Send + 'static>(
+        &self,
+        path: &str,
+        read: fn(Listed<'_>) -> T,
+    ) -> Result<Option<T>, Failure> {
+        let first = move |found: &mut Option<T>, entry: Listed<'_>| {
+            *found = Some(read(entry));
             Ok(ControlFlow::Break(()))
         };
         self.as_containers_user()

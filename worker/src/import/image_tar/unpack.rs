@@ -63,6 +63,13 @@ impl ImageTar {
             return Err(transcript.failure(dest, "was cut off"));
         }
         match self.engine.exit_code(exec_id).await? {
+            // It exits 0 though it could not make a directory.
+            Some(0)
+                if self.flavor == Flavor::Busybox
+                    && transcript.stderr_after("tar: can't").is_some() =>
+            {
+                Err(transcript.failure(dest, "left something out"))
+            }
             Some(0) => Ok(self.receipt(&transcript)),
             Some(code) => Err(transcript.failure(dest, &format!("exited with {code}"))),
             None => Err(transcript.failure(dest, "vanished")),
