@@ -12,7 +12,7 @@ fn plant(sandbox: &Sandbox, script: &str) {
 #[test]
 fn auto_takes_exec_only_where_it_is_faster_and_the_result_is_the_same() {
     let large = Tree::empty();
-    for index in 0..2500 {
+    for index in 0..4000 {
         large.file(index.to_string(), "");
     }
     let transport = |tree: &Tree, sandbox: &Sandbox, dest: &str, flags: &[&str]| {
@@ -35,7 +35,7 @@ fn auto_takes_exec_only_where_it_is_faster_and_the_result_is_the_same() {
 #[test]
 fn a_tree_shared_among_streams_arrives_identical_and_is_counted_once() {
     let tree = Tree::empty();
-    for index in 0..2400 {
+    for index in 0..4000 {
         tree.file(format!("{}/{}/{index}", index % 7, index % 31), index.to_string());
     }
     for index in 0..7 {
@@ -57,7 +57,7 @@ fn a_tree_shared_among_streams_arrives_identical_and_is_counted_once() {
         );
         let counts = ["files", "directories", "symlinks", "excluded", "skipped"]
             .map(|count| event.assert_succeeded()[count].clone());
-        assert_eq!(counts, [2400, 7 + 7 * 31, 7, 14, 1]);
+        assert_eq!(counts, [4000, 7 + 7 * 31, 7, 14, 1]);
         sandbox.listing("/tmp/app").assert_is(&expected);
         assert_eq!(sandbox.sh("wc -l < /tmp/streams"), "4");
     }

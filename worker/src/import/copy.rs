@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// Below this, starting the image's tar takes longer than it saves.
-const FILES_WORTH_AN_EXEC: u64 = 2000;
+const FILES_WORTH_AN_EXEC: u64 = 4000;
 
 pub(super) struct Copier<'a, J> {
     pub importer: &'a Importer,
