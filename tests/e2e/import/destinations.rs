@@ -111,8 +111,18 @@ fn a_directory_and_a_file_never_replace_each_other() {
 #[test]
 fn on_a_read_only_root_only_a_volume_takes_files() {
     let tree = Tree::small();
-    for way in every_way(&["--read-only", "--volume", "/data", "--volume", "/more"]) {
-        for dest in ["/data", "/more/below/app"] {
+    for way in every_way(&[
+        "--read-only",
+        "--volume",
+        "/data",
+        "--volume",
+        "/more",
+        "--tmpfs",
+        "/tmp",
+        "--volume",
+        "/tmp/inner",
+    ]) {
+        for dest in ["/data", "/more/below/app", "/tmp/inner"] {
             let event = way.import(&tree, dest, &["--owner", "agent"]);
             event.assert_succeeded();
             let mut expected = tree.expected(1000, 1000);

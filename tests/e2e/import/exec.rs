@@ -29,6 +29,11 @@ fn auto_takes_exec_only_where_it_is_faster_and_the_result_is_the_same() {
     if !is_gvisor() {
         assert_eq!(transport(&large, &gnu, "/tmp/other", &["--owner", "other"]), "archive");
         assert_eq!(transport(&large, &Sandbox::run(BARE, &[]), "/new", &[]), "archive");
+        large.file("closed/file", "").chmod("closed", 0o555);
+        assert_eq!(
+            transport(&large, &Sandbox::run(GNU, &["--cap-drop", "ALL"]), "/new", &[]),
+            "archive"
+        );
     }
 }
 
@@ -69,7 +74,8 @@ fn a_tree_shared_among_streams_arrives_identical_and_is_counted_once() {
         ("/tmp/linked", "chmod 755 1 2 3; for to in 1 2 3 4; do ln 0/0/0 $to/twin; done"),
     ] {
         tree.sh(script);
-        import(&tree, &sandbox, dest, &["--streams", "4"]).assert_succeeded();
+        import(&tree, &sandbox, dest, &["--streams", "4", "--transport", "exec"])
+            .assert_succeeded();
         sandbox.listing(dest).assert_is(&tree.expected(1000, 1000));
     }
 }

@@ -48,8 +48,9 @@ pub fn run() -> ExitCode {
     let outcome =
         tokio::runtime::Runtime::new().map_err(CliError::unavailable).and_then(|runtime| {
             let outcome = runtime.block_on(cli.command.run());
-            // A read from a hung file system must not keep the process alive.
-            runtime.shutdown_background();
+            // Left to the end of the process. Shutting it down would wait for a read from a hung file
+            // system, and make lapin's thread panic if that is just connecting.
+            std::mem::forget(runtime);
             outcome
         });
     outcome.unwrap_or_else(CliError::report).into()

@@ -127,7 +127,10 @@ impl<J: Journal> Copier<'_, J> {
         if !can_exec || !site.is_new_and_large(source) {
             return None;
         }
-        self.find_tar(source).await.ok().filter(ImageTar::is_faithful)
+        let tar = self.find_tar(source).await.ok().filter(ImageTar::is_faithful)?;
+        // A root without capabilities shuts itself out of these.
+        let may_fail = source.tally.has_closed_directories && tar.traits().is_unprivileged;
+        (!may_fail).then_some(tar)
     }
 
     async fn needed_tar(
@@ -210,15 +213,10 @@ impl<J: Journal> Copier<'_, J> {
             off_limits: site.off_limits.clone(),
             ..self.packing(layout)
         };
-        let spare_streams = &self.importer.spare_streams;
-        let wanted =
-            if site.is_new_and_large(source) && source.tally.can_be_shared() && tar.is_faithful() {
-                usize::MAX
-            } else {
-                0
-            };
-        let extra: Vec<_> =
-            std::iter::from_fn(|| spare_streams.try_acquire().ok()).take(wanted).collect();
+        let is_shared =
+            site.is_new_and_large(source) && source.tally.can_be_shared() && tar.is_faithful();
+        let spare = || self.importer.spare_streams.try_acquire().ok();
+        let extra = if is_shared { std::iter::from_fn(spare).collect() } else { Vec::new() };
         let mut packed = self
             .transfer(tree, &base, packing)
             .exec(tar, 1 + extra.len(), occupants, self.journal)

@@ -44,7 +44,8 @@ pub(super) struct Dest {
     pub existing_mode: Option<u32>,
     /// The mount that it lies on.
     pub mount: Mount,
-    parent_is_writable: bool,
+    /// Whether the engine would unpack in its parent.
+    parent_takes_uploads: bool,
     /// With their paths relative to it.
     pub mounts_below: Vec<Mount>,
 }
@@ -53,8 +54,8 @@ impl Dest {
     /// The deepest directory above `dest` that exists, and the names from there. Unpacking any
     /// higher would cross symlinks and mounts, which some engines refuse.
     pub fn layout_from_above(&self) -> (String, Layout) {
-        if self.existing_mode.is_some() && !self.parent_is_writable {
-            // A volume on a read-only root. Docker ignores an entry `.`, but applies one named `/`.
+        if self.existing_mode.is_some() && !self.parent_takes_uploads {
+            // A volume on a read-only root or a tmpfs. Docker ignores an entry `.`, but applies one named `/`.
             return self.layout_at(&self.path, "/");
         }
         let levels = self.missing.len().max(1);
@@ -162,13 +163,12 @@ impl<'a> Locator<'a> {
             let relative = text(Path::new(&mount.path).strip_prefix(&path).ok()?);
             (!relative.is_empty()).then(|| Mount { path: relative, ..mount.clone() })
         };
+        let above = self.mount_of(path.parent().unwrap_or(&path));
         Ok(Dest {
             missing: resolved.missing,
             existing_mode,
             mount: self.mount_of(&path).clone(),
-            parent_is_writable: path
-                .parent()
-                .is_some_and(|parent| self.mount_of(parent).is_writable),
+            parent_takes_uploads: above.is_writable && above.kind != MountKind::Tmpfs,
             mounts_below: self.mounts.iter().filter_map(below).collect(),
             path,
         })

@@ -41,9 +41,9 @@ pub struct Tally {
     pub skipped: u64,
     skipped_paths: Vec<SkippedPath>,
     unreadable: u64,
-    /// Hard links need their twin in the same archive, and a directory that its owner cannot write
-    /// would be closed by one unpacker while another still fills it.
-    resists_sharing: bool,
+    has_hard_links: bool,
+    /// Directories that their owner may not list, enter or write.
+    pub has_closed_directories: bool,
     /// Of the paths of all the directories that were entered, in any order.
     shape: u64,
     /// The first `.git` that points outside the tree.
@@ -71,17 +71,19 @@ impl Tally {
     pub(super) fn note_file(&mut self, stat: Stat) {
         self.files += 1;
         self.bytes = self.bytes.saturating_add(stat.size);
-        self.resists_sharing |= stat.has_other_names;
+        self.has_hard_links |= stat.has_other_names;
     }
 
     pub(super) fn note_directory(&mut self, path_hash: u64, stat: Stat) {
         self.shape = self.shape.wrapping_add(path_hash);
-        self.resists_sharing |= stat.mode & 0o700 != 0o700;
+        self.has_closed_directories |= stat.mode & 0o700 != 0o700;
     }
 
-    /// Whether several walks can each take a [`Share`](super::Share) of this tree.
+    /// Whether several walks can each take a [`Share`](super::Share) of this tree. A hard link
+    /// needs its twin in the same archive, and one unpacker would close a directory that another
+    /// still fills.
     pub fn can_be_shared(&self) -> bool {
-        !self.resists_sharing
+        !self.has_hard_links && !self.has_closed_directories
     }
 
     /// Adds the tally of another share. Together they cover the tree only if both went through
