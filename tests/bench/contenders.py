@@ -61,7 +61,7 @@ def upload_each_file(rig: Rig, container: str, tree: Path) -> None:
 
 copy = command(f'docker cp -q "$2" "$1:{DEST}"')
 chown = command(f'docker exec -u 0 "$1" chown -R {USER}:{USER} {DEST}')
-PACK = 'tar -b 512 -C "$2" -c . | docker exec -i -u 0 "$1" sh -c'
+PACK = f'tar -b 512 --transform "s,^[.],.{DEST},S" -C "$2" -c . | docker exec -i -u 0 "$1"'
 
 LONGSHORE = longshore("longshore")
 LONGSHORE_ARCHIVE = longshore("longshore, transport archive", transport="archive")
@@ -70,7 +70,5 @@ DOCKER_CP_CHOWN = peer("docker cp, chown -R", copy, chown)
 IN_MEMORY = peer("docker-py in memory, chown -R", upload_from_memory, chown)
 BARE_UPLOAD = peer("one bare upload", upload_from_memory)
 PER_FILE = peer("one upload per file", upload_each_file)
-PIPE = peer(
-    "tar | docker exec tar", command(f"{PACK} 'mkdir {DEST}; exec tar -b 512 -x -C {DEST}'")
-)
-FLOOR = peer("floor: tar | exec cat", command(f"{PACK} 'cat > /dev/null'"), delivers=False)
+PIPE = peer("tar | docker exec tar", command(f"{PACK} tar -b 512 -x -C /"))
+FLOOR = peer("floor: tar | exec cat", command(f"{PACK} sh -c 'cat > /dev/null'"), delivers=False)

@@ -129,6 +129,11 @@ impl Pool {
         assert_eq!(self.waiting("jobs"), 0);
     }
 
+    #[track_caller]
+    pub fn wait_for_a_postponed_job(&self) {
+        wait_until("a postponed job", || self.amqp.depth(&self.delay_queues()[0]).unwrap().0 > 0);
+    }
+
     pub fn delay_queues(&self) -> [String; 2] {
         ["1s", "5s"].map(|delay| format!("{}.{delay}", self.queue("delay")))
     }

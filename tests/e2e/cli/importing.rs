@@ -69,6 +69,17 @@ fn flags_can_create_the_container() {
 }
 
 #[test]
+fn flags_override_single_fields_of_a_job_file() {
+    let (tree, sandbox) = (Tree::small(), Sandbox::reserve());
+    let job =
+        job(&sandbox.name, &tree, "/app").with("create", json!({"image": "other", "user": "7:8"}));
+    longshore(&["import", "--job", "-", "--image", BARE, "--no-start"])
+        .run_with(job.to_string())
+        .ok();
+    assert_eq!(sandbox.inspect("{{.Config.Image}} {{.Config.User}}"), format!("{BARE} 7:8"));
+}
+
+#[test]
 fn the_engine_is_found_through_the_current_context() {
     let (tree, config, sandbox) = (Tree::small(), Tree::empty(), Sandbox::create(BARE, &[]));
     let proxy = Proxy::to_engine(&Engine::default());

@@ -232,6 +232,30 @@ fn a_volume_that_is_a_tmpfs_is_filled_only_once_its_container_runs() {
 }
 
 #[test]
+fn symlinks_may_climb_out_of_dest_wherever_it_is() {
+    let tree = Tree::small();
+    tree.symlink("src/up", "../../../../../../bin/sh").symlink("sibling", "../other");
+    for way in every_way(&[]) {
+        way.import(&tree, "/home/agent/new/app", &["--owner", "agent"]).assert_succeeded();
+        way.assert_holds("/home/agent/new/app", tree.expected(1000, 1000));
+        assert_eq!(way.sandbox.sh("stat -c %u /home /home/agent /home/agent/new"), "0\n0\n1000");
+    }
+    let read_only = Sandbox::run(GNU, &["--read-only", "--volume", "/data"]);
+    import(&tree, &read_only, "/data/app", &[]).assert_succeeded();
+    read_only.listing("/data/app").assert_is(&tree.expected(0, 0));
+}
+
+#[test]
+fn nothing_is_written_where_starting_would_hide_it() {
+    let (tree, sandbox) = (Tree::empty(), Sandbox::create(GNU, &["--tmpfs", "/app/current/tmp"]));
+    tree.file("hosts", "mine").file("v1/tmp/data", "x").symlink("current", "v1");
+    import(tree.place("hosts"), &sandbox, "/etc/hosts", &[])
+        .assert_failed("dest_not_writable", "kept");
+    import(&tree, &sandbox, "/etc", &[]).assert_failed("dest_not_writable", "kept");
+    import(&tree, &sandbox, "/app", &["--start"]).assert_failed("dest_conflict", "kept");
+}
+
+#[test]
 fn containers_that_are_not_running_take_files_too() {
     let (tree, created) = (Tree::small(), Sandbox::create(BARE, &[]));
     assert_eq!(import(&tree, &created, "/app", &[]).assert_succeeded()["transport"], "archive");

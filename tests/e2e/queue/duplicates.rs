@@ -19,6 +19,7 @@ fn a_job_delivered_again_neither_rewrites_nor_removes_its_container() {
         .clone()
         .with("metadata", json!({"new": 1}))
         .with("owner", Value::Null)
+        .with("start", false)
         .with_source("dest", "/app/");
     for again in [job.to_string(), format!("{respelt:#}")] {
         rig.pool.publish_raw(again.as_bytes(), Default::default());
@@ -45,9 +46,7 @@ fn concurrent_duplicates_import_once() {
     let (_workers, job) = ([(); 2].map(|()| rig.worker(&["--concurrency", "2"])), rig.job());
     rig.stall(&job);
     (0..4).for_each(|_| rig.pool.publish(&job));
-    wait_until("a postponed duplicate", || {
-        rig.pool.amqp.depth(&rig.pool.delay_queues()[0]).unwrap().0 > 0
-    });
+    rig.pool.wait_for_a_postponed_job();
     rig.proxy.mend();
     let verdict = rig.pool.next_result_bytes();
     (0..4).for_each(|_| assert_eq!(rig.pool.next_result_bytes(), verdict));
@@ -59,20 +58,36 @@ fn concurrent_duplicates_import_once() {
 
 #[test]
 fn jobs_on_one_container_run_one_at_a_time() {
-    let rig = Rig::new();
-    let _workers = [(); 2].map(|()| rig.worker(&["--concurrency", "1"]));
-    // Through exec, which unlike an upload holds no lock in the engine.
-    let (first, second) =
-        (rig.job().with("transport", "exec"), rig.job().with_source("dest", "/second"));
-    rig.stall(&first);
-    rig.pool.publish(&second);
-    wait_until("the second job to be postponed", || {
-        rig.pool.amqp.depth(&rig.pool.delay_queues()[0]).unwrap().0 > 0
-    });
-    rig.sandbox.sh("test ! -e /second");
+    // During an upload the engine answers nothing about the container; during an exec it does.
+    for transport in ["archive", "exec"] {
+        let rig = Rig::new();
+        let _workers = [(); 2].map(|()| rig.worker(&["--concurrency", "1"]));
+        let (first, second) =
+            (rig.job().with("transport", transport), rig.job().with_source("dest", "/second"));
+        rig.stall(&first);
+        rig.pool.publish(&second);
+        rig.pool.wait_for_a_postponed_job();
+        assert_eq!(rig.proxy.requests("path=%2Fsecond").len(), 0);
+        rig.proxy.mend();
+        rig.pool.result_of(&first).assert_succeeded();
+        assert_eq!(rig.pool.result_of(&second)["data"]["attempt"], 1);
+    }
+}
+
+#[test]
+fn a_job_waits_for_a_container_that_its_creator_may_still_replace() {
+    let (rig, made) = (Rig::new(), Sandbox::reserve());
+    let (_worker, retries) = (rig.worker(&["--allow-image", GNU]), rig.pool.subscribe("retrying"));
+    let creator = job(&made.name, &rig.tree, "/app").with("create", json!({"image": GNU}));
+    rig.proxy.inject(UPLOAD, Fault::Refuse);
+    rig.pool.publish(&creator);
+    (0..2).for_each(|_| assert_eq!(rig.pool.next_event(&retries)["subject"], creator["id"]));
     rig.proxy.mend();
-    rig.pool.result_of(&first).assert_succeeded();
-    assert_eq!(rig.pool.result_of(&second)["data"]["attempt"], 1);
+    rig.pool.publish(&job(&made.name, &rig.tree, "/second"));
+    for _ in 0..2 {
+        rig.pool.next_result().assert_succeeded();
+    }
+    made.sh("test -f /app/README.md; test -f /second/README.md");
 }
 
 #[test]

@@ -44,7 +44,13 @@ fn only_containers_that_opted_in_are_touched() {
         .assert_failed("container_not_managed", "kept");
     worker.stop();
 
-    let _worker = pool.worker(&["--require-label", "team"]);
+    let _worker = pool.worker(&["--require-label", "team", "--allow-image", BARE]);
+    let made = Sandbox::reserve();
+    pool.run(
+        &job(&made.name, &tree, "/app").with("create", json!({"image": BARE})).with("start", false),
+    )
+    .assert_succeeded();
+    pool.run(&job(&made.name, &tree, "/more")).assert_succeeded();
     pool.run(&job(&stranger.name, &tree, "/app")).assert_failed("container_not_managed", "kept");
     pool.run(&job(&member.name, &tree, "/app")).assert_succeeded();
     stranger.sh("test ! -e /app");
@@ -102,6 +108,12 @@ fn writing_to_the_host_needs_its_grant() {
         pool.run(&into(dest)).assert_failed("not_allowed", "kept");
     }
     pool.run(&into("/app").with_source("exclude", json!(["src"]))).assert_succeeded();
+    let disguised = format!(
+        "type=volume,dst=/app,volume-opt=type=none,volume-opt=o=bind,volume-opt=device={}",
+        host.path().display()
+    );
+    let on_volume = Sandbox::run(BUSYBOX, &["--mount", &disguised]);
+    pool.run(&job(&on_volume.name, &tree, "/app")).assert_failed("not_allowed", "removed");
     assert_eq!(host.sh("ls -A"), "");
     worker.stop();
 

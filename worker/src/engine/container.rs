@@ -45,6 +45,8 @@ pub enum MountKind {
     Storage,
     Bind,
     Tmpfs,
+    /// What the engine puts into every container as it starts.
+    Provided,
 }
 
 impl Engine {
@@ -79,10 +81,25 @@ impl Engine {
         Ok(listed.into_iter().filter_map(|container| container.labels).collect())
     }
 
-    /// Whether a volume is really a tmpfs, which forgets its files while no container runs on it.
-    pub async fn is_volatile(&self, volume: &str) -> Result<bool, EngineError> {
+    /// A volume may really be a directory of the host, or a tmpfs. The engine reaches the latter
+    /// only while a container runs on it.
+    pub async fn kind_of_volume(
+        &self,
+        volume: &str,
+        is_in_use: bool,
+    ) -> Result<MountKind, EngineError> {
         let found = unless_missing(self.client().await?.inspect_volume(volume).await)?;
-        Ok(found.is_some_and(|found| found.options.get("type").is_some_and(|kind| kind == "tmpfs")))
+        let options = found.map(|found| found.options).unwrap_or_default();
+        let has = |key: &str, word: &str| {
+            options.get(key).is_some_and(|list| list.split(',').any(|each| each == word))
+        };
+        Ok(if has("o", "bind") || has("o", "rbind") {
+            MountKind::Bind
+        } else if has("type", "tmpfs") && !is_in_use {
+            MountKind::Tmpfs
+        } else {
+            MountKind::Storage
+        })
     }
 
     /// Whether the container runs on a kernel of its own, as under gVisor or Kata, which does not

@@ -46,6 +46,11 @@ struct Site {
 }
 
 impl Site {
+    /// Where the engine has no way, [`Site::needs_exec`] is set and this is not called.
+    fn upload_layout(&self, links_climb: usize) -> (String, Layout) {
+        self.dest.layout_for_upload(links_climb).unwrap_or_else(|| self.dest.layout_from_above())
+    }
+
     fn is_new_and_large(&self, source: &Surveyed) -> bool {
         self.dest.existing_mode.is_none()
             && source.tally.files + source.tally.directories >= FILES_WORTH_AN_EXEC
@@ -54,8 +59,7 @@ impl Site {
 
 impl<J: Journal> Copier<'_, J> {
     pub async fn copy(&mut self, source: &Surveyed) -> Result<(Route, Packed), Failure> {
-        let tree = &source.tree;
-        let mut site = self.inspect_site(tree, None).await?;
+        let mut site = self.inspect_site(source, None).await?;
         let tar = match (self.job.transport, site.needs_exec) {
             (Transport::Archive, Some(reason)) => {
                 let rest = format!(
@@ -67,13 +71,13 @@ impl<J: Journal> Copier<'_, J> {
             (Transport::Auto, None) => self.faster_tar(&site, source).await,
             (_, reason) => {
                 let tar = self.needed_tar(source, reason).await?;
-                site = self.inspect_site(tree, Some(&tar)).await?;
+                site = self.inspect_site(source, Some(&tar)).await?;
                 Some(tar)
             }
         };
         let (route, packed) = match tar {
             Some(tar) => (Route::Exec, self.through_exec(source, site, &tar).await?),
-            None => (Route::Archive, self.through_archive(tree, site).await?),
+            None => (Route::Archive, self.through_archive(source, site).await?),
         };
         self.limits = self.limits.after(&packed.tally);
         Ok((route, packed))
@@ -81,10 +85,10 @@ impl<J: Journal> Copier<'_, J> {
 
     async fn inspect_site(
         &self,
-        tree: &Arc<Tree>,
+        source: &Surveyed,
         tar: Option<&ImageTar>,
     ) -> Result<Site, Failure> {
-        let engine = &self.importer.engine;
+        let (engine, tree) = (&self.importer.engine, &source.tree);
         let has_own_kernel = engine.has_own_kernel(&self.container).await?;
         let locator = Locator::new(engine, &self.container, tar, has_own_kernel);
         let dest = locator.locate(&tree.source().dest, tree.is_directory()).await?;
@@ -106,6 +110,10 @@ impl<J: Journal> Copier<'_, J> {
                 needs_exec.get_or_insert("has a tmpfs below it");
             }
         }
+        if dest.layout_for_upload(source.tally.links_climb).is_none() {
+            needs_exec
+                .get_or_insert("gets a symlink that leads out of its volume on a read-only root");
+        }
         Ok(Site { dest, is_hidden, needs_exec, off_limits })
     }
 
@@ -113,6 +121,10 @@ impl<J: Journal> Copier<'_, J> {
         if mount.kind == MountKind::Bind && !self.importer.policy.allows_host_writes {
             let rest = "is in a bind mount, so the copy would write to the host; copy elsewhere, or ask the operator for --allow-host-writes";
             return Err(Failure::at(ErrorCode::NotAllowed, path, rest));
+        }
+        if mount.kind == MountKind::Provided {
+            let rest = "is provided by the engine, which would hide the copy; exclude it, or choose another dest";
+            return Err(Failure::at(ErrorCode::DestNotWritable, path, rest));
         }
         if !mount.is_writable {
             let rest = "is on a read-only file system in the container; choose a dest on a volume or a tmpfs";
@@ -164,8 +176,8 @@ impl<J: Journal> Copier<'_, J> {
         ImageTar::find(engine, &self.container, user, self.owner, source.tally.symlinks > 0).await
     }
 
-    async fn through_archive(&self, tree: &Arc<Tree>, site: Site) -> Result<Packed, Failure> {
-        let (base, layout) = site.dest.layout_from_above();
+    async fn through_archive(&self, source: &Surveyed, site: Site) -> Result<Packed, Failure> {
+        let (tree, (base, layout)) = (&source.tree, site.upload_layout(source.tally.links_climb));
         let is_unpacked_in_dest = Path::new(&base) == site.dest.path;
         let packing = Packing { off_limits: site.off_limits, ..self.packing(layout) };
         let mut packed = self
@@ -236,7 +248,8 @@ impl<J: Journal> Copier<'_, J> {
         let (base, layout) = match site.dest.existing_mode {
             Some(_) if site.is_hidden && tar.traits().is_unprivileged => return Ok(()),
             Some(_) if site.is_hidden => site.dest.layout_in_place(true),
-            _ => site.dest.layout_from_above(),
+            None if site.is_hidden => site.dest.layout_from_above(),
+            _ => site.upload_layout(0),
         };
         let transfer =
             self.transfer(tree, &base, Packing { directories_only: true, ..self.packing(layout) });

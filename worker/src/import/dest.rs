@@ -13,6 +13,8 @@ use crate::{
 
 /// The kernel's own limit.
 const MAX_SYMLINKS: usize = 40;
+/// Mounted over whatever a stopped container has there, though no inspect shows it.
+const PROVIDED: [&str; 5] = ["/proc", "/sys", "/etc/hosts", "/etc/hostname", "/etc/resolv.conf"];
 
 /// What is at a path in the container.
 pub(super) enum Node {
@@ -44,29 +46,42 @@ pub(super) struct Dest {
     pub existing_mode: Option<u32>,
     /// The mount that it lies on.
     pub mount: Mount,
-    /// Whether the engine would unpack in its parent.
-    parent_takes_uploads: bool,
+    /// How many levels above it lies each directory in which the engine would unpack, nearest first.
+    upload_levels: Vec<usize>,
     /// With their paths relative to it.
     pub mounts_below: Vec<Mount>,
 }
 
 impl Dest {
-    /// The deepest directory above `dest` that exists, and the names from there. Unpacking any
-    /// higher would cross symlinks and mounts, which some engines refuse.
+    /// From the deepest directory above `dest` that exists.
     pub fn layout_from_above(&self) -> (String, Layout) {
-        if self.existing_mode.is_some() && !self.parent_takes_uploads {
-            // A volume on a read-only root or a tmpfs. Docker ignores an entry `.`, but applies one named `/`.
-            return self.layout_at(&self.path, "/");
-        }
-        let levels = self.missing.len().max(1);
-        let base = self.path.ancestors().nth(levels).unwrap_or(Path::new("/"));
-        let dest = text(self.path.strip_prefix(base).unwrap_or(&self.path));
-        let parents =
-            (1..self.missing.len()).map(|count| self.missing[..count].join("/")).collect();
-        (text(base), Layout { parents, dest, dest_mode: self.existing_mode })
+        self.layout_from(self.missing.len().max(1))
     }
 
-    /// As [`Self::layout_from_above`], once every directory down to `dest` is there.
+    /// For the engine: as deep as can be, since some engines refuse to cross mounts. But Docker
+    /// also refuses a symlink that leads out of the directory where it unpacks, and the tree's
+    /// links climb `links_climb` levels above `dest`. `None` if there is no such directory.
+    pub fn layout_for_upload(&self, links_climb: usize) -> Option<(String, Layout)> {
+        let depth = self.path.iter().count() - 1;
+        let least = self.missing.len().max(links_climb).clamp(1, depth.max(1));
+        match self.upload_levels.iter().find(|&&levels| levels >= least) {
+            Some(&levels) => Some(self.layout_from(levels)),
+            // A volume on a read-only root. Docker ignores an entry `.`, but applies one named `/`.
+            None => (self.existing_mode.is_some() && links_climb == 0)
+                .then(|| self.layout_at(&self.path, "/")),
+        }
+    }
+
+    fn layout_from(&self, levels: usize) -> (String, Layout) {
+        let base = self.path.ancestors().nth(levels).unwrap_or(Path::new("/"));
+        let relative = |path: &Path| text(path.strip_prefix(base).unwrap_or(path));
+        let mut parents: Vec<_> =
+            self.path.ancestors().take(self.missing.len()).skip(1).map(relative).collect();
+        parents.reverse();
+        (text(base), Layout { parents, dest: relative(&self.path), dest_mode: self.existing_mode })
+    }
+
+    /// Once every directory down to `dest` is there.
     pub fn layout_in_place(&self, is_directory: bool) -> (String, Layout) {
         match (self.path.parent(), self.path.file_name()) {
             (Some(parent), Some(name)) if !is_directory => {
@@ -116,12 +131,11 @@ impl<'a> Locator<'a> {
             is_writable,
             volume: None,
         };
-        let mounts = vec![
+        let mut mounts = vec![
             mount("/", MountKind::Storage, !container.has_read_only_root),
-            mount("/proc", MountKind::Storage, false),
-            mount("/sys", MountKind::Storage, false),
             mount("/dev", MountKind::Tmpfs, true),
         ];
+        mounts.extend(PROVIDED.map(|path| mount(path, MountKind::Provided, false)));
         Self { engine, container, tar, has_own_kernel, mounts }
     }
 
@@ -129,12 +143,11 @@ impl<'a> Locator<'a> {
         let mut configured = self.container.mounts.clone();
         configured.sort_by_key(|mount| mount.path.len());
         for mut mount in configured {
-            if let (Some(volume), false) = (&mount.volume, self.container.is_running)
-                && self.engine.is_volatile(volume).await?
-            {
-                mount.kind = MountKind::Tmpfs;
+            if let Some(volume) = &mount.volume {
+                mount.kind = self.engine.kind_of_volume(volume, self.container.is_running).await?;
             }
             let path = text(&self.resolve(&mount.path).await?.path());
+            self.mounts.retain(|covered| covered.path != path || path == "/");
             self.mounts.push(Mount { path, ..mount });
         }
         let resolved = self.resolve(dest).await?;
@@ -163,12 +176,15 @@ impl<'a> Locator<'a> {
             let relative = text(Path::new(&mount.path).strip_prefix(&path).ok()?);
             (!relative.is_empty()).then(|| Mount { path: relative, ..mount.clone() })
         };
-        let above = self.mount_of(path.parent().unwrap_or(&path));
+        let takes_uploads = |(levels, above): (usize, &Path)| {
+            let mount = self.mount_of(above);
+            (mount.is_writable && mount.kind != MountKind::Tmpfs).then_some(levels)
+        };
         Ok(Dest {
             missing: resolved.missing,
             existing_mode,
             mount: self.mount_of(&path).clone(),
-            parent_takes_uploads: above.is_writable && above.kind != MountKind::Tmpfs,
+            upload_levels: path.ancestors().enumerate().filter_map(takes_uploads).collect(),
             mounts_below: self.mounts.iter().filter_map(below).collect(),
             path,
         })

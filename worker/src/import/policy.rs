@@ -88,6 +88,11 @@ pub struct RequiredLabel {
 }
 
 impl RequiredLabel {
+    /// A key and a value that satisfy it.
+    pub(super) fn example(&self) -> (&str, &str) {
+        (&self.key, self.value.as_deref().unwrap_or("true"))
+    }
+
     fn is_on(&self, container: &Container) -> bool {
         container
             .label(&self.key)

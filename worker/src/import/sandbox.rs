@@ -1,10 +1,8 @@
 //! Containers that a job creates, and the labels by which they are known again.
 
-use std::collections::HashMap;
-
 use longshore_messages::{ContainerRef, ErrorCode, Job, Method};
 
-use super::{Importer, Journal, name_taken, not_found, survey::Surveyed};
+use super::{Importer, Journal, RequiredLabel, name_taken, not_found, survey::Surveyed};
 use crate::{
     engine::{Bind, Blueprint, Container, EngineError},
     failure::Failure,
@@ -24,14 +22,18 @@ impl Importer {
         let wishes = job.create.clone().ok_or_else(|| not_found(&job.container))?;
         let labels =
             [(MANAGED_LABEL, "true"), (POOL_LABEL, &self.policy.pool), (JOB_LABEL, &job.id)];
+        // So that later jobs may use it.
+        let opt_in = self.policy.required_label.as_ref().map(RequiredLabel::example);
         let mounts = sources.iter().filter(|each| each.tree.source().method == Method::Mount);
         let blueprint = Blueprint {
             name: job.container.clone(),
             profile: self.policy.profiles.load(wishes.profile.as_deref())?,
             wishes,
-            own_labels: HashMap::from(
-                labels.map(|(key, value)| (key.to_owned(), value.to_owned())),
-            ),
+            own_labels: opt_in
+                .into_iter()
+                .chain(labels)
+                .map(|(key, value)| (key.to_owned(), value.to_owned()))
+                .collect(),
             binds: mounts.map(bind).collect::<Result<_, _>>()?,
         };
         journal.will_create().await;

@@ -157,6 +157,26 @@ impl Ledger {
         Ok(rows.into_iter().flat_map(|row| row.exec_ids).collect())
     }
 
+    /// Whether another job has asked for a container of this name, and may still replace it. One
+    /// that has been silent for an hour must have lost its message.
+    pub fn is_being_created(&self, name: &str, by_other_than: &str) -> Result<bool, LedgerError> {
+        let condition =
+            "pool = ? AND stage = 0 AND requested_name = ? AND id != ? AND updated_at > ?";
+        Ok(!self
+            .rows(condition, (&self.pool, name, by_other_than, before(Duration::from_secs(3600))))?
+            .is_empty())
+    }
+
+    /// Whether a job is running on the container with this name, or whose id begins so.
+    pub fn is_being_filled(&self, container: &str) -> Result<bool, LedgerError> {
+        let condition =
+            "pool = ?1 AND stage = 0 AND (container_name = ?2 OR instr(container_id, ?2) = 1)";
+        Ok(self
+            .rows(condition, (&self.pool, container))?
+            .iter()
+            .any(|row| self.is_running(&row.job_id)))
+    }
+
     pub fn owed_removals(&self) -> Result<Vec<Row>, LedgerError> {
         self.rows("pool = ? AND owes_removal", [&self.pool])
     }

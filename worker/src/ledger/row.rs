@@ -17,7 +17,8 @@ pub struct Row {
     pub open_attempts: u32,
     /// The only container that the job ever writes to or removes.
     pub container: Option<ContainerRef>,
-    /// The name under which the job asked for a container that it must remove if it fails.
+    /// The name under which the job asked for a container. Past the verdict it stays set only if
+    /// such a container is to be removed.
     pub requested_name: Option<String>,
     /// The tars of its latest transfer.
     pub exec_ids: Vec<String>,
@@ -41,6 +42,7 @@ pub enum Stage {
 pub fn fingerprint(job: &Job) -> Result<Vec<u8>, InvalidJob> {
     let mut bare = job.clone();
     (bare.metadata, bare.version) = (None, None);
+    bare.start.take_if(|start| *start == job.create.is_some());
     Ok(Sha256::digest(bare.to_json()?).to_vec())
 }
 

@@ -2,10 +2,10 @@
 
 use std::{
     os::unix::ffi::OsStrExt,
-    path::{Component, Path, PathBuf},
+    path::{Path, PathBuf},
 };
 
-use super::{Roots, Tree, git_index::Tracked, join, patterns::Patterns};
+use super::{Roots, Tree, climb, git_index::Tracked, join, patterns::Patterns};
 use crate::failure::Failure;
 
 pub(super) const MAX_RULES_BYTES: u64 = 1 << 20;
@@ -83,11 +83,5 @@ pub(super) fn depends_on_outside(tree: &Tree, path: &[u8]) -> bool {
 
 /// An absolute path counts as leaving, since the tree lies elsewhere in the container.
 fn leaves_tree(depth: usize, target: &[u8]) -> bool {
-    let step = |depth: usize, component| match component {
-        Component::Normal(_) => Some(depth + 1),
-        Component::CurDir => Some(depth),
-        Component::ParentDir => depth.checked_sub(1),
-        Component::RootDir | Component::Prefix(_) => None,
-    };
-    join(Path::new(""), target).components().try_fold(depth, step).is_none()
+    target.starts_with(b"/") || climb(depth, target) > 0
 }

@@ -77,3 +77,17 @@ impl Tree {
 pub fn join(base: &Path, relative: &[u8]) -> PathBuf {
     if relative.is_empty() { base.to_owned() } else { base.join(OsStr::from_bytes(relative)) }
 }
+
+/// How many levels above the top `target` leads, if it is read from `depth` levels below the top.
+fn climb(depth: usize, target: &[u8]) -> usize {
+    let (mut level, mut highest) = (depth.cast_signed(), 0);
+    for name in target.split(|&byte| byte == b'/') {
+        match name {
+            b"" | b"." => {}
+            b".." => level -= 1,
+            _ => level += 1,
+        }
+        highest = highest.min(level);
+    }
+    highest.unsigned_abs()
+}

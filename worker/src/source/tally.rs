@@ -44,6 +44,8 @@ pub struct Tally {
     has_hard_links: bool,
     /// Directories that their owner may not list, enter or write.
     pub has_closed_directories: bool,
+    /// How many levels above the top its symlinks lead, at most.
+    pub links_climb: usize,
     /// Of the paths of all the directories that were entered, in any order.
     shape: u64,
     /// The first `.git` that points outside the tree.
@@ -72,6 +74,11 @@ impl Tally {
         self.files += 1;
         self.bytes = self.bytes.saturating_add(stat.size);
         self.has_hard_links |= stat.has_other_names;
+    }
+
+    pub(super) fn note_symlink(&mut self, depth: usize, target: &[u8]) {
+        self.symlinks += 1;
+        self.links_climb = self.links_climb.max(super::climb(depth, target));
     }
 
     pub(super) fn note_directory(&mut self, path_hash: u64, stat: Stat) {

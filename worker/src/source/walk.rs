@@ -87,13 +87,17 @@ impl<'a> Walk<'a> {
         Ok(walker.tally)
     }
 
-    /// Whether the tree selects an entry at `wanted`.
+    /// Whether the tree selects an entry at `wanted`, or a symlink on the way there.
     pub fn reaches(&self, wanted: &[u8]) -> Result<bool, Failure> {
         let mut reached = false;
         self.run(|path, step| {
-            reached |= path == wanted && !matches!(step, Step::LeftOut(_));
             let leads_there = path.is_empty()
                 || wanted.strip_prefix(path).is_some_and(|rest| rest.starts_with(b"/"));
+            reached |= match step {
+                Step::LeftOut(_) => false,
+                Step::Symlink(..) => path == wanted || leads_there,
+                _ => path == wanted,
+            };
             Ok(if leads_there { Flow::Continue } else { Flow::Prune })
         })?;
         Ok(reached)
@@ -224,7 +228,7 @@ impl<V: FnMut(&[u8], Step<'_>) -> Result<Flow, Failure>> Walker<'_, V> {
             }
             FileType::Symlink => lstat(parent, name).and_then(|stat| {
                 let target = rustix::fs::readlinkat(parent, name, Vec::new())?;
-                self.tally.symlinks += 1;
+                self.tally.note_symlink(depth - 1, target.to_bytes());
                 Ok(self.show(Step::Symlink(stat, target.to_bytes())).map(drop))
             }),
             _ => Ok(self.skip(SkipReason::SpecialFile)),

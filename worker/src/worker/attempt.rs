@@ -9,9 +9,10 @@ use longshore_messages::{Compensation, ContainerRef, ErrorCode};
 
 use super::{
     Worker, faults, notices,
-    run::{Ending, MAX_ATTEMPTS, Run, Step},
+    run::{Ending, LOCK_PATIENCE, MAX_ATTEMPTS, Run, Step},
 };
 use crate::{
+    broker::Delay,
     failure::Failure,
     import::{Filled, Journal, report},
     ledger::Stage,
@@ -27,7 +28,7 @@ impl Run<'_> {
     pub async fn attempt(&mut self) -> Step {
         let began = Instant::now();
         // Before every other check, so that whatever fails next is compensated.
-        let identified = self.identify().await;
+        let identified = self.identify().await?;
         self.hold_container().await?;
         if self.row.attempts >= MAX_ATTEMPTS {
             let message = format!(
@@ -57,12 +58,24 @@ impl Run<'_> {
 
     /// The name is resolved once. From then on the job knows only the id, so a container that
     /// takes over the name is safe from it.
-    async fn identify(&mut self) -> Result<(), Failure> {
-        if self.row.container.is_none() {
-            self.row.container = self.worker.importer.identify(self.job).await?;
-            self.record("identified").await;
+    async fn identify(&mut self) -> Result<Result<(), Failure>, Ending> {
+        let (worker, job) = (self.worker, self.job);
+        if self.row.container.is_some() {
+            return Ok(Ok(()));
         }
-        Ok(())
+        let found = tokio::select! {
+            found = worker.importer.identify(job) => found,
+            () = held_up_by_another_job(worker, &job.container) => return Err(Ending::Later(Delay::Short)),
+        };
+        // Its creator's next attempt would replace it, and our files with it.
+        if let Ok(Some(container)) = &found
+            && worker.patiently(|ledger| ledger.is_being_created(&container.name, &job.id)).await
+        {
+            return Err(Ending::Later(Delay::Short));
+        }
+        let identified = found.map(|found| self.row.container = found);
+        self.record("identified").await;
+        Ok(identified)
     }
 
     /// Counts the attempt before it begins, so that one whose worker dies counts too.
@@ -151,7 +164,7 @@ impl Run<'_> {
 
 impl Journal for Run<'_> {
     async fn will_create(&mut self) {
-        self.row.requested_name = self.removes_on_failure().then(|| self.job.container.clone());
+        self.row.requested_name = Some(self.job.container.clone());
         self.record("creating").await;
     }
 
@@ -166,6 +179,16 @@ impl Journal for Run<'_> {
     async fn will_exec(&mut self, exec_ids: &[String]) {
         self.row.exec_ids = exec_ids.to_vec();
         self.record("executing").await;
+    }
+}
+
+/// The engine answers nothing about a container while it takes an upload for it.
+async fn held_up_by_another_job(worker: &Worker, container: &str) {
+    loop {
+        tokio::time::sleep(LOCK_PATIENCE).await;
+        if worker.patiently(|ledger| ledger.is_being_filled(container)).await {
+            return;
+        }
     }
 }
 

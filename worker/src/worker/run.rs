@@ -18,7 +18,7 @@ use crate::{
 
 pub(super) const MAX_ATTEMPTS: u32 = 5;
 /// Most jobs are small, and waiting for one is much quicker than a trip through the delay queue.
-const LOCK_PATIENCE: Duration = Duration::from_millis(500);
+pub(super) const LOCK_PATIENCE: Duration = Duration::from_millis(500);
 const LOCK_POLL: Duration = Duration::from_millis(5);
 
 /// What becomes of a delivery.
@@ -154,8 +154,8 @@ impl Run<'_> {
 
     /// Fixes the verdict, and with it the duty to remove the container.
     pub async fn decide(&mut self, data: EventData) -> Step {
-        if data.error.is_some() {
-            self.row.owes_removal = self.removes_on_failure() && self.row.container.is_some();
+        if data.error.is_some() && self.removes_on_failure() {
+            self.row.owes_removal = self.row.container.is_some();
         } else {
             self.row.requested_name = None;
         }
@@ -164,7 +164,7 @@ impl Run<'_> {
         Ok(())
     }
 
-    pub fn removes_on_failure(&self) -> bool {
+    fn removes_on_failure(&self) -> bool {
         self.job.on_failure == OnFailure::Remove
     }
 

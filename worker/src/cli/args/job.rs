@@ -135,10 +135,9 @@ impl JobArgs {
                 "--id would give every job of the batch one id; leave it out",
             ));
         }
-        let create = self.create.to_create()?;
         let finish = |job| {
             let mut job = self.fields.applied_to(job);
-            job.create = create.clone().or(job.create);
+            job.create = self.create.applied_to(job.create)?;
             // Through JSON, so that flags are checked and tidied exactly as a message is.
             Ok(Job::parse(&job.to_json()?)?)
         };
@@ -208,8 +207,8 @@ impl FieldArgs {
 }
 
 impl CreateArgs {
-    fn to_create(&self) -> Result<Option<Create>, CliError> {
-        let Some(image) = &self.image else { return Ok(None) };
+    fn applied_to(&self, own: Option<Create>) -> Result<Option<Create>, CliError> {
+        let Some(image) = &self.image else { return Ok(own) };
         // Split here rather than by clap, whose error would quote what may be a secret.
         let pairs = |flag: &str, entries: &[String]| {
             let split = |entry: &String| {
@@ -218,14 +217,18 @@ impl CreateArgs {
             entries
                 .iter()
                 .map(split)
-                .collect::<Option<_>>()
+                .collect::<Option<Vec<_>>>()
                 .ok_or_else(|| CliError::Usage(format!("{flag} takes NAME=VALUE")))
         };
-        let mut create = Create::new(image);
-        (create.env, create.labels) = (pairs("--env", &self.env)?, pairs("--label", &self.label)?);
-        (create.profile, create.user, create.workdir) =
-            (self.profile.clone(), self.user.clone(), self.workdir.clone());
-        create.command = Some(self.command.clone()).filter(|words| !words.is_empty());
+        let mut create = own.unwrap_or_else(|| Create::new(image));
+        create.image.clone_from(image);
+        create.env.extend(pairs("--env", &self.env)?);
+        create.labels.extend(pairs("--label", &self.label)?);
+        create.profile = self.profile.clone().or(create.profile);
+        create.user = self.user.clone().or(create.user);
+        create.workdir = self.workdir.clone().or(create.workdir);
+        create.command =
+            Some(self.command.clone()).filter(|words| !words.is_empty()).or(create.command);
         Ok(Some(create))
     }
 }

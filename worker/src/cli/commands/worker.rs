@@ -14,7 +14,7 @@ use crate::{
 pub const EXAMPLES: &str = "\
 Examples:
   longshore worker --source-root /srv/repos
-  longshore worker --source-root /srv/repos --allow-image 'sandbox/*' --profiles /etc/longshore/profiles";
+  longshore worker --source-root /srv/repos --allow-image 'sandbox/*' --profiles ./profiles";
 
 pub async fn run(args: WorkerArgs) -> Outcome {
     let policy = args.policy().map_err(CliError::usage)?;
