@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, fmt, time::Duration};
 
 use schemars::JsonSchema;
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, de};
 
 use crate::{InvalidJob, Timestamp, parse, text, validate};
 
@@ -35,7 +35,7 @@ pub struct Job {
     #[schemars(with = "Option<OnFailure>")]
     pub on_failure: OnFailure,
     /// The limit for the import, in seconds. By default the worker's.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(default, deserialize_with = "whole_number", skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1))]
     pub timeout_secs: Option<u64>,
     /// Past this time the job fails as `expired`.
@@ -198,6 +198,18 @@ where
     T: Default + Deserialize<'de>,
 {
     Option::deserialize(deserializer).map(Option::unwrap_or_default)
+}
+
+/// Takes `60.0` too, which is how many languages write a duration's seconds.
+fn whole_number<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {
+    let whole = |number: serde_json::Number| {
+        let float = number.as_f64().filter(|float| float.fract() == 0. && *float >= 0.);
+        number
+            .as_u64()
+            .or(float.map(|float| float as u64))
+            .ok_or_else(|| de::Error::custom("expected a whole number"))
+    };
+    Option::deserialize(deserializer)?.map(whole).transpose()
 }
 
 fn without_nulls<'de, D>(deserializer: D) -> Result<BTreeMap<String, String>, D::Error>

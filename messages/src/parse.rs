@@ -36,7 +36,9 @@ fn job(text: &str, lines_before: usize) -> Result<Job, InvalidJob> {
         return Err(InvalidJob::new("", "there is no job: the text is empty"));
     }
     let value: Value = serde_json::from_str(text).map_err(|error| {
-        let problem = format!("not valid JSON: {}", without_position(&error));
+        let hint = "expected a value; JSON has no comments, code fences, single quotes or NaN";
+        let problem =
+            format!("not valid JSON: {}", without_position(&error).replace("expected value", hint));
         InvalidJob::new("", problem).at(position(&error, lines_before))
     })?;
     typed(text, &value, lines_before).map_err(|invalid| invalid.identified_by(&value))
@@ -101,7 +103,7 @@ fn explain(field: &str, message: &str) -> String {
             _ => message
                 .replace("expected a sequence", "expected a list")
                 .replace("expected a map", "expected an object")
-                .replace("expected u64", "expected a whole number")
+                .replace("expected a JSON number", "expected a whole number")
                 .replace("expected u32", "expected a whole number"),
         };
     };

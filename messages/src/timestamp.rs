@@ -39,7 +39,12 @@ impl FromStr for Timestamp {
     type Err = InvalidTimestamp;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let time = DateTime::parse_from_rfc3339(text).map_err(|_| InvalidTimestamp)?.to_utc();
+        // `date` and Python's `strftime` write the zone without its colon.
+        let without_colon = |_| DateTime::parse_from_str(text, "%Y-%m-%dT%H:%M:%S%.f%z");
+        let time = DateTime::parse_from_rfc3339(text)
+            .or_else(without_colon)
+            .map_err(|_| InvalidTimestamp)?
+            .to_utc();
         // The zone can push the year out of what RFC 3339 can write.
         (0..=9999).contains(&time.year()).then_some(Self(time)).ok_or(InvalidTimestamp)
     }

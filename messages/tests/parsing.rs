@@ -40,6 +40,19 @@ fn every_way_of_saving_gives_the_clean_job() {
 }
 
 #[test]
+fn numbers_and_times_may_be_spelt_as_programs_write_them() {
+    let spellings = [
+        ("/timeout_secs", json!(60.0), json!(60)),
+        ("/deadline", json!("2030-01-31T14:00:00+0200"), json!("2030-01-31T12:00:00Z")),
+    ];
+    for (field, loose, strict) in spellings {
+        let [loose, strict] =
+            [loose, strict].map(|value| Job::parse(with(field, value).as_bytes()).unwrap());
+        assert_eq!(loose, strict);
+    }
+}
+
+#[test]
 fn an_error_names_the_field_the_place_and_the_likely_word() {
     let create = |field: &str, value: Value| with("/create", json!({"image": "x", field: value}));
     let cases = [
@@ -58,6 +71,7 @@ fn an_error_names_the_field_the_place_and_the_likely_word() {
         (with("/transport", json!(1)), "transport: expected one of its values"),
         (with("/sources/0/exclude", json!("*.o")), "expected a list"),
         (with("/timeout_secs", json!("5m")), "expected a whole number"),
+        (with("/timeout_secs", json!(1.5)), "timeout_secs: expected a whole number"),
         (with("/timeout_secs", json!(0)), "timeout_secs: expected at least 1"),
         (
             with("/deadline", json!("2030-01-31 12:00")),
