@@ -49,6 +49,16 @@ fn an_existing_dest_is_merged_into_and_keeps_its_mode() {
 }
 
 #[test]
+fn a_set_gid_directory_above_dest_lends_neither_its_group_nor_its_bit() {
+    let tree = Tree::small();
+    for way in every_way(&["--user", "agent"]).filter(|way| !way.is_busybox_tar()) {
+        way.sandbox.sh("mkdir /shared; chgrp staff /shared; chmod 2777 /shared");
+        way.import(&tree, "/shared/app", &[]).assert_succeeded();
+        way.assert_holds("/shared/app", tree.expected(1000, 1000));
+    }
+}
+
+#[test]
 fn symlinks_on_the_way_are_resolved_and_stay() {
     let tree = Tree::small();
     for way in every_way(&[]) {

@@ -216,6 +216,8 @@ impl<J: Journal> Copier<'_, J> {
             self.make_directories(tree, &site, tar).await?;
         }
         let (base, layout) = site.dest.layout_in_place(tree.is_directory());
+        let is_new = tree.is_directory() && site.dest.existing_mode.is_none();
+        let tar = &if is_new { tar.for_new_directory() } else { tar.clone() };
         let occupants = match site.dest.existing_mode {
             Some(_) => tar.occupants(&base, self.owner, self.limits, self.progress).await?,
             None => Occupants::default(),

@@ -38,7 +38,10 @@ pub(super) struct ImageTar {
     lesser_user: Option<Owner>,
     /// Whether the container's user may write anywhere and give files away.
     user_is_privileged: bool,
+    user_is_owner: bool,
     has_shell: bool,
+    /// Whether what it makes is the owner's already, without being given away.
+    needs_no_chown: bool,
 }
 
 impl ImageTar {
@@ -63,7 +66,9 @@ impl ImageTar {
             flavor: Flavor::Gnu,
             lesser_user: None,
             user_is_privileged: user.uid == 0 && container.root_rules_files,
+            user_is_owner: user == owner,
             has_shell: false,
+            needs_no_chown: false,
         };
         // A tar that is not there shows as a refusal on some engines, and as output on others.
         let version = tar.ask(&["tar", "--version"]).await?;
@@ -95,6 +100,12 @@ impl ImageTar {
     pub fn traits(&self) -> Unpacker {
         let is_unprivileged = !self.user_is_privileged || self.lesser_user.is_some();
         Unpacker { is_unprivileged, is_hasty: self.flavor == Flavor::Busybox }
+    }
+
+    /// The same tar, for a directory that is new and belongs to the owner. If it runs as the owner,
+    /// it can spare two system calls a file: no set-gid directory there passes on another group.
+    pub fn for_new_directory(&self) -> Self {
+        Self { needs_no_chown: self.user_is_owner || self.lesser_user.is_some(), ..self.clone() }
     }
 
     /// The same tar with all the privilege that it may have, where that is of use.

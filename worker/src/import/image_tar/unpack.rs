@@ -22,11 +22,10 @@ pub enum Receipt {
 impl ImageTar {
     /// Gives the exec's id, which can be written down before anything runs.
     pub async fn prepare_unpacking(&self, directory: &str) -> Result<String, Failure> {
+        let owner = if self.needs_no_chown { "--no-same-owner" } else { "--same-owner" };
         let options: &[&str] = match self.flavor {
             // Records of 256 KiB instead of 10 spare most of its system calls.
-            Flavor::Gnu => {
-                &["-x", "-p", "--same-owner", "-b", "512", "--totals", "--warning=no-timestamp"]
-            }
+            Flavor::Gnu => &["-x", "-p", owner, "-b", "512", "--totals", "--warning=no-timestamp"],
             Flavor::Busybox => &["-x", "-p", "-v"],
         };
         let command = self.tar_command(options, directory, &[], true);
