@@ -103,3 +103,8 @@ services:
     volumes:
       - ${DOCKER_SOCKET:-/var/run/docker.sock}:/var/run/docker.sock
       - ./scripts/services/demo-jobs:/demo-jobs:ro
+
+volumes:
+  broker:
+  ledger:
+  prometheus:
