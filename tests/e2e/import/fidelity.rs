@@ -14,9 +14,14 @@ use super::every_way;
 /// As the container's root, and as its unprivileged user.
 #[track_caller]
 fn assert_arrives(tree: &Tree) -> Value {
+    assert_arrives_in(&[], tree)
+}
+
+#[track_caller]
+fn assert_arrives_in(container_flags: &[&str], tree: &Tree) -> Value {
     let mut report = Value::Null;
     for (user, id) in [("root", 0), ("agent", 1000)] {
-        for way in every_way(&["--user", user]) {
+        for way in every_way(&[&["--user", user], container_flags].concat()) {
             report = way.import(tree, "/tmp/tree", &[]).assert_succeeded().clone();
             assert_eq!(report["transport"], way.transport);
             way.assert_holds("/tmp/tree", tree.expected(id, id));
@@ -60,7 +65,8 @@ fn names_are_bytes_of_any_length() {
     }
     tree.symlink("far", "t/".repeat(150)).file("d/".repeat(200) + "deep", "x");
     tree.file("h".repeat(200), "x").hard_link("i".repeat(200), "h".repeat(200));
-    assert_arrives(&tree);
+    // On a volume, since fuse-overlayfs holds no name of more than 251 bytes.
+    assert_arrives_in(&["--volume", "/tmp"], &tree);
 }
 
 #[test]

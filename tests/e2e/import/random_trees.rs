@@ -61,10 +61,11 @@ fn random_trees_arrive_identical() {
     let first_seed = std::env::var("LONGSHORE_TEST_SEED").map_or(1, |seed| seed.parse().unwrap());
     let trees: Vec<_> =
         (first_seed..first_seed + TREES).map(|seed| (seed, random_tree(seed))).collect();
-    for way in every_way(&[]) {
+    // On a volume, since fuse-overlayfs holds no name of more than 251 bytes.
+    for way in every_way(&["--volume", "/data"]) {
         for (seed, tree) in &trees {
             println!("LONGSHORE_TEST_SEED={seed}");
-            let (dest, id) = (format!("/tree-{seed}"), seed % 2 * 1000);
+            let (dest, id) = (format!("/data/{seed}"), seed % 2 * 1000);
             way.import(tree, &dest, &["--owner", &format!("{id}:{id}")]).assert_succeeded();
             way.assert_holds(&dest, tree.expected(id, id));
         }

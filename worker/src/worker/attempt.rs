@@ -67,10 +67,12 @@ impl Run<'_> {
             found = worker.importer.identify(job) => found,
             () = held_up_by_another_job(worker, &job.container) => return Err(Ending::Later(Delay::Short)),
         };
-        // Its creator's next attempt would replace it, and our files with it.
-        if let Ok(Some(container)) = &found
-            && worker.patiently(|ledger| ledger.is_being_created(&container.name, &job.id)).await
-        {
+        // Its creator's next attempt would replace it, and our files with it; or is just doing so.
+        let name = match &found {
+            Ok(Some(container)) => &container.name,
+            _ => &job.container,
+        };
+        if worker.patiently(|ledger| ledger.is_being_created(name, &job.id)).await {
             return Err(Ending::Later(Delay::Short));
         }
         let identified = found.map(|found| self.row.container = found);
