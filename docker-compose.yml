@@ -97,6 +97,8 @@ services:
     <<: *longshore
     profiles: [demo]
     entrypoint: [sh, /demo-jobs]
+    healthcheck:
+      disable: true
     environment:
       <<: *pool
       SANDBOX_IMAGE: ${LONGSHORE_IMAGE:-longshore:0.1.0}
