@@ -75,10 +75,12 @@ fn two_pools_on_two_engines_outlive_one_node_of_three() {
     for (rig, job) in rigs.iter().zip(&running) {
         rig.proxy.mend();
         for job in [job, &rig.job()] {
-            let ran = rig
-                .pool
-                .command(&["submit", "--json", "--wait-timeout", "100", "--job", "-"])
-                .run_with(job.to_string());
+            // Until the queue has a new leader the broker refuses the job, and we send it again.
+            let ran = wait_for("a verdict", || {
+                let mut submit =
+                    rig.pool.command(&["submit", "--json", "--wait-timeout", "20", "--job", "-"]);
+                Some(submit.run_with(job.to_string())).filter(|ran| ran.code != Some(3))
+            });
             assert_eq!(ran.json().text("/data/pool"), rig.pool.name);
             ran.ok();
         }

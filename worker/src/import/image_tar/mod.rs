@@ -132,11 +132,15 @@ impl ImageTar {
         };
         let transcript = Transcript::record(exec.output, || 0).await;
         transcript.check_size()?;
-        if transcript.words().is_empty() {
-            // An engine that died says nothing either, and that is worth another attempt.
-            self.engine.exit_code(&exec_id).await?;
+        // A cut connection, or an engine that is stopping, says nothing about the image.
+        let words = transcript.words();
+        if words.is_empty() || words.contains("stopped") || words.contains("not running") {
+            let message = format!(
+                "the container gave no answer about its tar ({words}); check the container and the engine's log"
+            );
+            return Err(Failure::new(ErrorCode::EngineError, message));
         }
-        Ok(transcript.words())
+        Ok(words)
     }
 
     /// `tar` with the options that every call needs, working in `directory`.
