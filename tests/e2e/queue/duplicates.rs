@@ -69,8 +69,9 @@ fn jobs_on_one_container_run_one_at_a_time() {
         rig.pool.wait_for_a_postponed_job();
         assert_eq!(rig.proxy.requests("path=%2Fsecond").len(), 0);
         rig.proxy.mend();
-        rig.pool.result_of(&first).assert_succeeded();
-        assert_eq!(rig.pool.result_of(&second)["data"]["attempt"], 1);
+        for verdict in [rig.pool.next_result(), rig.pool.next_result()] {
+            assert_eq!((verdict.kind(), &verdict["data"]["attempt"]), ("succeeded", &json!(1)));
+        }
     }
 }
 

@@ -58,8 +58,9 @@ fn deleted_queues_are_declared_again() {
             worker.wait_until_ready();
         }
         rig.pool.publish(&job);
-        wait_until("the results queue", || {
-            rig.pool.amqp.depth(&rig.pool.queue("results")).is_some()
+        // Not merely for the queue: the broker fails a read from one that it is still making.
+        wait_until("a verdict", || {
+            matches!(rig.pool.amqp.depth(&rig.pool.queue("results")), Some((1.., _)))
         });
         rig.pool.result_of(&job).assert_succeeded();
     }
