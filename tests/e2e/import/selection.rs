@@ -115,9 +115,9 @@ fn a_repository_whose_data_lies_outside_gets_a_warning() {
     let tree = Tree::empty();
     tree.sh(
         "git init -q main; cd main; echo '*.gen' > .gitignore; touch tracked.gen; git add -f .; git commit -qm first
-         git worktree add -q ../linked; git clone -q --shared . ../shared; git submodule -q add ../shared module; touch ../linked/junk.gen",
+         git worktree add -q ../linked; git clone -q --shared . ../borrower; git submodule -q add ../borrower module; touch ../linked/junk.gen",
     );
-    for source in ["linked", "shared", "main/module"] {
+    for source in ["linked", "borrower", "main/module"] {
         let (event, found) = selected(tree.place(source), &["--gitignore"]);
         assert_eq!(event.warning_codes(), ["git_outside_tree"], "{source}");
         assert_eq!(found, names(".gitignore tracked.gen"), "{source}");
