@@ -52,7 +52,10 @@ fn an_existing_dest_is_merged_into_and_keeps_its_mode() {
 fn a_set_gid_directory_above_dest_lends_neither_its_group_nor_its_bit() {
     let tree = Tree::small();
     for way in every_way(&["--user", "agent"]).filter(|way| !way.is_busybox_tar()) {
-        way.sandbox.sh("mkdir /shared; chgrp staff /shared; chmod 2777 /shared");
+        let as_staff =
+            ["exec", "-u", "0:2000", &way.sandbox.name, "mkdir", "-m", "2777", "/shared"];
+        Engine::default().docker(&as_staff).ok();
+        assert_eq!(way.sandbox.stat("/shared"), "0:2000 2777");
         way.import(&tree, "/shared/app", &[]).assert_succeeded();
         way.assert_holds("/shared/app", tree.expected(1000, 1000));
     }
