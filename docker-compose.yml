@@ -3,9 +3,6 @@ name: longshore
 
 x-longshore: &longshore
   image: ${LONGSHORE_IMAGE:-longshore:0.1.0}
-  build:
-    context: .
-    dockerfile: worker/Dockerfile
   depends_on:
     rabbitmq:
       condition: service_healthy
@@ -28,6 +25,12 @@ services:
     volumes:
       - broker:/var/lib/rabbitmq
       - ./dashboards/rabbitmq/enabled_plugins:/etc/rabbitmq/enabled_plugins:ro
+    # Docker 29 gives a container 1,024 descriptors, and each connection takes one. A container
+    # cannot start with more than its engine may grant, so this asks for no more than is ample.
+    ulimits:
+      nofile:
+        soft: 16384
+        hard: 16384
     healthcheck:
       # Not rabbitmq-diagnostics: run as root before the server, it would take the Erlang cookie.
       test: [CMD, bash, -c, ": < /dev/tcp/127.0.0.1/5672"]
@@ -37,6 +40,9 @@ services:
 
   worker:
     <<: *longshore
+    build:
+      context: .
+      dockerfile: worker/Dockerfile
     environment:
       <<: *pool
       # The second root holds the few files that the demo imports.
@@ -95,6 +101,9 @@ services:
 
   demo:
     <<: *longshore
+    # Start the workers first. Only they build the image, since Compose can refuse two builds of
+    # one tag, and to depend on them would scale them back to one.
+    pull_policy: never
     profiles: [demo]
     entrypoint: [sh, /demo-jobs]
     healthcheck:
