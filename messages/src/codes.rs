@@ -71,7 +71,7 @@ open_enum! {
         Started = "started",
         /// An attempt is under way.
         Progress = "progress",
-        /// An attempt met a passing fault, and another will follow.
+        /// An attempt met a transient fault, and another will follow.
         Retrying = "retrying",
         /// The verdict: every selected entry is in the container.
         Succeeded = "succeeded",
@@ -190,5 +190,13 @@ open_enum! {
         ModeNotKept = "mode_not_kept",
         /// A directory that was already in the container could not be given to the owner.
         OwnerNotSet = "owner_not_set",
+        /// An earlier attempt broke off in this directory, and may have left files behind.
+        Leftovers = "leftovers",
+        /// The container had a repository here already, and the two are now mixed.
+        GitMerged = "git_merged",
+        /// The container stopped while the job was under way.
+        ContainerExited = "container_exited",
+        /// The `dest` of a file ended in a slash, and was taken as the file's own path.
+        DestIsFile = "dest_is_file",
     }
 }

@@ -1,6 +1,6 @@
 //! The job: what to load into which container.
 
-use std::{collections::BTreeMap, fmt, time::Duration};
+use std::{collections::BTreeMap, fmt, marker::PhantomData, time::Duration};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, de};
@@ -10,8 +10,8 @@ use crate::{InvalidJob, Timestamp, parse, text, validate};
 /// A producer's own data, returned in every event of its job.
 pub type Metadata = serde_json::Map<String, serde_json::Value>;
 
-// Workers recognise a job that they have seen by its serialised form. So keep the order of the
-// fields, and leave a new field out of the JSON while it has its default.
+// Workers recognise a job that they have seen by a hash of its JSON. So leave a new field out of
+// the JSON while it has its default.
 
 /// Asks a pool to load source trees into a container. `null` counts as absent.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -52,12 +52,18 @@ pub struct Job {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub start: Option<bool>,
     /// Any object up to 16 KiB, returned in every event.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(
+        default,
+        deserialize_with = "map_or_empty_list",
+        skip_serializing_if = "Option::is_none"
+    )]
     pub metadata: Option<Metadata>,
     /// The version of this format: 1.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 1))]
     pub version: Option<u32>,
+    #[serde(skip)]
+    pub(crate) states_on_failure: Spelling,
 }
 
 /// A directory or file on the worker's host, and where it goes.
@@ -95,6 +101,22 @@ pub struct Source {
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
     #[schemars(with = "Option<Unreadable>")]
     pub unreadable: Unreadable,
+    /// If `path` is a file and `dest` is a directory already, put the file inside it, as `cp` does.
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    #[schemars(with = "Option<bool>")]
+    pub into_directory: bool,
+    #[serde(skip)]
+    pub(crate) dest_ends_in_slash: Spelling,
+}
+
+/// A detail of how a job was written. It does not make two jobs differ.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Spelling(pub bool);
+
+impl PartialEq for Spelling {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
 }
 
 /// The container to create. Its isolation comes from the operator's profile.
@@ -212,11 +234,46 @@ fn whole_number<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64
     Option::deserialize(deserializer)?.map(whole).transpose()
 }
 
+/// Takes `[]` too, which is how PHP and Lua write an empty map.
+fn map_or_empty_list<'de, D, T>(deserializer: D) -> Result<Option<T>, D::Error>
+where
+    D: Deserializer<'de>,
+    T: Default + Deserialize<'de>,
+{
+    struct Map<T>(PhantomData<T>);
+
+    impl<'de, T: Default + Deserialize<'de>> de::Visitor<'de> for Map<T> {
+        type Value = Option<T>;
+
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.write_str("a map")
+        }
+
+        fn visit_unit<E>(self) -> Result<Self::Value, E> {
+            Ok(None)
+        }
+
+        fn visit_map<A: de::MapAccess<'de>>(self, map: A) -> Result<Self::Value, A::Error> {
+            T::deserialize(de::value::MapAccessDeserializer::new(map)).map(Some)
+        }
+
+        fn visit_seq<A: de::SeqAccess<'de>>(self, mut list: A) -> Result<Self::Value, A::Error> {
+            match list.next_element::<de::IgnoredAny>()? {
+                None => Ok(Some(T::default())),
+                Some(_) => Err(de::Error::invalid_type(de::Unexpected::Seq, &self)),
+            }
+        }
+    }
+
+    deserializer.deserialize_any(Map(PhantomData))
+}
+
 fn without_nulls<'de, D>(deserializer: D) -> Result<BTreeMap<String, String>, D::Error>
 where
     D: Deserializer<'de>,
 {
-    let entries: BTreeMap<String, Option<String>> = or_default(deserializer)?;
+    let entries: BTreeMap<String, Option<String>> =
+        map_or_empty_list(deserializer)?.unwrap_or_default();
     Ok(entries.into_iter().filter_map(|(key, value)| Some((key, value?))).collect())
 }
 
@@ -239,6 +296,7 @@ impl Job {
             start: None,
             metadata: None,
             version: None,
+            states_on_failure: Spelling::default(),
         }
     }
 
@@ -289,6 +347,11 @@ impl Job {
         self.start.unwrap_or(self.create.is_some())
     }
 
+    /// Whether the text that this job was parsed from gave `on_failure` a value.
+    pub fn states_on_failure(&self) -> bool {
+        self.states_on_failure.0
+    }
+
     /// Reads and validates one job, in UTF-8 or UTF-16. Paths lose doubled and trailing slashes.
     pub fn parse(body: &[u8]) -> Result<Self, InvalidJob> {
         parse::one(body)
@@ -320,12 +383,19 @@ impl Source {
             gitignore: false,
             symlinks: Symlinks::default(),
             unreadable: Unreadable::default(),
+            into_directory: false,
+            dest_ends_in_slash: Spelling::default(),
         }
     }
 
     /// Bind-mounts `path` at `dest`, read-only. The job needs [`Job::create`].
     pub fn mount(path: impl Into<String>, dest: impl Into<String>) -> Self {
         Self { method: Method::Mount, ..Self::copy(path, dest) }
+    }
+
+    /// Whether `dest` ended in a slash in the text that this source was parsed from.
+    pub fn dest_ends_in_slash(&self) -> bool {
+        self.dest_ends_in_slash.0
     }
 
     /// Leaves out what matches a pattern in gitignore syntax.

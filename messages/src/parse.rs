@@ -3,7 +3,7 @@
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
-use crate::{InvalidJob, Job, text, validate};
+use crate::{InvalidJob, Job, job::Spelling, text, validate};
 
 pub(crate) fn one(body: &[u8]) -> Result<Job, InvalidJob> {
     // UTF-16 may take twice the room; anything larger is not worth decoding.
@@ -49,6 +49,11 @@ fn typed(text: &str, value: &Value, lines_before: usize) -> Result<Job, InvalidJ
     // First, since a later version's fields would otherwise be reported as misspellings.
     validate::version(value.get("version").and_then(Value::as_u64))?;
     refuse_lists_for_objects(value)?;
+    // This is checked before the patterns are copied into a job.
+    let sources = value["sources"].as_array().into_iter().flatten();
+    validate::patterns(
+        sources.filter_map(|source| source["exclude"].as_array()).map(Vec::len).sum(),
+    )?;
     let mut deserializer = serde_json::Deserializer::from_str(text);
     let mut job: Job = serde_path_to_error::deserialize(&mut deserializer).map_err(|error| {
         let field = error.path().to_string();
@@ -56,7 +61,9 @@ fn typed(text: &str, value: &Value, lines_before: usize) -> Result<Job, InvalidJ
         let problem = explain(field, &without_position(error.inner()));
         InvalidJob::new(field, problem).at(position(error.inner(), lines_before))
     })?;
+    job.states_on_failure = Spelling(!value["on_failure"].is_null());
     for source in &mut job.sources {
+        source.dest_ends_in_slash = Spelling(source.dest.ends_with('/'));
         source.path = tidy(&source.path);
         source.dest = tidy(&source.dest);
     }

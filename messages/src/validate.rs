@@ -7,6 +7,7 @@ use serde_json::Value;
 use crate::{Create, InvalidJob, Job, Metadata, Method, Source, text};
 
 const MAX_SOURCES: usize = 256;
+const MAX_PATTERNS: usize = 10_000;
 const MAX_PATH_BYTES: usize = 4095;
 const MAX_METADATA_BYTES: usize = 16 << 10;
 /// Leaves room for the event around it, within the 128 levels that JSON readers commonly take.
@@ -33,6 +34,7 @@ pub(crate) fn job(job: &Job) -> Checked {
         "sources",
         "expected 1 to 256 sources",
     )?;
+    patterns(job.sources.iter().map(|source| source.exclude.len()).sum())?;
     let mut mount_points = HashSet::new();
     for (index, each) in job.sources.iter().enumerate() {
         let field = |name: &str| format!("sources[{index}].{name}");
@@ -51,6 +53,11 @@ pub(crate) fn job(job: &Job) -> Checked {
 
 pub(crate) fn size(bytes: usize, limit: usize) -> Checked {
     require(bytes <= limit, "", "a job is at most 1 MiB; split it into several")
+}
+
+pub(crate) fn patterns(count: usize) -> Checked {
+    let problem = "a job has at most 10,000 `exclude` patterns; use wildcards, or `gitignore`";
+    require(count <= MAX_PATTERNS, "sources", problem)
 }
 
 pub(crate) fn version(version: Option<u64>) -> Checked {
@@ -116,6 +123,7 @@ fn source(source: &Source, field: &dyn Fn(&str) -> String) -> Checked {
         Method::Mount => [
             ("exclude", source.exclude.is_empty()),
             ("gitignore", !source.gitignore),
+            ("into_directory", !source.into_directory),
             ("symlinks", source.symlinks == Default::default()),
             ("unreadable", source.unreadable == Default::default()),
         ]

@@ -1,14 +1,21 @@
 //! Compares what the workers said with what the engine holds.
 
-use std::{collections::HashMap, path::Path};
+use std::{
+    collections::{HashMap, HashSet},
+    path::Path,
+};
 
 use longshore_tests::*;
 
-use crate::{jobs::MARKER, world::World};
+use crate::{
+    jobs::{LARGE_TREE, MARKER, Planned},
+    world::World,
+};
 
-/// Codes that a sound job can earn when its engine is stopped under it, or it is unlucky five times.
-const BAD_LUCK: [&str; 5] =
-    ["engine_error", "worker_lost", "start_failed", "create_failed", "dest_not_writable"];
+/// The codes that a job can earn by being hit in each of its attempts.
+const BAD_LUCK: [&str; 2] = ["engine_error", "worker_lost"];
+/// The share of the sound jobs that must succeed, in spite of the blows.
+const FLOOR_PERCENT: usize = 95;
 
 /// The ids of the jobs for which each promise was broken.
 #[derive(Debug, Default, PartialEq)]
@@ -19,19 +26,20 @@ pub struct Violations {
     pub leaked_containers: Vec<String>,
     pub healthy_removed_or_rewritten: Vec<String>,
     pub incomplete_successes: Vec<String>,
+    /// This says in words which floor was missed.
+    pub too_few_successes: Vec<String>,
 }
 
 pub fn check(world: &World) -> Violations {
-    let engine = &world.private.engine;
-    let listed = engine.docker(&["ps", "-a", "--no-trunc", "--format", "{{.Names}} {{.ID}}"]);
-    let mut containers: HashMap<_, _> =
+    let listed =
+        world.private.engine.docker(&["ps", "-a", "--no-trunc", "--format", "{{.Names}} {{.ID}}"]);
+    let containers: HashMap<_, _> =
         listed.ok().lines().filter_map(|line| line.split_once(' ')).collect();
-    let mut found = Violations::default();
+    let (mut found, mut sound_successes, mut fast_successes) = (Violations::default(), 0, 0);
     for planned in &world.jobs {
         let id = planned.job.text("/id");
         let note =
             |list: &mut Vec<String>, applies: bool| list.extend(applies.then(|| id.to_owned()));
-        let container = containers.remove(id);
         let Some(verdicts) = world.verdicts.get(id) else {
             note(&mut found.without_verdict, true);
             continue;
@@ -42,32 +50,61 @@ pub fn check(world: &World) -> Violations {
         );
         let event: Value = serde_json::from_slice(&verdicts[0]).unwrap();
         let code = event["data"]["error"]["code"].as_str();
-        note(
-            &mut found.wrong_verdicts,
-            code != planned.doom && !code.is_some_and(|code| BAD_LUCK.contains(&code)),
-        );
+        if code != planned.doom {
+            println!("{id}: {}", event["data"]["error"]);
+            let has_no_creator = planned.follows_a_creator && code == Some("container_not_found");
+            note(
+                &mut found.wrong_verdicts,
+                !has_no_creator && !code.is_some_and(|code| BAD_LUCK.contains(&code)),
+            );
+        }
+        let container = containers.get(planned.job.text("/container")).copied();
         if code.is_some() {
-            note(&mut found.leaked_containers, container.is_some());
+            note(
+                &mut found.leaked_containers,
+                container.is_some() && planned.job["on_failure"] != "keep",
+            );
         } else if container != Some(event.text("/data/container/id")) {
             note(&mut found.healthy_removed_or_rewritten, true);
         } else {
-            let archive =
-                engine.command(&["cp", &format!("{id}:/app"), "-"]).output().unwrap().stdout;
-            let mut listings = [
-                Listing::of_archive(archive.as_slice()),
-                world.trees[planned.tree].expected(1000, 1000),
-            ];
-            let [arrived, expected] = listings.each_mut().map(|listing| {
-                // Writing the marker has touched the top directory.
-                listing.0.entry("".into()).and_modify(|top| top.mtime = 0);
-                listing.0.remove(Path::new(MARKER)).map(|marker| marker.kind)
-            });
-            note(&mut found.healthy_removed_or_rewritten, arrived == expected);
-            let differences = listings[0].differences(&listings[1]);
-            differences.iter().take(3).for_each(|difference| println!("{id}: {difference}"));
-            note(&mut found.incomplete_successes, !differences.is_empty());
+            let (is_rewritten, is_incomplete) = compare(world, planned);
+            note(&mut found.healthy_removed_or_rewritten, is_rewritten);
+            note(&mut found.incomplete_successes, is_incomplete);
+            sound_successes += 1;
+            fast_successes += usize::from(
+                planned.tree == LARGE_TREE && event["data"]["sources"][0]["transport"] == "exec",
+            );
         }
     }
-    found.leaked_containers.extend(containers.into_keys().map(str::to_owned));
+    let expected: HashSet<_> =
+        world.jobs.iter().map(|planned| planned.job.text("/container")).collect();
     found
+        .leaked_containers
+        .extend(containers.into_keys().filter(|name| !expected.contains(name)).map(str::to_owned));
+
+    let sound = world.jobs.iter().filter(|planned| planned.doom.is_none()).count();
+    if sound_successes * 100 < sound * FLOOR_PERCENT {
+        found.too_few_successes.push(format!("{sound_successes} of {sound} sound jobs"));
+    }
+    if fast_successes == 0 {
+        found.too_few_successes.push("no large tree went through exec".to_owned());
+    }
+    found
+}
+
+/// Whether the job's tree was written a second time, and whether it differs from its source.
+fn compare(world: &World, planned: &Planned) -> (bool, bool) {
+    let (id, job) = (planned.job.text("/id"), &planned.job);
+    let path = format!("{}:{}", job.text("/container"), job.text("/sources/0/dest"));
+    let archive = world.private.engine.command(&["cp", &path, "-"]).output().unwrap().stdout;
+    let mut listings =
+        [Listing::of_archive(archive.as_slice()), world.trees[planned.tree].expected(1000, 1000)];
+    let [marker, original] = listings.each_mut().map(|listing| {
+        // Writing the marker has touched the top directory.
+        listing.0.entry("".into()).and_modify(|top| top.mtime = 0);
+        listing.0.remove(Path::new(MARKER)).map(|marker| marker.kind)
+    });
+    let differences = listings[0].differences(&listings[1]);
+    differences.iter().take(3).for_each(|difference| println!("{id}: {difference}"));
+    (marker == original, !differences.is_empty())
 }

@@ -3,8 +3,11 @@
 use fastrand::Rng;
 use longshore_tests::*;
 
+pub const BATCH: usize = 5;
 /// Rewritten in each container once its job has succeeded, so that a second copy would show.
 pub const MARKER: &str = "marker";
+/// The index of the tree that is large enough for `auto` to take `exec`.
+pub const LARGE_TREE: usize = 3;
 
 pub struct Planned {
     pub job: Value,
@@ -12,6 +15,8 @@ pub struct Planned {
     pub tree: usize,
     /// The code that it is meant to fail with.
     pub doom: Option<&'static str>,
+    /// Whether another job creates its container, and may be late or fail.
+    pub follows_a_creator: bool,
 }
 
 pub fn trees(rng: &mut Rng) -> Vec<Tree> {
@@ -20,46 +25,58 @@ pub fn trees(rng: &mut Rng) -> Vec<Tree> {
         for index in 0..files {
             let mut content = vec![0; rng.usize(..largest)];
             rng.fill(&mut content);
-            tree.file(format!("{}/{index}", index % 5), content);
+            tree.file(format!("{}/{index}", index % 25), content);
         }
         tree.file(MARKER, "original");
         tree
     };
-    [(3, 100), (60, 20_000), (12, 600_000)].map(tree).into()
+    [(3, 100), (60, 20_000), (12, 600_000), (4000, 50)].map(tree).into()
 }
 
-/// Makes the job's container too, unless the job is to create it.
-pub fn plan(index: usize, rng: &mut Rng, trees: &[Tree], engine: &Engine) -> Planned {
-    let (name, tree) = (format!("chaos-{index}"), rng.usize(..trees.len()));
-    let mut job = job(&name, &trees[tree], "/app").with("id", &*name).with("owner", "agent");
-    if rng.bool() {
-        engine
-            .docker(&[
-                "create",
-                "--name",
-                &name,
-                "--label",
-                "longshore.managed=true",
-                "--stop-timeout",
-                "0",
-                GNU,
-            ])
-            .ok();
-    } else {
-        job = job.with("create", json!({"image": GNU})).with("start", false);
+/// Two jobs with a container each, and then three that share one. The containers are made here,
+/// unless a job is to create them.
+pub fn batch(first: usize, rng: &mut Rng, trees: &[Tree], engine: &Engine) -> Vec<Planned> {
+    let make = |verb: &[&str], name: &str| {
+        let flags =
+            ["--name", name, "--label", "longshore.managed=true", "--stop-timeout", "0", GNU];
+        engine.docker(&[verb, &flags].concat()).ok();
+    };
+    let creating = |job: Value| job.with("create", json!({"image": GNU}));
+    let (shared, is_created) = (format!("chaos-shared-{first}"), rng.u8(..3) == 0);
+    if !is_created {
+        make(&["run", "-d"], &shared);
     }
-    job = match rng.u8(..8) {
-        0 => job.with("start", true).with("transport", "exec"),
-        1 => job.with("start", true),
-        _ => job,
-    };
-    let (job, doom) = match rng.u8(..10) {
-        0 => {
-            (job.with_source("path", json!(trees[tree].place("missing"))), Some("source_not_found"))
+    let plan = |place: usize| {
+        let (id, is_alone) = (format!("chaos-{}", first + place), place < 2);
+        let tree = if place == 2 && !is_created { LARGE_TREE } else { rng.usize(..LARGE_TREE) };
+        let (container, dest) =
+            if is_alone { (&id, "/app".to_owned()) } else { (&shared, format!("/app-{place}")) };
+        let mut job = job(container, &trees[tree], &dest).with("id", &*id).with("owner", "agent");
+        if !is_alone {
+            job = job.with("on_failure", "keep");
+        } else if rng.bool() {
+            make(&["create"], &id);
+        } else {
+            job = creating(job).with("start", false);
         }
-        1 => (job.with("owner", "nobody"), Some("owner_not_found")),
-        2 => (job.with_source("dest", "/etc/passwd"), Some("dest_conflict")),
-        _ => (job, None),
+        let is_creator = is_created && place == 2;
+        job = match rng.u8(..8) {
+            _ if is_creator => creating(job).with("on_failure", "remove"),
+            0 => job.with("start", true).with("transport", "exec"),
+            1 => job.with("start", true),
+            _ => job,
+        };
+        let (job, doom) = match rng.u8(..10) {
+            _ if place == 2 => (job, None),
+            0 => (
+                job.with_source("path", json!(trees[tree].place("missing"))),
+                Some("source_not_found"),
+            ),
+            1 => (job.with("owner", "nobody"), Some("owner_not_found")),
+            2 => (job.with_source("dest", "/etc/passwd"), Some("dest_conflict")),
+            _ => (job, None),
+        };
+        Planned { job, tree, doom, follows_a_creator: is_created && place > 2 }
     };
-    Planned { job, tree, doom }
+    (0..BATCH).map(plan).collect()
 }

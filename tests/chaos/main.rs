@@ -1,4 +1,5 @@
-//! Three workers take a seeded stream of jobs while they, the broker and the engine are killed.
+//! Three workers take a seeded stream of jobs while they, the broker and the engine are killed,
+//! and containers are paused and restarted.
 //!
 //! `CHAOS_JOBS` and `CHAOS_SEED` choose the run. The seed fixes the jobs and the order of the
 //! faults; where each fault lands in a job's life is left to the machine.
@@ -9,34 +10,44 @@ mod world;
 
 use checker::Violations;
 use fastrand::Rng;
+use longshore_tests::{Fault, json};
 use world::World;
 
 fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |value| value.parse().unwrap())
 }
 
-fn run(job_count: u64, fault: Option<&'static str>) -> Violations {
+/// `is_sabotaged` makes the engine only pretend to remove containers, and deals no blows.
+fn run(job_count: u64, is_sabotaged: bool) -> World {
     let seed = setting("CHAOS_SEED", 1);
-    let mut world = World::new(Rng::with_seed(seed), fault);
+    let mut world = World::new(Rng::with_seed(seed));
+    if is_sabotaged {
+        world.engine_link.inject("DELETE ", Fault::Pretend);
+    }
     while (world.jobs.len() as u64) < job_count {
         world.publish_batch();
-        if fault.is_none() {
+        if !is_sabotaged {
             world.strike();
         }
         world.catch_up();
     }
     world.settle();
-    let violations = checker::check(&world);
-    println!("seed {seed}: {}\n{violations:#?}", world.summary());
-    violations
+    println!("seed {seed}: {}", world.summary());
+    world
 }
 
 #[test]
 fn every_job_gets_one_true_verdict_whatever_dies() {
-    assert_eq!(run(setting("CHAOS_JOBS", 60), None), Violations::default());
+    assert_eq!(checker::check(&run(setting("CHAOS_JOBS", 70), false)), Violations::default());
 }
 
 #[test]
-fn the_checker_catches_a_worker_that_forgets_to_remove() {
-    assert!(!run(25, Some("forget-removals")).leaked_containers.is_empty());
+fn the_checker_catches_leaks_and_a_pool_that_fails_everything() {
+    let mut world = run(15, true);
+    let violations = checker::check(&world);
+    assert!(!violations.leaked_containers.is_empty() && violations.too_few_successes.is_empty());
+
+    let failure = json!({"data": {"error": {"code": "engine_error"}}}).to_string().into_bytes();
+    world.verdicts.values_mut().for_each(|verdicts| *verdicts = vec![failure.clone()]);
+    assert!(!checker::check(&world).too_few_successes.is_empty());
 }

@@ -9,9 +9,8 @@ use fastrand::Rng;
 use longshore_tests::*;
 use rustix::process::Signal;
 
-use crate::jobs::{self, MARKER, Planned};
+use crate::jobs::{self, BATCH, MARKER, Planned};
 
-const BATCH: usize = 5;
 /// How long the pool may be silent before its missing verdicts count as lost.
 const SILENCE: Duration = Duration::from_secs(120);
 
@@ -21,6 +20,8 @@ enum Blow {
     TerminateWorker,
     CutBrokerConnections,
     CutEngineConnections,
+    PauseContainers,
+    RestartContainers,
     KillBroker,
     StopBroker,
     KillEngine,
@@ -32,9 +33,8 @@ pub struct World {
     workers: Vec<Worker>,
     pool: Pool,
     broker_link: Proxy,
-    engine_link: Proxy,
+    pub engine_link: Proxy,
     rng: Rng,
-    fault: Option<&'static str>,
     deck: Vec<Blow>,
     blows: BTreeMap<Blow, usize>,
     duplicates: usize,
@@ -47,7 +47,7 @@ pub struct World {
 }
 
 impl World {
-    pub fn new(mut rng: Rng, fault: Option<&'static str>) -> Self {
+    pub fn new(mut rng: Rng) -> Self {
         let (broker, private) = (PrivateBroker::start(&[]), PrivateEngine::start(&[]));
         let mut world = Self {
             workers: Vec::new(),
@@ -56,7 +56,6 @@ impl World {
             engine_link: Proxy::to_engine(&private.engine),
             trees: jobs::trees(&mut rng),
             rng,
-            fault,
             deck: Vec::new(),
             blows: BTreeMap::new(),
             duplicates: 0,
@@ -82,19 +81,13 @@ impl World {
             &self.broker_link.address,
         ];
         let mut command = self.pool.worker_command(&flags);
-        Worker::start(
-            command
-                .env("DOCKER_HOST", &self.engine_link.address)
-                .envs(self.fault.map(|fault| ("LONGSHORE_FAULT", fault))),
-        )
+        Worker::start(command.env("DOCKER_HOST", &self.engine_link.address))
     }
 
     /// New jobs, and duplicates of both new and old ones.
     pub fn publish_batch(&mut self) {
         let first = self.jobs.len();
-        for index in first..first + BATCH {
-            self.jobs.push(jobs::plan(index, &mut self.rng, &self.trees, &self.private.engine));
-        }
+        self.jobs.extend(jobs::batch(first, &mut self.rng, &self.trees, &self.private.engine));
         let again = [self.rng.usize(first..self.jobs.len()), self.rng.usize(..self.jobs.len())];
         self.duplicates += again.len();
         (first..self.jobs.len())
@@ -109,12 +102,18 @@ impl World {
             self.deck = [StopBroker, KillEngine, StopEngine].into();
             let light = [
                 KillWorker,
+                PauseContainers,
+                RestartContainers,
                 KillWorker,
                 TerminateWorker,
                 CutBrokerConnections,
                 CutEngineConnections,
             ];
-            self.deck.extend(light.iter().cycle().take(if self.blows.is_empty() { 8 } else { 30 }));
+            self.deck.extend(light.iter().cycle().take(if self.blows.is_empty() {
+                10
+            } else {
+                35
+            }));
             self.rng.shuffle(&mut self.deck);
             // The broker's crash never comes first: RabbitMQ 3.10 does not recover a queue that
             // was declared a moment before.
@@ -136,6 +135,16 @@ impl World {
             }
             CutBrokerConnections => self.broker_link.cut_all(),
             CutEngineConnections => self.engine_link.cut_all(),
+            PauseContainers => {
+                let running = self.running_containers_in_use();
+                self.docker_on(&["pause"], &running);
+                // This is the blow's length, and not a wait for anything.
+                std::thread::sleep(Duration::from_millis(self.rng.u64(..1500)));
+                self.docker_on(&["unpause"], &running);
+            }
+            RestartContainers => {
+                self.docker_on(&["restart", "-t", "0"], &self.running_containers_in_use())
+            }
             KillBroker | StopBroker => {
                 self.broker.act(if blow == KillBroker { "kill" } else { "stop" });
                 self.broker.act("start");
@@ -146,6 +155,20 @@ impl World {
                 self.private.act("start");
             }
         }
+    }
+
+    fn running_containers_in_use(&self) -> Vec<String> {
+        let running = self.private.engine.docker(&["ps", "--format", "{{.Names}}"]).stdout;
+        let is_in_use = |name: &&str| {
+            let mut jobs = self.jobs.iter().filter(|planned| planned.job["container"] == *name);
+            jobs.any(|planned| !self.verdicts.contains_key(planned.job.text("/id")))
+        };
+        running.lines().filter(is_in_use).map(str::to_owned).collect()
+    }
+
+    /// It may fail, since a worker can remove a container at any moment.
+    fn docker_on(&self, verb: &[&str], containers: &[String]) {
+        self.private.engine.command(verb).args(containers).run();
     }
 
     /// Lets the pool get within a batch or two of the producer.
@@ -198,7 +221,11 @@ impl World {
                 self.private.engine.docker(&[
                     "cp",
                     source.to_str().unwrap(),
-                    &format!("{}:/app/", event.text("/data/container/id")),
+                    &format!(
+                        "{}:{}/",
+                        event.text("/data/container/id"),
+                        event.text("/data/sources/0/dest")
+                    ),
                 ]);
             }
         }
@@ -209,9 +236,9 @@ impl World {
         let mut outcomes = BTreeMap::<String, usize>::new();
         for verdicts in self.verdicts.values() {
             let event: Value = serde_json::from_slice(&verdicts[0]).unwrap();
-            *outcomes
-                .entry(event["data"]["error"]["code"].as_str().unwrap_or("succeeded").to_owned())
-                .or_default() += 1;
+            let route = || format!("succeeded by {}", event.text("/data/sources/0/transport"));
+            let outcome = event["data"]["error"]["code"].as_str().map_or_else(route, str::to_owned);
+            *outcomes.entry(outcome).or_default() += 1;
         }
         let events: usize = self.verdicts.values().map(Vec::len).sum();
         format!(

@@ -13,7 +13,7 @@ use tempfile::TempDir;
 
 use crate::{Sandbox, wait_for, wait_until};
 
-/// The debug build, which alone has the fault hooks.
+/// The binary that was built beside the tests.
 pub fn binary() -> PathBuf {
     let tests = std::env::current_exe().unwrap();
     let binary = tests.ancestors().nth(2).unwrap().join("longshore");
@@ -24,6 +24,14 @@ pub fn binary() -> PathBuf {
 pub fn longshore(arguments: &[&str]) -> Command {
     let mut command = Command::new(binary());
     command.args(arguments);
+    command
+}
+
+/// The same command, run through `wrapper`: a program and its first arguments.
+pub fn wrapped(wrapper: &[&str], inner: &Command) -> Command {
+    let mut command = Command::new("env");
+    command.args(wrapper).arg(inner.get_program()).args(inner.get_args());
+    command.envs(inner.get_envs().map(|(name, value)| (name, value.unwrap())));
     command
 }
 

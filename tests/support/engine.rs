@@ -110,6 +110,12 @@ impl Sandbox {
             .to_owned()
     }
 
+    /// Puts a script in front of the real tar, which it can call as `real`.
+    #[track_caller]
+    pub fn plant_tar(&self, script: &str) {
+        self.sh(&format!("mv /bin/tar /bin/real; cat > /bin/tar <<'END'\n#!/bin/sh\n{script}\nEND\nchmod 755 /bin/tar"));
+    }
+
     /// `uid:gid mode` of a path.
     #[track_caller]
     pub fn stat(&self, path: &str) -> String {

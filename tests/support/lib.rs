@@ -17,13 +17,13 @@ use std::{
 };
 
 pub use amqp::Amqp;
-pub use command::{Ran, Run, Running, binary, import, import_job, longshore};
+pub use command::{Ran, Run, Running, binary, import, import_job, longshore, wrapped};
 pub use engine::{BARE, BUSYBOX, Engine, GNU, Sandbox};
 pub use listing::{Entry, Kind, Listing};
 pub use pool::Pool;
 pub use proxy::{Fault, Proxy, UPLOAD};
 pub use serde_json::{Value, json};
-pub use services::{Certificates, PrivateBroker, PrivateEngine, free_port};
+pub use services::{Certificates, PrivateBroker, PrivateEngine, Registry, free_port};
 pub use tree::Tree;
 pub use worker::{Worker, http_get};
 

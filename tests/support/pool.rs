@@ -63,6 +63,11 @@ impl Pool {
         self.state.path().join("ledger.db")
     }
 
+    /// A connection of the test's own to the ledger.
+    pub fn ledger(&self) -> rusqlite::Connection {
+        rusqlite::Connection::open(self.ledger_file()).unwrap()
+    }
+
     pub fn queue(&self, kind: &str) -> String {
         format!("longshore.{kind}.{}", self.name)
     }
@@ -119,13 +124,25 @@ impl Pool {
         (ran.code == Some(0)).then(|| ran.json())
     }
 
+    #[track_caller]
+    pub fn wait_until_it_waits(&self, job: &Value, reason: &str) {
+        wait_until(reason, || {
+            self.status(job).is_some_and(|status| status["waiting_for"] == reason)
+        });
+    }
+
+    #[track_caller]
+    pub fn wait_until_nobody_consumes(&self) {
+        wait_until("the worker's consumer to end", || {
+            self.amqp.depth(&self.queue("jobs")).unwrap().1 == 0
+        });
+    }
+
     /// Stops the worker, and checks that it leaves no job behind, acknowledged or not.
     #[track_caller]
     pub fn assert_drained(&self, mut worker: Worker) {
         worker.stop();
-        wait_until("the worker's consumer to end", || {
-            self.amqp.depth(&self.queue("jobs")).unwrap().1 == 0
-        });
+        self.wait_until_nobody_consumes();
         assert_eq!(self.waiting("jobs"), 0);
     }
 

@@ -16,6 +16,8 @@ use crate::{Engine, amqp::RUNTIME, wait_until};
 
 /// Matches an upload to the archive endpoint.
 pub const UPLOAD: &str = "PUT ";
+/// Where the word `ustar` stands in a tar header.
+const MAGIC_OFFSET: usize = 257;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Fault {
@@ -23,14 +25,24 @@ pub enum Fault {
     HoldAfter(usize),
     /// Pass this many bytes, then close both sides.
     CutAfter(usize),
+    /// Pass this many bytes of the tar in the request, then end its input cleanly and pass on the answer.
+    EndTarAfter(usize),
     /// Answer 500 in the engine's place.
     Refuse,
+    /// Answer 204 in the engine's place, and do nothing.
+    Pretend,
+    /// Pass the request, and drop its answer.
+    LoseAnswer,
 }
+
+/// Says whether these bytes from the client are to be held back.
+type Gate = Arc<dyn Fn(&[u8]) -> bool + Send + Sync>;
 
 #[derive(Default)]
 struct State {
     /// What a request's first line must contain, and what then befalls it.
-    fault: Option<(&'static str, Fault)>,
+    fault: Option<(String, Fault)>,
+    gate: Option<Gate>,
     held: usize,
     /// Each request's first line, and the last bytes that were sent with it.
     requests: Vec<(String, Vec<u8>)>,
@@ -93,8 +105,13 @@ impl Proxy {
         Self { address, state, listener, _socket: None }
     }
 
-    pub fn inject(&self, request: &'static str, fault: Fault) {
-        self.state.lock().unwrap().fault = Some((request, fault));
+    pub fn inject(&self, request: &str, fault: Fault) {
+        self.state.lock().unwrap().fault = Some((request.to_owned(), fault));
+    }
+
+    /// From now on, bytes for which `is_closed` says so never get through.
+    pub fn gate(&self, is_closed: impl Fn(&[u8]) -> bool + Send + Sync + 'static) {
+        self.state.lock().unwrap().gate = Some(Arc::new(is_closed));
     }
 
     /// Stops the fault, and lets go of what it holds.
@@ -160,22 +177,31 @@ async fn relay<S: AsyncRead + AsyncWrite>(state: Shared, client: S, server: S) {
         requests.len() - 1
     };
     let fault = || {
-        state
-            .lock()
-            .unwrap()
-            .fault
-            .filter(|(request, _)| line.contains(request))
-            .map(|(_, fault)| fault)
+        let fault = state.lock().unwrap().fault.clone();
+        fault.filter(|(request, _)| line.contains(request)).map(|(_, fault)| fault)
     };
-    if fault() == Some(Fault::Refuse) {
-        let _ = to_client.write_all(b"HTTP/1.1 500 Error\r\nContent-Length: 14\r\nConnection: close\r\n\r\ninjected fault").await;
+    let made_up_answer = match fault() {
+        Some(Fault::Refuse) => {
+            "500 Error\r\nContent-Length: 14\r\nConnection: close\r\n\r\ninjected fault"
+        }
+        Some(Fault::Pretend) => "204 No Content\r\nConnection: close\r\n\r\n",
+        _ => "",
+    };
+    if !made_up_answer.is_empty() {
+        let _ = to_client.write_all(format!("HTTP/1.1 {made_up_answer}").as_bytes()).await;
         let _ = copy(&mut from_client, &mut tokio::io::sink()).await;
         return;
     }
+    let loses_answer = fault() == Some(Fault::LoseAnswer);
 
     let forward = async {
-        let mut passed = 0;
+        let (mut passed, mut tar_starts) = (0, None);
         while read > 0 {
+            let gate = state.lock().unwrap().gate.clone();
+            if gate.is_some_and(|is_closed| is_closed(&buffer[..read])) {
+                let _holding = Holding::new(&state);
+                std::future::pending::<()>().await;
+            }
             passed += read;
             match fault() {
                 Some(Fault::CutAfter(limit)) if passed > limit => return,
@@ -183,6 +209,16 @@ async fn relay<S: AsyncRead + AsyncWrite>(state: Shared, client: S, server: S) {
                     let _holding = Holding::new(&state);
                     while fault().is_some() {
                         tokio::time::sleep(Duration::from_millis(10)).await;
+                    }
+                }
+                Some(Fault::EndTarAfter(limit)) => {
+                    let magic = buffer[..read].windows(5).position(|bytes| bytes == b"ustar");
+                    tar_starts = tar_starts.or(magic.map(|at| passed - read + at - MAGIC_OFFSET));
+                    if let Some(end) =
+                        tar_starts.map(|start| start + limit).filter(|end| passed > *end)
+                    {
+                        let _ = to_server.write_all(&buffer[..read - (passed - end)]).await;
+                        break;
                     }
                 }
                 _ => {}
@@ -194,6 +230,7 @@ async fn relay<S: AsyncRead + AsyncWrite>(state: Shared, client: S, server: S) {
             read = from_client.read(&mut buffer).await.unwrap_or(0);
         }
         let _ = to_server.shutdown().await;
+        let _ = copy(&mut from_client, &mut tokio::io::sink()).await;
         std::future::pending().await
     };
     // While a request is held nothing is read from it, so only a write can tell that its sender
@@ -207,6 +244,7 @@ async fn relay<S: AsyncRead + AsyncWrite>(state: Shared, client: S, server: S) {
             )
             .await
             {
+                Ok(Ok(1..)) if loses_answer => Ok(()),
                 Ok(Ok(read @ 1..)) => to_client.write_all(&answer[..read]).await,
                 Ok(_) => return,
                 Err(_) => to_client.write(&[]).await.map(drop),

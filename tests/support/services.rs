@@ -78,10 +78,11 @@ pub struct PrivateEngine {
 }
 
 impl PrivateEngine {
-    /// A Docker engine with the test images.
+    /// A Docker engine with the test images. `LONGSHORE_TEST_DOCKER` may name another kind of Docker.
     pub fn start(flags: &[&str]) -> Self {
         let mut private = Self { engine: Engine::default(), directory: Tree::empty() };
-        let started = private.command("start").arg("docker").args(flags).run();
+        let kind = std::env::var("LONGSHORE_TEST_DOCKER").unwrap_or("docker".to_owned());
+        let started = private.command("start").arg(kind).args(flags).run();
         private.engine.host = Some(started.ok().to_owned());
         script("images").env("DOCKER_HOST", private.engine.host()).run().ok();
         private
@@ -110,6 +111,43 @@ impl PrivateEngine {
 impl Drop for PrivateEngine {
     fn drop(&mut self) {
         self.command("remove").run();
+    }
+}
+
+/// An image registry that a private engine reaches on its own loopback.
+pub struct Registry {
+    directory: Tree,
+    network_namespace: String,
+}
+
+impl Registry {
+    pub const ADDRESS: &str = "127.0.0.1:5000";
+
+    pub fn beside(engine: &PrivateEngine) -> Self {
+        let registry =
+            Self { directory: Tree::empty(), network_namespace: engine.network_namespace() };
+        registry.start();
+        registry
+    }
+
+    #[track_caller]
+    pub fn start(&self) {
+        script("registry")
+            .arg("start")
+            .arg(self.directory.path())
+            .args(["5000", &self.network_namespace])
+            .run()
+            .ok();
+    }
+
+    pub fn stop(&self) {
+        script("registry").arg("stop").arg(self.directory.path()).run();
+    }
+}
+
+impl Drop for Registry {
+    fn drop(&mut self) {
+        self.stop();
     }
 }
 

@@ -39,6 +39,15 @@ impl Tree {
         tree
     }
 
+    /// Enough files for `auto` to take `exec`.
+    pub fn large() -> Self {
+        let tree = Self::empty();
+        for index in 0..4000 {
+            tree.file(format!("{}/{index}", index % 40), "");
+        }
+        tree
+    }
+
     pub fn path(&self) -> &Path {
         self.0.path()
     }

@@ -82,6 +82,13 @@ impl Worker {
         wait_until(&format!("{series} to be {value}"), || self.metric(series) == value);
     }
 
+    /// The log lines with this message.
+    pub fn logged(&self, message: &str) -> Vec<Value> {
+        let stderr = self.process.stderr();
+        let lines = stderr.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+        lines.filter(|line| line["message"] == message).collect()
+    }
+
     pub fn peak_memory_mib(&self) -> u64 {
         let status =
             std::fs::read_to_string(format!("/proc/{}/status", self.process.pid())).unwrap();

@@ -1,30 +1,33 @@
 //! Longshore loads source trees into containers. This crate is the `longshore` command; producers
 //! want `longshore-messages`.
 //!
-//! Each module uses only those on the lines below it:
+//! A job goes this way, and docs/maintaining.md has the map:
 //!
 //! ```text
-//! cli                       the commands
-//! worker                    slots, shutdown and the life of a delivery
-//! import, broker, ledger    one import; RabbitMQ; what survives a crash
-//! archive, engine           a tree as a tar stream; Docker
-//! source                    the walk, and what it selects
-//! telemetry, backoff, failure, progress, printable, spill_map
+//! broker -> worker -> lifecycle -> origin -> tree -> plan -> transport -> sandbox -> broker
 //! ```
 
-mod archive;
-mod backoff;
+// The commands, and the way of a job.
 mod broker;
 mod cli;
+mod lifecycle;
+mod origin;
+mod plan;
+mod sandbox;
+mod transport;
+mod tree;
+mod worker;
+
+// What those are built on.
+mod backoff;
+mod blocking;
 mod engine;
-mod failure;
-mod import;
-mod ledger;
+mod grants;
 mod printable;
 mod progress;
-mod source;
+mod retry;
 mod spill_map;
 mod telemetry;
-mod worker;
+mod write_fault;
 
 pub use cli::run;

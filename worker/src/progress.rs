@@ -1,4 +1,4 @@
-//! How far an import has come. Written by the import, read by whoever watches it.
+//! How far an import has come. The import writes it, and whoever watches reads it.
 
 use std::sync::{
     OnceLock,
@@ -11,8 +11,8 @@ use longshore_messages::{EventData, Owner};
 pub struct Progress {
     files: AtomicU64,
     bytes: AtomicU64,
-    /// Goes up whenever data moves, so that a stall shows.
-    pulse: AtomicU64,
+    /// This goes up whenever data moves, so that a stall shows.
+    heartbeat: AtomicU64,
     copying: AtomicBool,
     totals: OnceLock<(u64, u64)>,
     owner: OnceLock<Owner>,
@@ -33,8 +33,19 @@ impl Progress {
         self.beat();
     }
 
+    /// The files and bytes that have been sent.
+    pub fn sent_so_far(&self) -> (u64, u64) {
+        (self.files.load(Relaxed), self.bytes.load(Relaxed))
+    }
+
+    /// Goes back to an earlier count, because what was sent since will be sent again.
+    pub fn rewind(&self, (files, bytes): (u64, u64)) {
+        self.files.store(files, Relaxed);
+        self.bytes.store(bytes, Relaxed);
+    }
+
     pub fn beat(&self) {
-        self.pulse.fetch_add(1, Relaxed);
+        self.heartbeat.fetch_add(1, Relaxed);
     }
 
     pub fn begin_copying(&self) {
@@ -42,8 +53,8 @@ impl Progress {
     }
 
     /// A number that changes while data moves; `None` before data is meant to move.
-    pub fn pulse(&self) -> Option<u64> {
-        self.copying.load(Relaxed).then(|| self.pulse.load(Relaxed))
+    pub fn heartbeat(&self) -> Option<u64> {
+        self.copying.load(Relaxed).then(|| self.heartbeat.load(Relaxed))
     }
 
     pub fn owner(&self) -> Option<Owner> {

@@ -29,8 +29,10 @@ fn the_exit_status_tells_what_happened_and_a_typo_costs_no_container() {
     let target = format!("{}:/app", sandbox.name);
     longshore(&["import", "/no/such/tree", &target]).run().assert_exit(1, "was kept");
     longshore(&["import", ".", &sandbox.name]).run().assert_exit(2, "CONTAINER:DEST");
-    longshore(&["import", ".", "box:relative"]).run().assert_exit(2, "sources[0].dest");
-    longshore(&["import", ".", "y?force=1:/app"]).run().assert_exit(2, "container:");
+    longshore(&["import", ".", "box:relative"])
+        .run()
+        .assert_exit(2, "error: DEST: expected an absolute");
+    longshore(&["import", ".", "y?force=1:/app"]).run().assert_exit(2, "error: CONTAINER:");
     longshore(&["import", "--job", "/no/such/job"]).run().assert_exit(2, "/no/such/job");
     longshore(&["import", ".", &target])
         .env("DOCKER_HOST", "unix:///no/such/socket")
@@ -41,6 +43,44 @@ fn the_exit_status_tells_what_happened_and_a_typo_costs_no_container() {
         .run()
         .assert_exit(1, "was removed");
     assert!(!sandbox.exists());
+}
+
+#[test]
+fn a_job_file_removes_only_a_container_that_opted_in_or_that_it_names_for_removal() {
+    let failing = |sandbox: &Sandbox| job(&sandbox.name, "/no/such/tree", "/app");
+    let stranger = Sandbox::create(BARE, &["--label", "longshore.managed=false"]);
+    import_job(&failing(&stranger)).assert_failed("source_not_found", "kept");
+    assert!(stranger.exists());
+    import_job(&failing(&stranger).with("on_failure", "remove"))
+        .assert_failed("source_not_found", "removed");
+    import_job(&failing(&Sandbox::create(BARE, &[]))).assert_failed("source_not_found", "removed");
+}
+
+#[test]
+fn on_the_command_line_a_file_goes_inside_a_directory() {
+    let (tree, sandbox) = (Tree::small(), Sandbox::run(BUSYBOX, &[]));
+    let file = tree.place("README.md");
+    for (dest, path) in
+        [("/new/", "/new/README.md"), ("/home", "/home/README.md"), ("/named", "/named")]
+    {
+        assert!(import(&file, &sandbox, dest, &[]).warning_codes().is_empty());
+        assert_eq!(sandbox.sh(&format!("cat {path}")), "hello");
+    }
+    assert_eq!(
+        import_job(&job(&sandbox.name, &file, "/in-a-job/")).warning_codes(),
+        ["dest_is_file"]
+    );
+    assert_eq!(sandbox.sh("cat /in-a-job"), "hello");
+}
+
+#[test]
+fn a_dry_run_shows_the_plan_and_changes_nothing() {
+    let (tree, sandbox) = (Tree::small(), Sandbox::run(GNU, &["--tmpfs", "/scratch"]));
+    longshore(&["import", "--dry-run", ".", &format!("{}:/scratch/app", sandbox.name)])
+        .current_dir(tree.path())
+        .run()
+        .assert_exit(0, "plan for /scratch/app: `exec`: GNU tar unpacks in /scratch/app");
+    assert_eq!(sandbox.sh("ls -A /scratch"), "");
 }
 
 #[test]

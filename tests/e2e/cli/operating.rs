@@ -57,6 +57,8 @@ fn dead_letters_are_listed_masked_replayed_and_purged() {
         (listed.text("/0/job_id"), listed.text("/0/code"), listed.text("/4/job_id")),
         ("first", "invalid_job", "_")
     );
+    pool.command(&["dead", "replay", "unknown"]).run().assert_exit(1, "no dead letter has the id");
+    wait_until("the dead letters to be back", || pool.waiting("dead") == 5);
     assert_eq!(dead(&["replay", "second", "--json"], 4).json(), json!({"replayed": 1}));
     assert_eq!(pool.amqp.take(&pool.queue("jobs")).unwrap().data, bodies[1].as_bytes());
     assert_eq!(dead(&["purge", "--json"], 0).json(), json!({"purged": 4}));
@@ -94,6 +96,31 @@ fn doctor_names_each_problem_and_its_remedy() {
         );
     }
     assert_eq!(ran.code, Some(1));
+}
+
+#[test]
+fn doctor_knows_that_another_state_directory_holds_the_pool() {
+    let (pool, elsewhere) = (Pool::declared(), Tree::empty());
+    let _worker = pool.worker(&[]);
+    pool.command(&["doctor"]).run().ok();
+    pool.command(&["doctor", "--state-dir"])
+        .arg(elsewhere.path())
+        .run()
+        .assert_exit(1, "another state directory");
+}
+
+#[test]
+fn workers_with_different_grants_are_pointed_out() {
+    let pool = Pool::declared();
+    let first = pool.worker(&["--allow-image", "a", "--allow-image", "b"]);
+    let same = pool.worker(&["--allow-image", "b,a"]);
+    assert!(!same.process.stderr().contains("different grants"));
+    pool.command(&["doctor"]).run().assert_exit(1, "--allow-image a --allow-image b");
+    let other = pool.worker(&[]);
+    assert!(other.process.stderr().contains("different grants"));
+    pool.command(&["status"]).run().assert_exit(0, "different grants");
+    drop((first, same));
+    pool.command(&["doctor"]).run().ok();
 }
 
 #[test]

@@ -21,6 +21,8 @@ fn submit_follows_a_job_to_its_verdict() {
     ran.ok();
     ran.json().assert_succeeded();
     rig.assert_filled();
+    assert!(!ran.stderr.contains("repeated"), "{ran:?}");
+    submit(&["--id", "once"]).assert_exit(0, "was repeated");
     submit(&["--owner", "nobody"]).assert_exit(1, "was kept");
     submit(&["--id", "once", "--owner", "agent"]).assert_exit(2, "id_conflict");
 }

@@ -4,6 +4,7 @@ use std::process::Command;
 
 use longshore_tests::*;
 
+use super::mounts::Mounted;
 use crate::queue::Rig;
 
 #[test]
@@ -69,23 +70,32 @@ fn both_transports_work_over_tcp_with_tls() {
     import(&Certificates::issue(), "archive").assert_exit(3, "certificate");
 }
 
-struct Mounted<'a>(&'a Tree);
-
-impl Drop for Mounted<'_> {
-    fn drop(&mut self) {
-        Command::new("umount").arg("--lazy").arg(self.0.path()).run();
+#[test]
+fn a_full_temporary_directory_costs_no_attempt() {
+    let (rig, temporary) = (Rig::new(), Tree::empty());
+    let _mounted = Mounted::tmpfs(temporary.path(), "size=4m");
+    assert!(std::fs::write(temporary.place("filler"), vec![1; 4 << 20]).is_err());
+    // The worker keeps a list of hard links, and these names outgrow its memory.
+    for index in 0..300 {
+        let name = format!("{}/{index}", vec!["n".repeat(250); 15].join("/"));
+        rig.tree.file(&name, "").hard_link(format!("{name}-twin"), &name);
     }
+    let _worker = Worker::ready(rig.worker_command(&[]).env("TMPDIR", temporary.path()));
+    let job = rig.job();
+    rig.pool.publish(&job);
+    wait_until("the attempt to end", || {
+        rig.pool.status(&job).is_some_and(|job| job["state"] != "running")
+    });
+    assert_eq!(rig.pool.status(&job).unwrap()["waiting_for"], "resources");
+    std::fs::remove_file(temporary.place("filler")).unwrap();
+    let verdict = rig.pool.result_of(&job);
+    assert_eq!((verdict.kind(), &verdict["data"]["attempt"]), ("succeeded", &json!(1)));
 }
 
 #[test]
 fn a_full_state_directory_loses_no_job() {
     let rig = Rig::new();
-    Command::new("mount")
-        .args(["-t", "tmpfs", "-o", "size=1m", "tmpfs"])
-        .arg(rig.pool.state.path())
-        .run()
-        .ok();
-    let _mounted = Mounted(&rig.pool.state);
+    let _mounted = Mounted::tmpfs(rig.pool.state.path(), "size=1m");
     let (worker, running, queued) =
         (rig.worker(&[]), rig.job(), rig.job().with("container", "longshore-test-nobody"));
     rig.stall(&running);

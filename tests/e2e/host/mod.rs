@@ -2,4 +2,6 @@ mod broker;
 mod engine;
 mod examples;
 mod monitoring;
+mod mounts;
+mod registry;
 mod security;

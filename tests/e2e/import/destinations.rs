@@ -117,7 +117,9 @@ fn a_directory_and_a_file_never_replace_each_other() {
         }
         way.import(&tree, "/etc/passwd", &[]).assert_failed("dest_conflict", "kept");
         way.import(&tree, "/etc/passwd/below", &[]).assert_failed("dest_conflict", "kept");
-        way.import(tree.place("README.md"), "/home", &[]).assert_failed("dest_conflict", "kept");
+        let onto_directory = job(&way.sandbox.name, tree.place("README.md"), "/home");
+        import_job(&onto_directory.with("transport", way.transport).with("on_failure", "keep"))
+            .assert_failed("dest_conflict", "kept");
     }
 }
 
@@ -242,6 +244,42 @@ fn a_volume_that_is_a_tmpfs_is_filled_only_once_its_container_runs() {
     let (tree, sandbox) = (Tree::small(), Sandbox::create(GNU, &["--mount", TMPFS_VOLUME]));
     import(&tree, &sandbox, "/small/app", &["--start"]).assert_succeeded();
     sandbox.listing("/small/app").assert_is(&tree.expected(0, 0));
+}
+
+#[test]
+fn a_volume_that_is_a_ramfs_is_treated_as_a_tmpfs() {
+    let mount = "type=volume,dst=/small,volume-opt=type=ramfs,volume-opt=device=ramfs";
+    let (tree, sandbox) = (Tree::small(), Sandbox::create(GNU, &["--mount", mount]));
+    import(&tree, &sandbox, "/small/app", &["--start"]).assert_succeeded();
+    sandbox.listing("/small/app").assert_is(&tree.expected(0, 0));
+}
+
+#[test]
+fn no_name_is_taken_for_the_start_of_a_compressed_stream() {
+    let tree = Tree::empty();
+    tree.file("BZh91AY&SY", "x");
+    for way in every_way(&["--read-only", "--volume", "/data"]) {
+        for dest in ["/data/BZh91AY", "/data/BZh9/below", "/data/\u{1f}\u{8b}\u{8}"] {
+            way.import(&tree, dest, &[]).assert_succeeded();
+            way.assert_holds(dest, tree.expected(0, 0));
+        }
+        way.import(tree.place("BZh91AY&SY"), "/data/BZh1", &[]).assert_succeeded();
+    }
+}
+
+#[test]
+fn a_files_name_never_chooses_the_error_code() {
+    for name in ["No space left on device.txt", "a: Is a directory", "a: file name too long\nb"] {
+        let tree = Tree::empty();
+        tree.file(name, "x");
+        for image in [GNU, BUSYBOX] {
+            let sandbox = Sandbox::run(image, &["--user", "agent", "--tmpfs", "/closed:mode=755"]);
+            let event = import(&tree, &sandbox, "/closed", &[]);
+            if !has_lost_tars_words(&event) {
+                event.assert_failed("dest_not_writable", "kept");
+            }
+        }
+    }
 }
 
 #[test]

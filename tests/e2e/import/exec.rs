@@ -2,19 +2,11 @@
 
 use longshore_tests::*;
 
-use super::{has_lost_tars_words, is_gvisor, plain_transport};
-
-/// Puts a script in front of the real tar, which it can call as `real`.
-fn plant(sandbox: &Sandbox, script: &str) {
-    sandbox.sh(&format!("mv /bin/tar /bin/real; cat > /bin/tar <<'END'\n#!/bin/sh\n{script}\nEND\nchmod 755 /bin/tar"));
-}
+use super::{every_way, has_lost_tars_words, is_gvisor, plain_transport};
 
 #[test]
 fn auto_takes_exec_only_where_it_is_faster_and_the_result_is_the_same() {
-    let large = Tree::empty();
-    for index in 0..4000 {
-        large.file(index.to_string(), "");
-    }
+    let large = Tree::large();
     let transport = |tree: &Tree, sandbox: &Sandbox, dest: &str, flags: &[&str]| {
         import(tree, sandbox, dest, flags).assert_succeeded()["transport"].clone()
     };
@@ -38,6 +30,74 @@ fn auto_takes_exec_only_where_it_is_faster_and_the_result_is_the_same() {
 }
 
 #[test]
+fn auto_starts_no_tars_in_a_container_that_is_near_its_limits() {
+    let tree = Tree::large();
+    for (flags, transport) in [
+        (["--memory", "64m"], plain_transport()),
+        (["--pids-limit", "40"], plain_transport()),
+        (["--memory", "2g"], "exec"),
+    ] {
+        let sandbox = Sandbox::run(GNU, &flags);
+        assert_eq!(
+            import(&tree, &sandbox, "/app", &[]).assert_succeeded()["transport"],
+            transport,
+            "{flags:?}"
+        );
+    }
+}
+
+#[test]
+fn if_the_faster_way_fails_the_plain_one_is_tried() {
+    if is_gvisor() {
+        return;
+    }
+    let (tree, sandbox) = (Tree::large(), Sandbox::run(GNU, &["--user", "agent"]));
+    tree.chmod("", 0o750);
+    sandbox.sh("mkdir -m 700 /private");
+    let event = import(&tree, &sandbox, "/private/app", &[]);
+    assert_eq!(
+        (&event.assert_succeeded()["transport"], event.warning_codes()),
+        (&json!("archive"), vec![])
+    );
+    assert_eq!(sandbox.sh("find /private/app -type f -user agent | wc -l"), "4000");
+
+    sandbox.plant_tar(r#"[ "$1" = -x ] || exec real "$@"; touch /tmp/app/junk; exit 2"#);
+    assert_eq!(import(&tree, &sandbox, "/tmp/app", &[]).assert_succeeded()["transport"], "archive");
+    sandbox.listing("/tmp/app").assert_is(&tree.expected(1000, 1000));
+}
+
+#[test]
+fn noise_from_the_loader_is_ignored() {
+    let (tree, sandbox) = (Tree::small(), Sandbox::run(GNU, &["--env", "LD_PRELOAD=/no/such.so"]));
+    for _ in 0..2 {
+        import(&tree, &sandbox, "/app", &["--transport", "exec"]).assert_succeeded();
+    }
+    sandbox.listing("/app").assert_is(&tree.expected(0, 0));
+}
+
+#[test]
+fn an_import_waits_for_the_tar_of_an_earlier_one() {
+    let (tree, sandbox) = (Tree::small(), Sandbox::run(GNU, &["--tmpfs", "/scratch"]));
+    // The first tar lingers, and then empties the file that the second import has to write.
+    sandbox.plant_tar(
+        r#"[ "$1" = -x ] && mkdir /tmp/first 2> /dev/null || exec real "$@"
+           until [ -e /tmp/go ]; do sleep 0.1; done; : > /scratch/README.md"#,
+    );
+    let target = format!("{}:/scratch/README.md", sandbox.name);
+    let start =
+        || longshore(&["import", "--json"]).arg(tree.place("README.md")).arg(&target).start();
+    let first = start();
+    wait_until("the first tar", || sandbox.sh("ls /tmp") == "first");
+    drop(first);
+    let mut second = start();
+    wait_until("the second import", || second.has_ended() || second.stderr().contains("waiting"));
+    assert!(!second.has_ended());
+    sandbox.sh("touch /tmp/go");
+    second.finish().json().assert_succeeded();
+    assert_eq!(sandbox.sh("cat /scratch/README.md"), "hello");
+}
+
+#[test]
 fn a_tree_shared_among_streams_arrives_identical_and_is_counted_once() {
     let tree = Tree::empty();
     for index in 0..4000 {
@@ -53,7 +113,8 @@ fn a_tree_shared_among_streams_arrives_identical_and_is_counted_once() {
     expected.0.retain(|path, _| !path.iter().any(|name| name == "left" || name == "x.log"));
     for user in ["agent", "root"] {
         let sandbox = Sandbox::run(GNU, &["--user", user]);
-        plant(&sandbox, r#"case "$*" in -x*/tmp/app) echo >> /tmp/streams;; esac; exec real "$@""#);
+        sandbox
+            .plant_tar(r#"case "$*" in -x*/tmp/app) echo >> /tmp/streams;; esac; exec real "$@""#);
         let event = import(
             &tree,
             &sandbox,
@@ -83,7 +144,7 @@ fn a_tree_shared_among_streams_arrives_identical_and_is_counted_once() {
 #[test]
 fn tar_never_has_more_privilege_than_the_containers_user() {
     let (tree, sandbox) = (Tree::small(), Sandbox::run(GNU, &["--user", "agent"]));
-    plant(&sandbox, r#"echo "$(id -u):$(id -g)" >> /tmp/callers; exec real "$@""#);
+    sandbox.plant_tar(r#"echo "$(id -u):$(id -g)" >> /tmp/callers; exec real "$@""#);
     for _ in 0..2 {
         import(&tree, &sandbox, "/tmp/app", &["--transport", "exec"]).assert_succeeded();
     }
@@ -136,7 +197,7 @@ fn a_tar_that_fails_lies_or_babbles_is_no_success() {
     ];
     for (misdeed, code, saying) in misdeeds {
         let sandbox = Sandbox::run(GNU, &[]);
-        plant(&sandbox, &format!(r#"[ "$1" = -x ] || exec real "$@"; {misdeed}"#));
+        sandbox.plant_tar(&format!(r#"[ "$1" = -x ] || exec real "$@"; {misdeed}"#));
         let event = import(&tree, &sandbox, "/app", &["--transport", "exec"]);
         if has_lost_tars_words(&event) {
             continue;
@@ -147,22 +208,28 @@ fn a_tar_that_fails_lies_or_babbles_is_no_success() {
 }
 
 #[test]
-fn a_connection_cut_before_the_last_bytes_is_no_success() {
-    // Nothing but headers, so that a cut between two writes is a cut between two entries.
+fn a_stream_that_ends_between_two_entries_is_no_success() {
+    // The tree is nothing but headers, and two of its names have as many lines as it has entries.
     let tree = Tree::empty();
-    for index in 0..200 {
-        tree.file(index.to_string(), "");
+    for index in 0..100 {
+        tree.file(format!("{index}{}", "\n".repeat(90)), "");
     }
     let proxy = Proxy::to_engine(&Engine::default());
-    proxy.inject("/start", Fault::CutAfter(70 << 10));
-    for image in [GNU, BUSYBOX] {
-        let sandbox = Sandbox::run(image, &[]);
-        let job = job(&sandbox.name, &tree, "/app").with("transport", "exec");
+    for way in every_way(&[]) {
+        proxy.inject(
+            if way.transport == "exec" { "/start" } else { UPLOAD },
+            Fault::EndTarAfter(1536),
+        );
+        let job = job(&way.sandbox.name, &tree, "/app")
+            .with("transport", way.transport)
+            .with("on_failure", "keep");
         let mut import = longshore(&["import", "--json", "--job", "-"]);
-        import
-            .env("DOCKER_HOST", &proxy.address)
-            .run_with(job.to_string())
-            .json()
-            .assert_failed("engine_error", "removed");
+        let event = import.env("DOCKER_HOST", &proxy.address).run_with(job.to_string()).json();
+        event.assert_failed("engine_error", "kept");
+        if way.transport == "exec" {
+            // Tar itself saw nothing wrong.
+            assert!(event.text("/data/error/message").contains("whole archive"), "{event}");
+            assert_eq!(way.sandbox.listing("/app").file_names().len(), 2);
+        }
     }
 }

@@ -1,12 +1,15 @@
 mod changing_sources;
 mod destinations;
 mod exec;
+mod existing_content;
 mod fidelity;
 mod limits;
 mod owners;
+mod random_containers;
 mod random_trees;
 mod sandboxes;
 mod selection;
+mod system_directories;
 
 use std::path::Path;
 

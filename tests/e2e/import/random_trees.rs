@@ -15,6 +15,10 @@ use super::every_way;
 
 const TREES: u64 = 6;
 
+pub fn first_seed() -> u64 {
+    std::env::var("LONGSHORE_TEST_SEED").map_or(1, |seed| seed.parse().unwrap())
+}
+
 fn bytes(rng: &mut Rng, banned: &[u8]) -> OsString {
     let length = if rng.u8(..8) == 0 { rng.usize(90..=255) } else { rng.usize(3..12) };
     let byte = || if rng.bool() { rng.alphanumeric() as u8 } else { rng.u8(1..) };
@@ -23,7 +27,7 @@ fn bytes(rng: &mut Rng, banned: &[u8]) -> OsString {
     )
 }
 
-fn random_tree(seed: u64) -> Tree {
+pub fn random_tree(seed: u64) -> Tree {
     let (tree, mut rng) = (Tree::empty(), Rng::with_seed(seed));
     let (mut directories, mut files) = (vec![PathBuf::new()], Vec::new());
     for _ in 0..rng.usize(20..80) {
@@ -58,7 +62,7 @@ fn random_tree(seed: u64) -> Tree {
 
 #[test]
 fn random_trees_arrive_identical() {
-    let first_seed = std::env::var("LONGSHORE_TEST_SEED").map_or(1, |seed| seed.parse().unwrap());
+    let first_seed = first_seed();
     let trees: Vec<_> =
         (first_seed..first_seed + TREES).map(|seed| (seed, random_tree(seed))).collect();
     // On a volume, since fuse-overlayfs holds no name of more than 251 bytes.

@@ -41,6 +41,32 @@ fn exclude_follows_gitignore_syntax() {
 }
 
 #[test]
+fn exclude_does_not_damage_a_repository() {
+    let (tree, copy, sandbox) = (Tree::small(), Tree::empty(), Sandbox::run(BUSYBOX, &[]));
+    tree.file("build/out", "x")
+        .sh("git init -q -b build/fix; git add src; git commit -qm first; touch .git/local");
+    let flags = ["--exclude", "build/", "--exclude", "logs", "--exclude", ".git/local"];
+    assert_eq!(import(&tree, &sandbox, "/app", &flags).assert_succeeded()["excluded"], 2);
+    copy.sh(&format!("docker exec {} tar -c -C /app . | tar -x --no-same-owner", sandbox.name));
+    assert_eq!(
+        copy.sh("git log --format=%s; git fsck; test ! -e build -a ! -e .git/local"),
+        "first"
+    );
+}
+
+#[test]
+fn a_repository_that_lands_on_another_earns_a_warning() {
+    let (tree, sandbox) = (Tree::small(), Sandbox::run(BUSYBOX, &["--tmpfs", "/scratch"]));
+    tree.sh("git init -q src");
+    for dest in ["/app", "/scratch/app"] {
+        assert!(import(&tree, &sandbox, dest, &[]).warning_codes().is_empty());
+        let again = import(&tree, &sandbox, dest, &[]);
+        assert_eq!(again.warning_codes(), ["git_merged"]);
+        assert_eq!(again.text("/data/warnings/0/path"), format!("{dest}/src/.git"));
+    }
+}
+
+#[test]
 fn gitignore_agrees_with_git() {
     let layouts = [
         "git init -q",

@@ -8,15 +8,8 @@ use super::Rig;
 
 /// Root reads anything, so its worker runs without that privilege.
 fn unprivileged(worker: &Command) -> Command {
-    let mut command = Command::new("env");
-    if rustix::process::geteuid().is_root() {
-        command.args(["setpriv", "--bounding-set", "-dac_override,-dac_read_search"]);
-    }
-    command
-        .arg(worker.get_program())
-        .args(worker.get_args())
-        .envs(worker.get_envs().map(|(name, value)| (name, value.unwrap())));
-    command
+    let setpriv = ["setpriv", "--bounding-set", "-dac_override,-dac_read_search"];
+    wrapped(if rustix::process::geteuid().is_root() { &setpriv } else { &[] }, worker)
 }
 
 #[test]
@@ -124,6 +117,38 @@ fn a_removal_that_fails_is_tried_until_it_works_even_by_another_worker() {
     wait_until("the removal", || !rig.sandbox.exists());
     worker.wait_for_metric("longshore_pending_removals", 0.);
     assert_eq!(rig.pool.run(&failing), verdict);
+}
+
+#[test]
+fn a_creation_that_cannot_be_looked_for_is_pending_and_counted() {
+    let (rig, made) = (Rig::new(), Sandbox::reserve());
+    let worker = rig.worker(&["--allow-image", GNU]);
+    let job = rig.job().with("container", &*made.name).with("create", json!({"image": GNU}));
+    rig.proxy.gate(|request| request.starts_with(b"POST "));
+    rig.pool.publish(&job);
+    rig.proxy.wait_until_holding(1);
+    rig.proxy.inject(&format!("/containers/{}/json", made.name), Fault::Refuse);
+    rig.pool.command(&["cancel", job.text("/id")]).run().ok();
+    rig.pool.result_of(&job).assert_failed("cancelled", "pending");
+    worker.wait_for_metric("longshore_pending_removals", 1.);
+    rig.proxy.mend();
+    worker.wait_for_metric("longshore_pending_removals", 0.);
+}
+
+#[test]
+fn the_search_for_a_late_container_ends() {
+    let rig = Rig::new();
+    let mut worker = rig.worker(&["--allow-image", "*"]);
+    // The engine refuses a name of one letter.
+    let job = rig.job().with("container", "x").with("create", json!({"image": GNU}));
+    rig.pool.run(&job).assert_failed("create_failed", "absent");
+    worker.stop();
+    let ledger = rig.pool.ledger();
+    let has_holdings = || ledger.prepare("SELECT 1 FROM holdings").unwrap().exists([]).unwrap();
+    assert!(has_holdings());
+    ledger.execute_batch("UPDATE jobs SET updated_at = updated_at - 7200000").unwrap();
+    let _worker = rig.worker(&[]);
+    wait_until("the search to end", || !has_holdings());
 }
 
 #[test]

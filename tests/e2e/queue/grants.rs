@@ -130,9 +130,10 @@ fn one_sandboxs_passwd_file_never_speaks_for_another() {
         pool.run(&job(&sandbox.name, &tree, "/app").with("owner", "agent"))["data"]["owner"]["uid"]
             .clone()
     };
-    let forger = Sandbox::run(BUSYBOX, &[]);
-    forger.sh("cp -p /etc/passwd /tmp/old; sed s/1000/6666/ /tmp/old > /etc/passwd; touch -r /tmp/old /etc/passwd");
-    assert_eq!([uid_in(&forger), uid_in(&forger)], [6666, 6666]);
+    for forger in [(); 2].map(|()| Sandbox::run(BUSYBOX, &[])) {
+        forger.sh("cp -p /etc/passwd /tmp/old; sed s/1000/6666/ /tmp/old > /etc/passwd; touch -r /tmp/old /etc/passwd");
+        assert_eq!([uid_in(&forger), uid_in(&forger)], [6666, 6666]);
+    }
     let honest = [(); 3].map(|()| Sandbox::run(BUSYBOX, &[]));
     assert_eq!(honest.each_ref().map(uid_in), [1000, 1000, 1000]);
     honest[0].sh("sed -i s/1000/7777/ /etc/passwd");

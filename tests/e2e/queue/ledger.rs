@@ -3,12 +3,11 @@
 use std::fs;
 
 use longshore_tests::*;
-use rusqlite::Connection;
 
 use super::Rig;
 
 fn sql(pool: &Pool, statements: &str) {
-    Connection::open(pool.ledger_file()).unwrap().execute_batch(statements).unwrap();
+    pool.ledger().execute_batch(statements).unwrap();
 }
 
 #[test]
@@ -66,6 +65,27 @@ fn an_old_row_is_pruned_unless_its_container_exists() {
     assert!(rig.pool.status(&in_use).is_some() && rig.pool.status(&recent).is_some());
 }
 
+#[test]
+fn an_owed_removal_does_not_wait_for_the_pruning() {
+    let (rig, gone) = (Rig::new(), Sandbox::create(BARE, &[]));
+    let mut worker = rig.worker(&[]);
+    rig.pool.run(&job(&gone.name, &rig.tree, "/app").with("id", "old")).assert_succeeded();
+    worker.stop();
+    let id = gone.inspect("{{.Id}}");
+    drop(gone);
+    sql(&rig.pool, "UPDATE jobs SET updated_at = 0");
+
+    // The pruning hangs on its first job, as it would take long over very many.
+    rig.proxy.gate(move |request| String::from_utf8_lossy(request).contains(&id));
+    let worker = rig.worker(&[]);
+    rig.proxy.wait_until_holding(1);
+    rig.proxy.inject("DELETE ", Fault::Refuse);
+    rig.pool.run(&rig.job().with("owner", "nobody")).assert_failed("owner_not_found", "pending");
+    assert_eq!(worker.metric("longshore_pending_removals"), 1.);
+    rig.proxy.mend();
+    wait_until("the removal", || !rig.sandbox.exists());
+}
+
 /// Never edit the samples of a released version: add those of the next beside them.
 #[test]
 fn the_ledger_of_version_1_opens_whole() {
@@ -78,6 +98,8 @@ fn the_ledger_of_version_1_opens_whole() {
             pool.name
         ),
     );
+    // The commands read it as it is, before any worker has migrated it.
+    assert_eq!(pool.status(&json!({"id": "scan-48"})).unwrap()["owes_removal"], true);
     let _worker = pool.worker(&["--allow-image", GNU]);
     let cases = fs::read_to_string(samples.join("jobs.jsonl")).unwrap();
     for case in cases.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()) {

@@ -68,6 +68,59 @@ fn a_job_becomes_a_tree_and_a_cloud_event() {
 }
 
 #[test]
+fn the_log_line_of_a_success_can_explain_a_slow_job() {
+    let rig = Rig::new();
+    let worker = rig.worker(&[]);
+    rig.pool.command(&["submit", "--job", "-"]).run_with(rig.job().to_string()).ok();
+    let line = &worker.logged("succeeded")[0];
+    assert_eq!((&line["files"], &line["bytes"]), (&json!(4), &json!((32 << 20) + 23)));
+    assert!(line["transport"] == "archive" && line["wait_ms"].is_u64(), "{line}");
+    assert!(
+        ["survey=", "copy="].iter().all(|stage| line.text("/stages").contains(stage)),
+        "{line}"
+    );
+}
+
+#[test]
+fn a_timestamp_counts_in_milliseconds_too_and_zero_does_not() {
+    let pool = Pool::declared();
+    let worker = pool.worker(&[]);
+    let an_hour_ago = std::time::UNIX_EPOCH.elapsed().unwrap().as_secs() - 3600;
+    for timestamp in [0, an_hour_ago, an_hour_ago * 1000] {
+        let job = job("longshore-test-nobody", "/tmp", "/app");
+        pool.publish_raw(
+            job.to_string().as_bytes(),
+            BasicProperties::default().with_timestamp(timestamp),
+        );
+        pool.result_of(&job);
+    }
+    assert_eq!(worker.metric("longshore_queue_wait_seconds_count"), 2.);
+    assert_eq!((worker.metric("longshore_queue_wait_seconds_sum") / 3600.).round(), 2.);
+}
+
+#[test]
+fn an_empty_list_is_taken_for_an_empty_map() {
+    let (pool, tree, sandbox) = (Pool::declared(), Tree::small(), Sandbox::reserve());
+    let _worker = pool.worker(&["--allow-image", GNU]);
+    let create = json!({"image": GNU, "env": [], "labels": []});
+    let event = pool
+        .run(&job(&sandbox.name, &tree, "/app").with("create", create).with("metadata", json!([])));
+    assert_eq!((event.kind(), &event["data"]["metadata"]), ("succeeded", &json!({})));
+}
+
+#[test]
+fn a_job_with_too_many_patterns_is_rejected() {
+    let rig = Rig::new();
+    let _worker = rig.worker(&[]);
+    rig.pool.run(&rig.job().with_source("exclude", vec!["x"; 10_000])).assert_succeeded();
+    let event = rig.pool.run(&rig.job().with_source("exclude", vec!["x"; 260_000]));
+    assert!(
+        event.kind() == "rejected" && event.text("/data/error/message").contains("10,000"),
+        "{event}"
+    );
+}
+
+#[test]
 fn an_invalid_message_is_rejected_and_dead_lettered_and_touches_nothing() {
     let rig = Rig::new();
     let worker = rig.worker(&[]);

@@ -7,7 +7,9 @@ mod interruptions;
 mod ledger;
 mod messages;
 mod outages;
+mod retries;
 mod shutdown;
+mod waiting;
 
 use longshore_tests::*;
 

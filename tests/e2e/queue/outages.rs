@@ -48,6 +48,36 @@ fn an_engine_outage_costs_no_attempt() {
 }
 
 #[test]
+fn a_frozen_engine_costs_no_attempt_either() {
+    let rig = Rig::new();
+    let (worker, job) = (rig.worker(&["--stall-timeout", "2"]), rig.job());
+    rig.stall(&job);
+    rig.proxy.inject("", Fault::HoldAfter(0));
+    worker.wait_until_not_ready("engine");
+    wait_until("the attempt to end", || rig.pool.status(&job).unwrap()["state"] != "running");
+    rig.proxy.cut_all();
+    rig.proxy.mend();
+    let verdict = rig.pool.result_of(&job);
+    assert_eq!((verdict.kind(), &verdict["data"]["attempt"]), ("succeeded", &json!(1)));
+    rig.assert_filled();
+}
+
+#[test]
+fn a_job_that_brings_the_engine_down_every_time_ends() {
+    let rig = Rig::new();
+    let (_worker, job) = (rig.worker(&[]), rig.job());
+    rig.stall(&job);
+    rig.proxy.go_down();
+    rig.pool.wait_until_it_waits(&job, "engine");
+    // This stands for the rounds in between, which the unit tests of the policy cover.
+    rig.pool.ledger().execute_batch("UPDATE jobs SET outages = 5, attempts = 4").unwrap();
+    rig.proxy.inject(UPLOAD, Fault::HoldAfter(0));
+    rig.proxy.wait_until_holding(1);
+    rig.proxy.go_down();
+    rig.pool.result_of(&job).assert_failed("engine_error", "pending");
+}
+
+#[test]
 fn deleted_queues_are_declared_again() {
     let rig = Rig::new();
     let (worker, job) = (rig.worker(&[]), rig.job());

@@ -12,11 +12,11 @@ use lapin::{
     uri::{AMQPScheme, AMQPUri},
 };
 
-use super::{BrokerError, screen};
+use super::{BrokerError, sanitize};
 use crate::printable;
 
-/// For a connection, and for any exchange that should be quick. lapin sets no limits itself.
-pub(super) const PATIENCE: Duration = Duration::from_secs(10);
+/// The limit for a connection, and for any exchange that should be quick. lapin sets no limits itself.
+pub(super) const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// A dead peer is noticed after two of these.
 const HEARTBEAT_SECONDS: u16 = 15;
 
@@ -27,7 +27,7 @@ pub struct TlsFiles {
     pub cert_and_key: Option<(PathBuf, PathBuf)>,
 }
 
-/// Shows without its credentials, and has no `Debug`.
+/// It is displayed without its credentials, and has no `Debug` that could show them.
 #[derive(Clone)]
 pub struct Address {
     uri: AMQPUri,
@@ -52,12 +52,12 @@ impl Address {
             return Err(BrokerError::InvalidUrl);
         }
         let mut uri: AMQPUri = url.parse().map_err(|_| BrokerError::InvalidUrl)?;
-        // By the letter a trailing slash names the empty vhost, which nobody means.
+        // Strictly, a trailing slash names the empty vhost, which nobody means.
         if uri.vhost.is_empty() {
             uri.vhost = "/".to_owned();
         }
         uri.query.heartbeat.get_or_insert(HEARTBEAT_SECONDS);
-        uri.query.connection_timeout.get_or_insert(PATIENCE.as_millis() as u64);
+        uri.query.connection_timeout.get_or_insert(CALL_TIMEOUT.as_millis() as u64);
         if uri.scheme != AMQPScheme::AMQPS && (tls.ca.is_some() || tls.cert_and_key.is_some()) {
             return Err(BrokerError::TlsWithoutAmqps);
         }
@@ -75,8 +75,8 @@ impl Address {
         let identity =
             self.cert_and_key.clone().map(|(pem, key)| OwnedIdentity::PKCS8 { pem, key });
         let tls = OwnedTLSConfig { identity, cert_chain: self.ca.clone() };
-        let connecting = screen::connect(self.uri.clone(), properties, tls);
-        let cause = match tokio::time::timeout(PATIENCE, connecting).await {
+        let connecting = sanitize::connect(self.uri.clone(), properties, tls);
+        let cause = match tokio::time::timeout(CALL_TIMEOUT, connecting).await {
             Ok(Ok(connection)) => return Ok(connection),
             Ok(Err(error)) => printable::text(error.to_string()),
             Err(_) => "it did not answer in time".to_owned(),
@@ -92,13 +92,13 @@ impl fmt::Display for Address {
     }
 }
 
-pub(super) async fn in_time<T>(
+pub(super) async fn with_timeout<T>(
     work: impl Future<Output = Result<T, BrokerError>>,
 ) -> Result<T, BrokerError> {
-    tokio::time::timeout(PATIENCE, work).await.unwrap_or(Err(BrokerError::Silent))
+    tokio::time::timeout(CALL_TIMEOUT, work).await.unwrap_or(Err(BrokerError::TimedOut))
 }
 
-/// Sends what is pending, then says goodbye. A connection that the broker blocks cannot.
+/// Sends what is pending, then says goodbye. A connection that the broker has blocked cannot, so this gives up.
 pub(super) async fn close(connection: &Connection) {
     let _ =
         tokio::time::timeout(Duration::from_secs(1), connection.close(200, "done".into())).await;

@@ -10,9 +10,10 @@ use lapin::{
 use longshore_messages::{Cancel, EVENTS_EXCHANGE, Pool};
 
 use super::{
-    Address, BrokerError, Message,
-    address::{self, in_time},
-    message::PUBLISHED_MS,
+    Address, BrokerError, Delivery,
+    address::{self, with_timeout},
+    claim,
+    delivery::PUBLISHED_MS,
     outgoing::{Outgoing, confirming_channel},
     session,
     topology::{self, number, table},
@@ -26,7 +27,7 @@ pub struct Client {
 
 #[derive(Clone, Copy, Debug, serde::Serialize)]
 pub struct Depth {
-    /// Waiting; those in a consumer's hands do not count.
+    /// The messages that wait. Those in a consumer's hands do not count.
     pub messages: u32,
     pub consumers: u32,
 }
@@ -38,7 +39,7 @@ pub struct Inbox {
 }
 
 impl Inbox {
-    pub async fn next(&mut self) -> Result<Message, BrokerError> {
+    pub async fn next(&mut self) -> Result<Delivery, BrokerError> {
         session::next(&mut self.consumer).await
     }
 }
@@ -50,16 +51,21 @@ impl Client {
         purpose: &str,
     ) -> Result<Self, BrokerError> {
         let connection = address.connect(purpose).await?;
-        let channel = in_time(confirming_channel(&connection)).await?;
+        let channel = with_timeout(confirming_channel(&connection)).await?;
         Ok(Self { connection, channel, pool: pool.clone() })
     }
 
     pub async fn declare(&self) -> Result<(), BrokerError> {
-        in_time(topology::declare(&self.channel, &self.pool)).await
+        with_timeout(topology::declare(&self.channel, &self.pool)).await
     }
 
     pub async fn depth(&self, queue: &str) -> Result<Depth, BrokerError> {
-        in_time(topology::depth(&self.connection, queue)).await
+        with_timeout(topology::depth(&self.connection, queue)).await
+    }
+
+    /// Fails if the pool has live workers on another state directory than `identity`.
+    pub async fn check_claim(&self, identity: &str) -> Result<(), BrokerError> {
+        with_timeout(claim::check(&self.connection, &self.pool, identity)).await
     }
 
     /// A reply goes to `reply_to`, with the job's id as its correlation id.
@@ -77,13 +83,15 @@ impl Client {
             properties =
                 properties.with_reply_to(inbox.queue.clone()).with_correlation_id(job_id.into());
         }
-        in_time(Outgoing::to_queue(&self.pool.jobs_queue(), body, properties).send(&self.channel))
-            .await
+        with_timeout(
+            Outgoing::to_queue(&self.pool.jobs_queue(), body, properties).send(&self.channel),
+        )
+        .await
     }
 
     pub async fn cancel(&self, request: &Cancel) -> Result<(), BrokerError> {
         let body = request.to_json();
-        in_time(
+        with_timeout(
             Outgoing::to_queue(&self.pool.control_queue(), &body, json_properties())
                 .send(&self.channel),
         )
@@ -92,7 +100,7 @@ impl Client {
 
     /// Publishes to no queue at all, which an alarm or a lack of permission stops all the same.
     pub async fn probe_publishing(&self) -> Result<(), BrokerError> {
-        match in_time(
+        match with_timeout(
             Outgoing::to_queue("longshore.nowhere", b"{}", json_properties()).send(&self.channel),
         )
         .await
@@ -103,7 +111,7 @@ impl Client {
     }
 
     pub async fn inbox(&self) -> Result<Inbox, BrokerError> {
-        in_time(async {
+        with_timeout(async {
             let private =
                 QueueDeclareOptions { exclusive: true, auto_delete: true, ..Default::default() };
             let queue = self
@@ -124,7 +132,7 @@ impl Client {
 
     /// Also sends the events that match a routing key to `inbox`. A refusal leaves the client usable.
     pub async fn subscribe(&self, inbox: &Inbox, pattern: &str) -> Result<(), BrokerError> {
-        in_time(async {
+        with_timeout(async {
             let (channel, options) =
                 (self.connection.create_channel().await?, QueueBindOptions::default());
             Ok(channel

@@ -4,8 +4,8 @@ use lapin::options::BasicGetOptions;
 use longshore_messages::{ErrorInfo, Timestamp};
 
 use super::{
-    BrokerError, Client, Message,
-    address::in_time,
+    BrokerError, Client, Delivery,
+    address::with_timeout,
     outgoing::Outgoing,
     topology::{Argument, text},
 };
@@ -24,9 +24,9 @@ pub(super) fn headers(job_id: &str, error: &ErrorInfo) -> Vec<Argument> {
     ]
 }
 
-/// Goes back to the queue when the client closes, unless it is replayed or acknowledged.
+/// A dead letter goes back to its queue when the client closes, unless it is replayed or acknowledged.
 pub struct DeadLetter {
-    pub message: Message,
+    pub delivery: Delivery,
     pub job_id: Option<String>,
     pub code: Option<String>,
     pub reason: Option<String>,
@@ -37,11 +37,11 @@ impl Client {
     pub async fn next_dead_letter(&self) -> Result<Option<DeadLetter>, BrokerError> {
         let getting =
             self.channel.basic_get(self.pool.dead_queue().into(), BasicGetOptions::default());
-        let Some(got) = in_time(async { Ok(getting.await?) }).await? else { return Ok(None) };
-        let message = Message(got.delivery);
+        let Some(got) = with_timeout(async { Ok(getting.await?) }).await? else { return Ok(None) };
+        let delivery = Delivery(got.delivery);
         let header = |name| {
             Some(
-                String::from_utf8_lossy(message.header(name)?.as_long_string()?.as_bytes())
+                String::from_utf8_lossy(delivery.header(name)?.as_long_string()?.as_bytes())
                     .into_owned(),
             )
         };
@@ -51,17 +51,19 @@ impl Client {
             code: header(CODE).or_else(|| header("x-first-death-reason")),
             reason: header(REASON),
             rejected_at: header(REJECTED_AT),
-            message,
+            delivery,
         }))
     }
 
     /// Moves it back to the job queue.
     pub async fn replay(&self, letter: &DeadLetter) -> Result<(), BrokerError> {
         let (body, properties) =
-            (letter.message.body(), letter.message.properties_for_copy(Vec::new()));
-        in_time(Outgoing::to_queue(&self.pool.jobs_queue(), body, properties).send(&self.channel))
-            .await?;
-        letter.message.ack().await;
+            (letter.delivery.body(), letter.delivery.properties_for_copy(Vec::new()));
+        with_timeout(
+            Outgoing::to_queue(&self.pool.jobs_queue(), body, properties).send(&self.channel),
+        )
+        .await?;
+        letter.delivery.ack().await;
         Ok(())
     }
 }

@@ -30,19 +30,28 @@ pub enum BrokerError {
     #[error(
         "the broker did not answer in time; it may have a memory or disk alarm, or a queue without a leader"
     )]
-    Silent,
+    TimedOut,
     #[error(
         "the queue {0} does not exist; check --pool, then start a worker or run `longshore declare`"
     )]
     NoQueue(String),
     #[error("the broker refused a message for {0}; check the queue's limits and policies")]
     Refused(String),
-    #[error("the broker ended a subscription: the queue was deleted, or the connection closed")]
+    #[error(
+        "the broker ended a subscription: a job outlasted its consumer timeout, the queue was deleted, or the connection closed"
+    )]
     Unsubscribed,
     #[error(
         "pool `{0}` has live workers on another state directory, probably on another host, and the two would take each other's jobs; give this worker its own --pool, or their --state-dir"
     )]
     PoolTaken(String),
+}
+
+impl BrokerError {
+    /// Whether the user lacks a permission for what was asked.
+    pub fn is_access_refused(&self) -> bool {
+        matches!(self, Self::Protocol(error) if is(error, &AMQPSoftError::ACCESSREFUSED))
+    }
 }
 
 pub(super) fn is(error: &lapin::Error, code: &AMQPSoftError) -> bool {

@@ -4,11 +4,11 @@ mod address;
 mod claim;
 mod client;
 mod dead;
+mod delivery;
 mod error;
-mod message;
 mod outgoing;
 mod publisher;
-mod screen;
+mod sanitize;
 mod session;
 mod topology;
 
@@ -16,8 +16,8 @@ pub use self::{
     address::{Address, TlsFiles},
     client::{Client, Depth, Inbox},
     dead::DeadLetter,
+    delivery::Delivery,
     error::BrokerError,
-    message::Message,
     publisher::Publisher,
     session::{Incoming, Session},
     topology::{Delay, queue_names},

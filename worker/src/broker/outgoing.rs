@@ -39,7 +39,7 @@ impl<'a> Outgoing<'a> {
         Self { exchange: "", key: queue.into(), is_mandatory: true, body, properties }
     }
 
-    /// Not mandatory: for direct reply-to, the broker's returns mean nothing.
+    /// A reply is not mandatory, because for direct reply-to the broker's returns mean nothing.
     pub fn reply(queue: &ShortString, body: &'a [u8], properties: BasicProperties) -> Self {
         Self { is_mandatory: false, ..Self::to_queue(queue.as_str(), body, properties) }
     }

@@ -7,13 +7,14 @@ use std::sync::{
 };
 
 use deadpool::managed::{self, Metrics, PoolError, RecycleError, RecycleResult};
-use lapin::{Channel, Connection};
+use lapin::{Channel, Connection, types::AMQPValue};
 use longshore_messages::{ErrorInfo, Event, Pool};
 
 use super::{
-    Address, BrokerError, Delay, Message,
-    address::{self, PATIENCE, in_time},
+    Address, BrokerError, Delay, Delivery,
+    address::{self, CALL_TIMEOUT, with_timeout},
     dead,
+    delivery::REPEATED,
     outgoing::{Outgoing, confirming_channel, event_properties},
     topology,
 };
@@ -46,7 +47,7 @@ impl Connector {
 
 struct Pooled {
     channel: Channel,
-    /// Still set if a publish was given up, whose answer could be taken for the next one's.
+    /// This stays set if a publish was abandoned. Its answer could be taken for the next one's.
     awaits_confirm: bool,
 }
 
@@ -70,7 +71,7 @@ impl managed::Manager for Connector {
 pub struct Publisher {
     pool: Pool,
     channels: managed::Pool<Connector>,
-    /// Messages that must go out and have failed to so far.
+    /// How many messages that must go out have failed to so far.
     stuck: AtomicUsize,
 }
 
@@ -95,11 +96,11 @@ impl Publisher {
 
     /// Connects ahead of need, so that the first job does not wait for it.
     pub async fn warm_up(&self) {
-        let _ = tokio::time::timeout(PATIENCE, self.channels.get()).await;
+        let _ = tokio::time::timeout(CALL_TIMEOUT, self.channels.get()).await;
     }
 
     /// Whether the broker has an alarm, or keeps refusing something that must go out.
-    pub fn is_held_up(&self) -> bool {
+    pub fn is_stuck(&self) -> bool {
         self.is_blocked() || self.stuck.load(Relaxed) > 0
     }
 
@@ -107,17 +108,27 @@ impl Publisher {
         self.channels.manager().current().is_some_and(|connection| connection.status().blocked())
     }
 
-    /// Best effort, for events that are not terminal.
-    pub async fn announce(&self, event: &Event) {
+    /// Publishes an event that is not terminal. It may be lost.
+    pub async fn publish_notice(&self, event: &Event) {
         if !self.is_blocked() {
-            self.offer(&Outgoing::to_subscribers(event, &event.to_json())).await;
+            self.send_best_effort(&Outgoing::to_subscribers(event, &event.to_json())).await;
         }
     }
 
     /// Returns once the results queue holds the terminal event, whose bytes are `body`.
-    pub async fn conclude(&self, about: &Message, event: &Event, body: &[u8]) {
-        self.insist(&Outgoing::to_queue(&self.pool.results_queue(), body, event_properties(event)))
-            .await;
+    pub async fn publish_terminal(
+        &self,
+        about: &Delivery,
+        event: &Event,
+        body: &[u8],
+        is_repeated: bool,
+    ) {
+        self.send_until_confirmed(&Outgoing::to_queue(
+            &self.pool.results_queue(),
+            body,
+            event_properties(event),
+        ))
+        .await;
         let reply = async {
             let Some(queue) = about.reply_to() else { return };
             let properties = about
@@ -126,23 +137,34 @@ impl Publisher {
                 .fold(event_properties(event), |properties, id| {
                     properties.with_correlation_id(id.into())
                 });
-            self.offer(&Outgoing::reply(queue, body, properties)).await;
+            let repeated = is_repeated.then_some((REPEATED, AMQPValue::Boolean(true)));
+            let properties = properties.with_headers(topology::table(repeated));
+            self.send_best_effort(&Outgoing::reply(queue, body, properties)).await;
         };
         let for_subscribers = Outgoing::to_subscribers(event, body);
-        tokio::join!(reply, self.offer(&for_subscribers));
+        tokio::join!(reply, self.send_best_effort(&for_subscribers));
     }
 
     /// Returns once the dead-letter queue holds a copy.
-    pub async fn bury(&self, message: &Message, job_id: &str, error: &ErrorInfo) {
-        let properties = message.properties_for_copy(dead::headers(job_id, error));
-        self.insist(&Outgoing::to_queue(&self.pool.dead_queue(), message.body(), properties)).await;
+    pub async fn dead_letter(&self, delivery: &Delivery, job_id: &str, error: &ErrorInfo) {
+        let properties = delivery.properties_for_copy(dead::headers(job_id, error));
+        self.send_until_confirmed(&Outgoing::to_queue(
+            &self.pool.dead_queue(),
+            delivery.body(),
+            properties,
+        ))
+        .await;
     }
 
     /// Returns once a delay queue holds a copy.
-    pub async fn postpone(&self, message: &Message, delay: Delay) {
-        let properties = message.properties_for_copy(Vec::new());
-        self.insist(&Outgoing::to_queue(&delay.queue(&self.pool), message.body(), properties))
-            .await;
+    pub async fn postpone(&self, delivery: &Delivery, delay: Delay) {
+        let properties = delivery.properties_for_copy(Vec::new());
+        self.send_until_confirmed(&Outgoing::to_queue(
+            &delay.queue(&self.pool),
+            delivery.body(),
+            properties,
+        ))
+        .await;
     }
 
     pub async fn close(&self) {
@@ -151,13 +173,13 @@ impl Publisher {
         }
     }
 
-    async fn insist(&self, outgoing: &Outgoing<'_>) {
+    async fn send_until_confirmed(&self, outgoing: &Outgoing<'_>) {
         let Err(mut error) = self.send(outgoing).await else { return };
         self.stuck.fetch_add(1, Relaxed);
         let mut backoff = Backoff::new();
         loop {
             tracing::warn!(%error, "cannot publish; trying again");
-            self.mend(&error).await;
+            self.redeclare_after(&error).await;
             backoff.pause().await;
             match self.send(outgoing).await {
                 Ok(()) => break,
@@ -169,10 +191,10 @@ impl Publisher {
 
     /// A subscriber's full or unreachable queue must not hold up the pool, so only a fault of our
     /// own connection earns a second try.
-    async fn offer(&self, outgoing: &Outgoing<'_>) {
+    async fn send_best_effort(&self, outgoing: &Outgoing<'_>) {
         let mut sent = self.send(outgoing).await;
         if let Err(error @ BrokerError::Protocol(_)) = &sent {
-            self.mend(error).await;
+            self.redeclare_after(error).await;
             sent = self.send(outgoing).await;
         }
         if let Err(error) = sent {
@@ -181,10 +203,10 @@ impl Publisher {
     }
 
     /// Declares again what someone may have deleted.
-    async fn mend(&self, error: &BrokerError) {
+    async fn redeclare_after(&self, error: &BrokerError) {
         if matches!(error, BrokerError::NoQueue(_) | BrokerError::Protocol(_))
             && let Some(connection) = self.channels.manager().current()
-            && let Err(error) = in_time(async {
+            && let Err(error) = with_timeout(async {
                 topology::declare(&connection.create_channel().await?, &self.pool).await
             })
             .await
@@ -197,7 +219,7 @@ impl Publisher {
         let sending = async {
             let mut pooled = self.channels.get().await.map_err(|error| match error {
                 PoolError::Backend(error) => error,
-                _ => BrokerError::Silent,
+                _ => BrokerError::TimedOut,
             })?;
             pooled.awaits_confirm = true;
             let sent = outgoing.send(&pooled.channel).await;
@@ -207,14 +229,14 @@ impl Publisher {
         // During an alarm the message is merely waiting; sending it again would only repeat it.
         let silence = async {
             let mut quiet_seconds = 0;
-            while quiet_seconds < PATIENCE.as_secs() {
+            while quiet_seconds < CALL_TIMEOUT.as_secs() {
                 tokio::time::sleep(std::time::Duration::from_secs(1)).await;
                 quiet_seconds = if self.is_blocked() { 0 } else { quiet_seconds + 1 };
             }
         };
         tokio::select! {
             sent = sending => sent,
-            () = silence => Err(BrokerError::Silent),
+            () = silence => Err(BrokerError::TimedOut),
         }
     }
 }

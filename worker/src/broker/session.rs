@@ -12,8 +12,8 @@ use lapin::{
 use longshore_messages::Pool;
 
 use super::{
-    Address, BrokerError, Message,
-    address::{self, in_time},
+    Address, BrokerError, Delivery,
+    address::{self, with_timeout},
     claim, topology,
 };
 
@@ -33,8 +33,8 @@ pub struct Session {
 }
 
 pub enum Incoming {
-    Job(Message),
-    Control(Message),
+    Job(Delivery),
+    Control(Delivery),
 }
 
 impl Session {
@@ -48,7 +48,7 @@ impl Session {
     ) -> Result<Self, BrokerError> {
         let connection = address.connect(&format!("{worker} consumer")).await?;
         let opening = async move {
-            let claim = claim::stake(&connection, pool, identity).await?;
+            let claim = claim::acquire(&connection, pool, identity).await?;
             let jobs_channel = channel(&connection, prefetch).await?;
             topology::declare(&jobs_channel, pool).await?;
             let control_channel = channel(&connection, CONTROL_PREFETCH).await?;
@@ -64,20 +64,17 @@ impl Session {
                 claim,
             })
         };
-        tokio::time::timeout(OPENING_TIMEOUT, opening).await.unwrap_or(Err(BrokerError::Silent))
+        tokio::time::timeout(OPENING_TIMEOUT, opening).await.unwrap_or(Err(BrokerError::TimedOut))
     }
 
     /// The next control message that was waiting. After the last, new ones come from [`Self::next`].
-    pub async fn control_backlog(&mut self) -> Result<Option<Message>, BrokerError> {
-        in_time(async {
-            let waiting = self
-                .control_channel
-                .basic_get(self.control_queue.as_str().into(), BasicGetOptions::default())
-                .await?;
+    pub async fn control_backlog(&mut self) -> Result<Option<Delivery>, BrokerError> {
+        with_timeout(async {
+            let waiting = get(&self.control_channel, &self.control_queue).await?;
             if waiting.is_none() {
                 self.control = Some(consume(&self.control_channel, &self.control_queue).await?);
             }
-            Ok(waiting.map(|waiting| Message(waiting.delivery)))
+            Ok(waiting)
         })
         .await
     }
@@ -85,18 +82,23 @@ impl Session {
     /// Begins or stops taking jobs. Those already taken can still be acknowledged.
     pub async fn take_jobs(&mut self, wanted: bool) -> Result<(), BrokerError> {
         if wanted && self.jobs.is_none() {
-            self.jobs = Some(in_time(consume(&self.jobs_channel, &self.jobs_queue)).await?);
+            self.jobs = Some(with_timeout(consume(&self.jobs_channel, &self.jobs_queue)).await?);
         } else if !wanted && let Some(mut jobs) = self.jobs.take() {
-            in_time(async {
+            with_timeout(async {
                 self.jobs_channel.basic_cancel(jobs.tag(), BasicCancelOptions::default()).await?;
                 while let Some(on_its_way) = jobs.next().await {
-                    Message(on_its_way?).requeue().await;
+                    Delivery(on_its_way?).requeue().await;
                 }
                 Ok(())
             })
             .await?;
         }
         Ok(())
+    }
+
+    /// Takes one job, whatever the prefetch allows. `None` if the queue is empty.
+    pub async fn fetch_job(&self) -> Result<Option<Delivery>, BrokerError> {
+        with_timeout(get(&self.jobs_channel, &self.jobs_queue)).await
     }
 
     pub async fn next(&mut self) -> Result<Incoming, BrokerError> {
@@ -123,6 +125,11 @@ async fn channel(connection: &Connection, prefetch: u16) -> Result<Channel, Brok
     Ok(channel)
 }
 
+async fn get(channel: &Channel, queue: &str) -> Result<Option<Delivery>, BrokerError> {
+    let got = channel.basic_get(queue.into(), BasicGetOptions::default()).await?;
+    Ok(got.map(|got| Delivery(got.delivery)))
+}
+
 async fn consume(channel: &Channel, queue: &str) -> Result<Consumer, BrokerError> {
     Ok(channel
         .basic_consume(
@@ -135,6 +142,6 @@ async fn consume(channel: &Channel, queue: &str) -> Result<Consumer, BrokerError
 }
 
 /// When the broker cancels a consumer, its stream ends without an error.
-pub(super) async fn next(consumer: &mut Consumer) -> Result<Message, BrokerError> {
-    Ok(Message(consumer.next().await.ok_or(BrokerError::Unsubscribed)??))
+pub(super) async fn next(consumer: &mut Consumer) -> Result<Delivery, BrokerError> {
+    Ok(Delivery(consumer.next().await.ok_or(BrokerError::Unsubscribed)??))
 }

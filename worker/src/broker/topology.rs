@@ -103,7 +103,7 @@ fn queues(pool: &Pool) -> Vec<(String, Vec<Argument>)> {
         let ttl = number("x-message-ttl", delay.seconds() * 1000);
         queues.push((delay.queue(pool), [expiring_into(&pool.jobs_queue()), vec![ttl]].concat()));
     }
-    // Last, since producers take this queue for the sign that the pool exists.
+    // This one comes last, since producers take this queue for the sign that the pool exists.
     queues.push((pool.jobs_queue(), expiring_into(&pool.dead_queue())));
     queues
 }

@@ -5,7 +5,7 @@ use std::{fmt::Display, process::ExitCode};
 use longshore_messages::{Event, EventKind, InvalidJob};
 
 use super::output;
-use crate::{broker::BrokerError, engine::EngineError, ledger::LedgerError};
+use crate::{broker::BrokerError, engine::EngineError, lifecycle::LedgerError};
 
 /// The exit status. Of several jobs, the highest counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -32,7 +32,7 @@ impl From<Exit> for ExitCode {
     }
 }
 
-pub(super) type Outcome = Result<Exit, CliError>;
+pub(super) type CommandResult = Result<Exit, CliError>;
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum CliError {

@@ -4,13 +4,13 @@ use indicatif::{HumanBytes, HumanCount};
 use longshore_messages::{Compensation, Event, EventKind, SourceReport, Warning};
 
 use super::{
-    exit::{CliError, Exit, Outcome},
+    exit::{CliError, CommandResult, Exit},
     output,
 };
 use crate::printable;
 
 /// Ends `import` or `submit`: the terminal event as JSON, or as one line and its warnings.
-pub(super) fn conclude(event: &Event, body: &[u8], as_json: bool) -> Outcome {
+pub(super) fn print_verdict(event: &Event, body: &[u8], as_json: bool) -> CommandResult {
     let exit = Exit::of(event);
     let printed = match (as_json, exit) {
         (true, _) => output::line(String::from_utf8_lossy(body)),

@@ -1,14 +1,14 @@
 //! What an import needs to know about a container.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, io, path::PathBuf};
 
 use bollard::{
-    models::{ContainerInspectResponse, ContainerStateStatusEnum, HostConfig, MountPoint},
-    query_parameters::{InspectContainerOptions, ListContainersOptions},
+    models::{ContainerInspectResponse, ContainerStateStatusEnum, HostConfig},
+    query_parameters::InspectContainerOptions,
 };
 use longshore_messages::ContainerRef;
 
-use super::{Engine, EngineError, error::unless_missing};
+use super::{Engine, EngineError, Mount, Reason, usage::ResourceLimits};
 
 const MIN_ID_DIGITS: usize = 12;
 
@@ -17,89 +17,51 @@ pub struct Container {
     pub id: String,
     pub name: String,
     pub image_id: String,
-    /// As configured: empty for root, else `USER[:GROUP]` by name or number.
+    /// The user as configured: empty for root, else `USER[:GROUP]` by name or number.
     pub user: String,
-    pub labels: HashMap<String, String>,
-    pub is_running: bool,
-    pub is_paused: bool,
+    labels: HashMap<String, String>,
+    pub state: State,
+    /// When it was last started, in the engine's words. A restart changes it.
+    started_at: String,
     pub was_never_started: bool,
     pub has_read_only_root: bool,
     /// Whether its root may give files away, and write to and change other users' files.
-    pub root_rules_files: bool,
+    pub root_has_file_capabilities: bool,
     pub mounts: Vec<Mount>,
+    /// The commands that were started in it through exec, and that the engine still lists.
+    pub exec_ids: Vec<String>,
+    pub(super) limits: ResourceLimits,
     runtime: String,
+    /// Where an overlay driver keeps the container's changes to its image, on the engine's host.
+    upper_directory: Option<PathBuf>,
 }
 
-#[derive(Clone, Debug)]
-pub struct Mount {
-    /// As configured, so it may pass through symlinks.
-    pub path: String,
-    pub kind: MountKind,
-    pub is_writable: bool,
-    pub volume: Option<String>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum MountKind {
-    /// The root file system, or a volume.
-    Storage,
-    Bind,
-    Tmpfs,
-    /// What the engine puts into every container as it starts.
-    Provided,
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    Running,
+    Paused,
+    /// It has exited, or was never started.
+    Stopped,
 }
 
 impl Engine {
     /// The container with exactly this name, or whose id begins with these 12 or more digits.
     pub async fn inspect(&self, name_or_id: &str) -> Result<Option<Container>, EngineError> {
-        let answer = self
-            .client()
-            .await?
-            .inspect_container(name_or_id, None::<InspectContainerOptions>)
-            .await;
-        let found = match unless_missing(answer) {
-            // Several ids begin like this, and no container has it as its name.
-            Err(EngineError::Refused { message, .. }) if is_ambiguity(&message) => None,
-            found => found?.map(Container::from),
+        let client = self.client().await?;
+        let answer = client.inspect_container(name_or_id, None::<InspectContainerOptions>).await;
+        let found = match answer.map_err(|error| EngineError::read_with(error, Reason::of_inspect))
+        {
+            Err(error)
+                if matches!(error.reason(), Some(Reason::NotFound | Reason::AmbiguousId)) =>
+            {
+                return Ok(None);
+            }
+            found => Container::from(found?),
         };
         // The engine would take `db` for the start of an id.
-        let is_meant = |found: &Container| {
-            found.name == name_or_id
-                || (name_or_id.len() >= MIN_ID_DIGITS && found.id.starts_with(name_or_id))
-        };
-        Ok(found.filter(is_meant))
-    }
-
-    /// The labels of every container that carries `label`, given as `KEY=VALUE`.
-    pub async fn labels_of_containers_with(
-        &self,
-        label: String,
-    ) -> Result<Vec<HashMap<String, String>>, EngineError> {
-        let filters = Some(HashMap::from([("label".to_owned(), vec![label])]));
-        let options = ListContainersOptions { all: true, filters, ..Default::default() };
-        let listed = self.client().await?.list_containers(Some(options)).await?;
-        Ok(listed.into_iter().filter_map(|container| container.labels).collect())
-    }
-
-    /// A volume may really be a directory of the host, or a tmpfs. The engine reaches the latter
-    /// only while a container runs on it.
-    pub async fn kind_of_volume(
-        &self,
-        volume: &str,
-        is_in_use: bool,
-    ) -> Result<MountKind, EngineError> {
-        let found = unless_missing(self.client().await?.inspect_volume(volume).await)?;
-        let options = found.map(|found| found.options).unwrap_or_default();
-        let has = |key: &str, word: &str| {
-            options.get(key).is_some_and(|list| list.split(',').any(|each| each == word))
-        };
-        Ok(if has("o", "bind") || has("o", "rbind") {
-            MountKind::Bind
-        } else if has("type", "tmpfs") && !is_in_use {
-            MountKind::Tmpfs
-        } else {
-            MountKind::Storage
-        })
+        let is_meant = found.name == name_or_id
+            || (name_or_id.len() >= MIN_ID_DIGITS && found.id.starts_with(name_or_id));
+        Ok(is_meant.then_some(found))
     }
 
     /// Whether the container runs on a kernel of its own, as under gVisor or Kata, which does not
@@ -108,7 +70,7 @@ impl Engine {
         let is_sandboxing =
             |text: &str| ["runsc", "gvisor", "kata"].iter().any(|name| text.contains(name));
         let runtime = container.runtime.as_str();
-        if !container.is_running
+        if container.state == State::Stopped
             || matches!(runtime, "" | "oci" | "runc" | "crun" | "io.containerd.runc.v2")
         {
             return Ok(false);
@@ -124,11 +86,6 @@ impl Engine {
     }
 }
 
-fn is_ambiguity(message: &str) -> bool {
-    let message = message.to_lowercase();
-    message.contains("multiple ids") || message.contains("more than one result")
-}
-
 impl Container {
     pub fn reference(&self) -> ContainerRef {
         ContainerRef::new(&self.id, &self.name)
@@ -136,6 +93,25 @@ impl Container {
 
     pub fn label(&self, key: &str) -> Option<&str> {
         self.labels.get(key).map(String::as_str)
+    }
+
+    /// Whether it has been started, stopped or restarted since it was seen as `earlier`.
+    pub fn has_changed_since(&self, earlier: &Self) -> bool {
+        let is_stopped = |container: &Self| container.state == State::Stopped;
+        self.started_at != earlier.started_at || is_stopped(self) != is_stopped(earlier)
+    }
+
+    /// Whether a file directly in `/etc` is sure to be the image's own. Only a process that may
+    /// read the engine's storage can tell.
+    pub fn has_unchanged_etc_file(&self, name: &str) -> bool {
+        let Some(upper) = self.upper_directory.as_ref().filter(|upper| upper.is_dir()) else {
+            return false;
+        };
+        let is_absent = |path: PathBuf| {
+            path.symlink_metadata().is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
+        };
+        let etc = upper.join("etc");
+        !etc.is_symlink() && is_absent(etc.join(name))
     }
 }
 
@@ -150,18 +126,28 @@ impl From<ContainerInspectResponse> for Container {
             image_id: inspected.image.unwrap_or_default(),
             user: config.user.unwrap_or_default(),
             labels: config.labels.unwrap_or_default(),
-            is_running: state.running == Some(true) || state.paused == Some(true),
-            is_paused: state.paused == Some(true),
+            state: match (state.running, state.paused) {
+                (_, Some(true)) => State::Paused,
+                (Some(true), _) => State::Running,
+                _ => State::Stopped,
+            },
+            started_at: state.started_at.unwrap_or_default(),
             was_never_started: state.status == Some(ContainerStateStatusEnum::CREATED),
             has_read_only_root: host.readonly_rootfs == Some(true),
-            root_rules_files: root_rules_files(&host),
-            mounts: mounts(inspected.mounts.unwrap_or_default(), &host),
+            root_has_file_capabilities: root_has_file_capabilities(&host),
+            mounts: Mount::all_of(inspected.mounts.unwrap_or_default(), &host),
+            exec_ids: inspected.exec_ids.unwrap_or_default(),
+            limits: ResourceLimits::from(&host),
+            upper_directory: inspected
+                .graph_driver
+                .and_then(|mut driver| driver.data.remove("UpperDir"))
+                .map(PathBuf::from),
             runtime: host.runtime.unwrap_or_default(),
         }
     }
 }
 
-fn root_rules_files(host: &HostConfig) -> bool {
+fn root_has_file_capabilities(host: &HostConfig) -> bool {
     let names = |list: &Option<Vec<String>>, capability: &str| {
         list.iter()
             .flatten()
@@ -175,23 +161,24 @@ fn root_rules_files(host: &HostConfig) -> bool {
     host.privileged == Some(true) || ["CHOWN", "DAC_OVERRIDE", "FOWNER"].iter().all(has)
 }
 
-/// `--tmpfs` shows only in the host configuration, `--mount type=tmpfs` only among the mounts.
-fn mounts(points: Vec<MountPoint>, host: &HostConfig) -> Vec<Mount> {
-    let listed = points.into_iter().map(|point| Mount {
-        path: point.destination.unwrap_or_default(),
-        kind: match point.typ.as_deref() {
-            Some("bind") => MountKind::Bind,
-            Some("tmpfs") => MountKind::Tmpfs,
-            _ => MountKind::Storage,
-        },
-        is_writable: point.rw != Some(false),
-        volume: point.name.filter(|name| !name.is_empty()),
-    });
-    let tmpfs = host.tmpfs.iter().flatten().map(|(path, options)| Mount {
-        path: path.clone(),
-        kind: MountKind::Tmpfs,
-        is_writable: !options.split(',').any(|option| option == "ro"),
-        volume: None,
-    });
-    listed.chain(tmpfs).collect()
+#[cfg(test)]
+mod tests {
+    use bollard::models::HostConfig;
+
+    #[test]
+    fn root_needs_all_three_file_capabilities() {
+        let cases: [(&[&str], &[&str], bool); 5] = [
+            (&[], &[], true),
+            (&[], &["ALL"], false),
+            (&[], &["cap_chown"], false),
+            (&["CHOWN", "FOWNER"], &["ALL"], false),
+            (&["CHOWN", "CAP_FOWNER", "dac_override"], &["ALL"], true),
+        ];
+        for (added, dropped, expected) in cases {
+            let list = |names: &[&str]| Some(names.iter().map(|&name| name.to_owned()).collect());
+            let host =
+                HostConfig { cap_add: list(added), cap_drop: list(dropped), ..Default::default() };
+            assert_eq!(super::root_has_file_capabilities(&host), expected, "{added:?} {dropped:?}");
+        }
+    }
 }

@@ -10,7 +10,7 @@ use bollard::{API_DEFAULT_VERSION, Docker};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
-use super::{EngineError, error::root_cause};
+use super::EngineError;
 use crate::printable;
 
 pub(super) struct Endpoint {
@@ -85,19 +85,21 @@ impl Endpoint {
         };
         let client = client.map_err(|error| self.unreachable(error))?;
         let client = client.negotiate_version().await.map_err(|error| self.unreachable(error))?;
-        Ok(speaking_agreed_version(client))
+        Ok(with_version_in_paths(client))
     }
 
     pub fn unreachable(&self, error: bollard::errors::Error) -> EngineError {
-        EngineError::Unreachable {
-            address: printable::text(&self.address),
-            cause: root_cause(&error),
-        }
+        let cause = match EngineError::from(error) {
+            shortage @ EngineError::Shortage(_) => return shortage,
+            EngineError::Broken(cause) => cause,
+            other => other.to_string(),
+        };
+        EngineError::Unreachable { address: printable::text(&self.address), cause }
     }
 }
 
 /// bollard 0.21 negotiates a version, but leaves it out of its requests.
-fn speaking_agreed_version(client: Docker) -> Docker {
+fn with_version_in_paths(client: Docker) -> Docker {
     let version = client.client_version();
     client.with_request_modifier(move |mut request| {
         let uri = request.uri();

@@ -1,8 +1,12 @@
 //! How a call to the engine fails.
 
-use longshore_messages::ErrorCode;
+use std::{error::Error, io};
 
-use crate::{failure::Failure, printable};
+use super::reason::Reason;
+use crate::{
+    printable,
+    retry::{self, Retry, Retryable},
+};
 
 const MAX_MESSAGE_CHARACTERS: usize = 2000;
 
@@ -14,43 +18,87 @@ pub enum EngineError {
         "cannot reach the container engine at {address}: {cause}; start it, give this user access to it, or set DOCKER_HOST"
     )]
     Unreachable { address: String, cause: String },
-    #[error("the engine answered {status}: {message}")]
-    Refused { status: u16, message: String },
+    #[error("the engine answered {}: {}", .0.status, .0.message)]
+    Refused(Refusal),
     #[error("the connection to the engine failed: {0}; check the engine's log")]
     Broken(String),
+    #[error("cannot open a connection to the engine: {0}; raise the worker's limits")]
+    Shortage(String),
+}
+
+/// An answer with an error status.
+#[derive(Debug)]
+pub struct Refusal {
+    pub status: u16,
+    /// The engine's own words, for people. Code decides by `reason`.
+    pub message: String,
+    pub reason: Reason,
+}
+
+impl Refusal {
+    pub(super) fn new(status: u16, text: &str, reason: Reason) -> Self {
+        let start: String = text.trim().chars().take(MAX_MESSAGE_CHARACTERS).collect();
+        Self { status, message: printable::text(start), reason }
+    }
+}
+
+impl EngineError {
+    /// Converts bollard's error, with `read` to find the reason for a refusal.
+    pub(super) fn read_with(
+        error: bollard::errors::Error,
+        read: impl FnOnce(u16, &str) -> Reason,
+    ) -> Self {
+        use bollard::errors::Error::{DockerResponseServerError, DockerStreamError, IOError};
+        let (status, text) = match error {
+            DockerResponseServerError { status_code, message } => (status_code, message),
+            // A pull that has answered 200 reports its failure in the body.
+            DockerStreamError { error } => (500, error),
+            IOError { err } => return err.into(),
+            other => return Self::of_connection(&other),
+        };
+        Self::Refused(Refusal::new(status, &text, read(status, text.trim())))
+    }
+
+    fn of_connection(error: &(dyn Error + 'static)) -> Self {
+        let chain = || std::iter::successors(Some(error), |&error| error.source());
+        let cause = printable::text(chain().last().unwrap_or(error).to_string());
+        if chain().filter_map(|error| error.downcast_ref()).any(retry::is_shortage) {
+            Self::Shortage(cause)
+        } else {
+            Self::Broken(cause)
+        }
+    }
+
+    /// Why the engine refused, if that is what happened.
+    pub fn reason(&self) -> Option<&Reason> {
+        match self {
+            Self::Refused(refusal) => Some(&refusal.reason),
+            _ => None,
+        }
+    }
+}
+
+impl Retryable for EngineError {
+    fn retry(&self) -> Retry {
+        match self {
+            Self::Misconfigured(_) => Retry::Permanent,
+            Self::Shortage(_) => Retry::Shortage,
+            // A caller that knows a refusal to be final turns it into an error of its own.
+            Self::Unreachable { .. } | Self::Refused(_) | Self::Broken(_) => Retry::Transient,
+        }
+    }
 }
 
 impl From<bollard::errors::Error> for EngineError {
     fn from(error: bollard::errors::Error) -> Self {
-        use bollard::errors::Error::{DockerResponseServerError, DockerStreamError};
-        let (status, message) = match error {
-            DockerResponseServerError { status_code, message } => (status_code, message),
-            // A pull that has answered 200 reports its failure in the body.
-            DockerStreamError { error } => (500, error),
-            other => return Self::Broken(root_cause(&other)),
-        };
-        let message: String = message.trim().chars().take(MAX_MESSAGE_CHARACTERS).collect();
-        Self::Refused { status, message: printable::text(message) }
+        Self::read_with(error, Reason::of_call)
     }
 }
 
-impl From<std::io::Error> for EngineError {
-    fn from(error: std::io::Error) -> Self {
-        Self::Broken(root_cause(&error))
+impl From<io::Error> for EngineError {
+    fn from(error: io::Error) -> Self {
+        Self::of_connection(&error)
     }
-}
-
-impl From<EngineError> for Failure {
-    fn from(error: EngineError) -> Self {
-        Self::new(ErrorCode::EngineError, error.to_string())
-    }
-}
-
-pub(super) fn root_cause(mut error: &dyn std::error::Error) -> String {
-    while let Some(source) = error.source() {
-        error = source;
-    }
-    printable::text(error.to_string())
 }
 
 /// Turns the engine's 404 into `None`.
@@ -58,7 +106,7 @@ pub(super) fn unless_missing<T>(
     answer: Result<T, bollard::errors::Error>,
 ) -> Result<Option<T>, EngineError> {
     match answer.map_err(EngineError::from) {
-        Err(EngineError::Refused { status: 404, .. }) => Ok(None),
+        Err(error) if error.reason() == Some(&Reason::NotFound) => Ok(None),
         other => other.map(Some),
     }
 }

@@ -11,14 +11,14 @@ use bytes::Bytes;
 use futures_util::{StreamExt, stream::BoxStream};
 use tokio::io::AsyncWrite;
 
-use super::{Engine, EngineError, error::unless_missing};
+use super::{Engine, EngineError, Reason, error::unless_missing};
 
 /// How long a command may run on after its connection has ended.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Command {
     pub words: Vec<String>,
-    /// `uid:gid`; `None` for the container's own user.
+    /// The user as `uid:gid`, or `None` for the container's own user.
     pub user: Option<String>,
     pub env: &'static [&'static str],
     pub reads_input: bool,
@@ -46,7 +46,7 @@ impl Engine {
             cmd: Some(command.words),
             user: command.user,
             env: Some(command.env.iter().map(|&entry| entry.to_owned()).collect()),
-            // The container's own may be gone, or closed to this user.
+            // The container's own working directory may be gone, or closed to this user.
             working_dir: Some("/".to_owned()),
             attach_stdin: Some(command.reads_input),
             attach_stdout: Some(true),
@@ -56,9 +56,10 @@ impl Engine {
         Ok(self.client().await?.create_exec(container_id, config).await?.id)
     }
 
-    /// Succeeds even if there is no such program; that shows in the output and the exit code.
+    /// Docker starts even a program that is missing, and says so in the output. Podman refuses.
     pub async fn start_exec(&self, exec_id: &str) -> Result<Exec, EngineError> {
-        let started = self.client().await?.start_exec(exec_id, None::<StartExecOptions>).await?;
+        let started = self.client().await?.start_exec(exec_id, None::<StartExecOptions>).await;
+        let started = started.map_err(|error| EngineError::read_with(error, Reason::of_exec))?;
         let StartExecResults::Attached { input, output } = started else {
             return Err(EngineError::Broken(
                 "the command was started without its streams".to_owned(),
@@ -69,6 +70,15 @@ impl Engine {
             other => Ok(Output::Stdout(other.into_bytes())),
         });
         Ok(Exec { input, output: output.boxed() })
+    }
+
+    /// The words of a command that is still running. `None` if it has ended, or never began.
+    pub async fn running_command(&self, exec_id: &str) -> Result<Option<Vec<String>>, EngineError> {
+        let found = unless_missing(self.client().await?.inspect_exec(exec_id).await)?;
+        Ok(found.filter(|exec| exec.running == Some(true)).map(|exec| {
+            let process = exec.process_config.unwrap_or_default();
+            process.entrypoint.into_iter().chain(process.arguments.unwrap_or_default()).collect()
+        }))
     }
 
     /// Waits for a command to end. `None` if it never began, or the engine has forgotten it.
@@ -84,7 +94,7 @@ impl Engine {
             waited += pause;
         }
         Err(EngineError::Broken(
-            "tar is still running in the container after its input ended".to_owned(),
+            "a command is still running in the container after its input ended".to_owned(),
         ))
     }
 }

@@ -7,9 +7,9 @@ use bollard::query_parameters::{
 };
 use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
-use tokio_util::sync::CancellationToken;
 
-use super::{Engine, EngineError, NO_TIMEOUT, error::unless_missing};
+use super::{Engine, EngineError, NO_TIMEOUT, Reason, error::unless_missing};
+use crate::blocking;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct PathStat {
@@ -19,6 +19,14 @@ pub struct PathStat {
     pub size: u64,
     pub mtime: String,
     pub link_target: Option<String>,
+}
+
+/// What an upload does where a directory and something else have one name.
+#[derive(Clone, Copy, PartialEq)]
+pub enum OnConflict {
+    Refuse,
+    /// Delete what is there, even a directory with all that it holds.
+    Replace,
 }
 
 impl Engine {
@@ -70,21 +78,20 @@ impl Engine {
         &self,
         id: &str,
         directory: &str,
+        on_conflict: OnConflict,
         archive: impl Stream<Item = io::Result<Bytes>> + Send + 'static,
     ) -> Result<(), EngineError> {
         let options = UploadToContainerOptions {
             path: directory.to_owned(),
-            // Otherwise a file deletes a directory of the same name, with all that it holds.
-            no_overwrite_dir_non_dir: Some("true".to_owned()),
+            no_overwrite_dir_non_dir: Some((on_conflict == OnConflict::Refuse).to_string()),
             // The owner is in the stream.
             copy_uidgid: Some("false".to_owned()),
         };
         let (client, id) = (self.client().await?.with_timeout(NO_TIMEOUT), id.to_owned());
         let body = bollard::body_try_stream(archive);
-        Ok(closing_on_drop(
-            async move { client.upload_to_container(&id, Some(options), body).await },
-        )
-        .await??)
+        let request = async move { client.upload_to_container(&id, Some(options), body).await };
+        let answer = closing_on_drop(request).await?;
+        answer.map_err(|error| EngineError::read_with(error, Reason::of_upload))
     }
 }
 
@@ -96,13 +103,10 @@ impl Engine {
 async fn closing_on_drop<T: Send + 'static>(
     request: impl Future<Output = T> + Send + 'static,
 ) -> io::Result<T> {
-    let dropped = CancellationToken::new();
-    let _cancel_on_drop = dropped.clone().drop_guard();
-    let answer = tokio::task::spawn_blocking(move || {
+    blocking::run(move |dropped| {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        runtime
-            .block_on(dropped.run_until_cancelled(request))
-            .ok_or(io::ErrorKind::Interrupted.into())
-    });
-    answer.await?
+        let answer = runtime.block_on(dropped.run_until_cancelled(request));
+        answer.ok_or(io::ErrorKind::Interrupted.into())
+    })
+    .await
 }

@@ -6,6 +6,9 @@ mod endpoint;
 mod error;
 mod exec;
 mod files;
+mod mounts;
+mod reason;
+mod usage;
 
 use std::{sync::Arc, time::Duration};
 
@@ -13,18 +16,20 @@ use bollard::{
     Docker,
     query_parameters::{RemoveContainerOptions, StartContainerOptions},
 };
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, watch};
 
 use self::endpoint::Endpoint;
 pub use self::{
-    container::{Container, Mount, MountKind},
-    create::{Bind, Blueprint, Profile},
+    container::{Container, State},
+    create::{Bind, ContainerSpec, InvalidProfile, Profile},
     error::EngineError,
     exec::{Command, Exec, Output},
-    files::PathStat,
+    files::{OnConflict, PathStat},
+    mounts::{Mount, MountKind},
+    reason::Reason,
 };
 
-/// For calls that should be quick. Uploads and pulls are bounded by their job instead.
+/// The limit for calls that should be quick. Uploads and pulls are bounded by their job instead.
 const CALL_TIMEOUT: Duration = Duration::from_secs(60);
 const PING_TIMEOUT: Duration = Duration::from_secs(5);
 const NO_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -34,34 +39,64 @@ const NO_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 pub struct Engine {
     endpoint: Arc<Endpoint>,
     client: Arc<Mutex<Option<Docker>>>,
+    health: watch::Sender<Health>,
+}
+
+/// What the pings have shown.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Health {
+    pub is_up: bool,
+    /// How often the engine has stopped answering. A job compares this before and after an attempt.
+    pub outages: u64,
 }
 
 impl Engine {
     pub fn from_environment() -> Result<Self, EngineError> {
-        Ok(Self { endpoint: Arc::new(Endpoint::from_environment()?), client: Arc::default() })
+        let endpoint = Arc::new(Endpoint::from_environment()?);
+        Ok(Self { endpoint, client: Arc::default(), health: watch::Sender::default() })
     }
 
     pub fn address(&self) -> &str {
         self.endpoint.address()
     }
 
-    async fn client(&self) -> Result<Docker, EngineError> {
-        let mut client = self.client.lock().await;
-        Ok(match &*client {
-            Some(connected) => connected.clone(),
-            None => client
-                .insert(self.endpoint.connect(PING_TIMEOUT).await?.with_timeout(CALL_TIMEOUT))
-                .clone(),
-        })
+    pub fn health(&self) -> Health {
+        *self.health.borrow()
     }
 
+    pub fn watch_health(&self) -> watch::Receiver<Health> {
+        self.health.subscribe()
+    }
+
+    async fn client(&self) -> Result<Docker, EngineError> {
+        if let Some(connected) = &*self.client.lock().await {
+            return Ok(connected.clone());
+        }
+        // The lock is not held here, or callers would queue for a frozen engine one by one.
+        let connected = self.endpoint.connect(PING_TIMEOUT).await?.with_timeout(CALL_TIMEOUT);
+        Ok(self.client.lock().await.insert(connected).clone())
+    }
+
+    /// Asks whether the engine answers, and updates [`Self::health`].
     pub async fn ping(&self) -> Result<(), EngineError> {
-        let answer = self.client().await?.with_timeout(PING_TIMEOUT).ping().await;
-        if answer.is_err() {
-            // It may come back as another version.
+        let asking = async {
+            let client = self.client().await?.with_timeout(PING_TIMEOUT);
+            client.ping().await.map(drop).map_err(|error| self.endpoint.unreachable(error))
+        };
+        let answer = asking.await;
+        if matches!(answer, Err(EngineError::Shortage(_))) {
+            return answer;
+        }
+        let is_up = answer.is_ok();
+        if !is_up {
+            // The engine may come back as another version.
             *self.client.lock().await = None;
         }
-        answer.map(drop).map_err(|error| self.endpoint.unreachable(error))
+        self.health.send_if_modified(|health| {
+            health.outages += u64::from(health.is_up && !is_up);
+            std::mem::replace(&mut health.is_up, is_up) != is_up
+        });
+        answer
     }
 
     /// The engine's version, and that of the API agreed with it.

@@ -22,7 +22,7 @@ pub fn install(format: Format, level: LevelFilter) {
         }
         Format::Json => lines.json().flatten_event(true).with_span_list(false).boxed(),
     };
-    // Only our own: the libraries log whole requests, with whatever secrets those hold.
+    // Only our own lines are shown. The libraries log whole requests, with whatever secrets those hold.
     let ours = Targets::new().with_target(env!("CARGO_CRATE_NAME"), level);
     let _ = tracing_subscriber::registry().with(lines).with(ours).try_init();
 }

@@ -2,12 +2,15 @@
 
 use std::{
     sync::atomic::{AtomicU64, Ordering::Relaxed},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use longshore_messages::{Compensation, ErrorCode, EventData, EventKind, Pool};
 use metrics::{counter, describe_counter, describe_gauge, describe_histogram, gauge, histogram};
 use metrics_exporter_prometheus::{BuildError, PrometheusBuilder, PrometheusHandle};
+use strum::IntoEnumIterator;
+
+use super::Phase;
 
 const JOBS: &str = "longshore_jobs_total";
 const JOB_DURATION: &str = "longshore_job_duration_seconds";
@@ -16,6 +19,7 @@ const STAGE_DURATION: &str = "longshore_stage_duration_seconds";
 const IMPORTED_BYTES: &str = "longshore_imported_bytes_total";
 const IMPORTED_FILES: &str = "longshore_imported_files_total";
 const IN_FLIGHT: &str = "longshore_jobs_in_flight";
+const WAITING: &str = "longshore_jobs_waiting";
 const CONCURRENCY_LIMIT: &str = "longshore_concurrency_limit";
 const RETRIES: &str = "longshore_retries_total";
 const COMPENSATIONS: &str = "longshore_compensations_total";
@@ -35,21 +39,6 @@ const NO_CODE: &str = "none";
 
 /// The `metrics` crate counts in whole numbers, so this one is kept and written here.
 static BACKPRESSURE_MICROSECONDS: AtomicU64 = AtomicU64::new(0);
-
-#[derive(Clone, Copy)]
-pub enum Stage {
-    Identify,
-    Survey,
-    Create,
-    Owner,
-    Copy,
-    Start,
-    Compensate,
-    Publish,
-}
-
-const STAGE_NAMES: [&str; 8] =
-    ["identify", "survey", "create", "owner", "copy", "start", "compensate", "publish"];
 
 /// The state of the worker at the moment of a scrape.
 pub struct Gauges {
@@ -85,8 +74,12 @@ fn describe() {
     describe_counter!(IMPORTED_BYTES, "Bytes of file content in jobs that succeeded.");
     describe_counter!(IMPORTED_FILES, "Files in jobs that succeeded.");
     describe_gauge!(IN_FLIGHT, "Slots that hold a job now.");
+    describe_gauge!(
+        WAITING,
+        "Jobs of the pool that wait, by reason. Its workers all report the same."
+    );
     describe_gauge!(CONCURRENCY_LIMIT, "Slots of this worker.");
-    describe_counter!(RETRIES, "Attempts that met a passing fault and were queued again.");
+    describe_counter!(RETRIES, "Attempts that met a transient fault and were queued again.");
     describe_counter!(COMPENSATIONS, "What became of the containers of failed jobs.");
     describe_gauge!(
         PENDING_REMOVALS,
@@ -113,32 +106,34 @@ fn register_at_zero() {
     for name in [IMPORTED_BYTES, IMPORTED_FILES, RETRIES] {
         counter!(name).increment(0);
     }
-    for stage in STAGE_NAMES {
-        let _ = histogram!(STAGE_DURATION, "stage" => stage);
+    for phase in Phase::iter() {
+        let _ = histogram!(STAGE_DURATION, "stage" => <&str>::from(phase));
     }
     let _ = (histogram!(JOB_DURATION), histogram!(QUEUE_WAIT), gauge!(PENDING_REMOVALS));
 }
 
+pub fn set_gauges(now: &Gauges) {
+    gauge!(BROKER_UP).set(u8::from(now.broker_up));
+    gauge!(ENGINE_UP).set(u8::from(now.engine_up));
+    gauge!(READY).set(u8::from(now.ready));
+    gauge!(IN_FLIGHT).set(now.jobs_in_flight as f64);
+    if let Some(bytes) = resident_bytes() {
+        gauge!(RESIDENT_MEMORY).set(bytes);
+    }
+}
+
 impl Exporter {
-    pub fn render(&self, now: &Gauges) -> String {
-        gauge!(BROKER_UP).set(u8::from(now.broker_up));
-        gauge!(ENGINE_UP).set(u8::from(now.engine_up));
-        gauge!(READY).set(u8::from(now.ready));
-        gauge!(IN_FLIGHT).set(now.jobs_in_flight as f64);
-        if let Some(bytes) = resident_bytes() {
-            gauge!(RESIDENT_MEMORY).set(bytes);
-        }
-        let held_back =
-            Duration::from_micros(BACKPRESSURE_MICROSECONDS.load(Relaxed)).as_secs_f64();
+    pub fn render(&self) -> String {
+        let blocked = Duration::from_micros(BACKPRESSURE_MICROSECONDS.load(Relaxed)).as_secs_f64();
         format!(
             "{}# HELP {BACKPRESSURE} Time that walks spent waiting for the engine to take more.\n\
-             # TYPE {BACKPRESSURE} counter\n{BACKPRESSURE} {held_back}\n",
+             # TYPE {BACKPRESSURE} counter\n{BACKPRESSURE} {blocked}\n",
             self.0.render()
         )
     }
 
-    /// Folds samples into their buckets; unscraped, they would pile up.
-    pub fn tidy(&self) {
+    /// Folds samples into their buckets. Without a scrape they would pile up.
+    pub fn run_upkeep(&self) {
         self.0.run_upkeep();
     }
 }
@@ -178,26 +173,18 @@ pub fn waited_in_queue(time: Duration) {
     histogram!(QUEUE_WAIT).record(time);
 }
 
-pub fn held_back(time: Duration) {
+pub fn blocked_by_backpressure(time: Duration) {
     BACKPRESSURE_MICROSECONDS.fetch_add(time.as_micros() as u64, Relaxed);
 }
 
-pub fn pending_removals(count: usize) {
-    gauge!(PENDING_REMOVALS).set(count as f64);
+pub fn pending_removals(count: u32) {
+    gauge!(PENDING_REMOVALS).set(count);
 }
 
-/// Runs one stage of a job, and records its time even if it is cut short.
-pub async fn timed<T>(stage: Stage, work: impl Future<Output = T>) -> T {
-    struct Timer(Stage, Instant);
+pub fn waiting(reason: &'static str, count: u32) {
+    gauge!(WAITING, "reason" => reason).set(count);
+}
 
-    impl Drop for Timer {
-        fn drop(&mut self) {
-            let (stage, elapsed) = (STAGE_NAMES[self.0 as usize], self.1.elapsed());
-            histogram!(STAGE_DURATION, "stage" => stage).record(elapsed);
-            tracing::debug!(stage, ?elapsed, "stage ended");
-        }
-    }
-
-    let _timer = Timer(stage, Instant::now());
-    work.await
+pub(super) fn spent(phase: Phase, time: Duration) {
+    histogram!(STAGE_DURATION, "stage" => <&str>::from(phase)).record(time);
 }

@@ -2,3 +2,6 @@
 
 pub mod logs;
 pub mod metrics;
+mod timings;
+
+pub use self::timings::{Phase, Timings};

@@ -1,85 +1,148 @@
-//! A delivery's dealings with the broker. It is acknowledged only after the broker has confirmed
-//! whatever takes its place: a terminal event, or a copy in a delay queue.
+//! Answers one delivery. It is acknowledged only after the broker has confirmed whatever takes
+//! its place: a terminal event, or a copy in a delay queue.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use longshore_messages::{ErrorCode, ErrorInfo, Event, EventKind, Job, Metadata};
+use tokio::sync::SemaphorePermit;
+use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
-use super::{
-    Worker, faults,
-    run::{self, Ending},
-};
+use super::Worker;
 use crate::{
-    broker::Message,
-    ledger,
-    telemetry::metrics::{self, Stage, timed},
+    broker::{Delay, Delivery, Publisher},
+    lifecycle::{Observer, Outcome, Wait},
+    telemetry::{Phase, Timings, metrics},
 };
 
-pub(super) async fn handle(worker: Arc<Worker>, message: Arc<Message>) {
-    let parsed = Job::parse(message.body()).and_then(|job| Ok((ledger::fingerprint(&job)?, job)));
-    match parsed {
-        Ok((fingerprint, job)) => {
+/// How long a job waits for an event that should not arrive after its next one.
+const NOTIFY_TIMEOUT: Duration = Duration::from_secs(1);
+
+impl Observer for Publisher {
+    const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
+
+    async fn notify(&self, event: &Event) {
+        let _ = tokio::time::timeout(NOTIFY_TIMEOUT, self.publish_notice(event)).await;
+    }
+}
+
+/// A delivery that has no slot when `session_over` is cancelled goes back to the broker.
+pub(super) async fn handle(
+    worker: Arc<Worker>,
+    delivery: Arc<Delivery>,
+    session_over: CancellationToken,
+) {
+    let handler = Handler { worker: &worker, delivery: &delivery, session_over: &session_over };
+    let Some(slot) = handler.take_slot().await else { return delivery.requeue().await };
+    match Job::parse(delivery.body()) {
+        Ok(job) => {
             let span = tracing::error_span!("job", job_id = job.id);
-            carry_out(&worker, &message, &job, fingerprint).instrument(span).await;
+            handler.carry_out(&job, slot).instrument(span).await;
         }
         Err(invalid) => {
             let error = ErrorInfo::new(ErrorCode::InvalidJob, invalid.to_string());
-            reject(&worker, &message, invalid.job_id().unwrap_or("_"), invalid.metadata(), error)
+            handler.reject(invalid.job_id().unwrap_or("_"), invalid.metadata(), error).await;
+        }
+    }
+}
+
+struct Handler<'a> {
+    worker: &'a Worker,
+    delivery: &'a Delivery,
+    session_over: &'a CancellationToken,
+}
+
+impl<'a> Handler<'a> {
+    async fn take_slot(&self) -> Option<SemaphorePermit<'a>> {
+        self.session_over.run_until_cancelled(self.worker.slots.acquire()).await?.ok()
+    }
+
+    async fn carry_out(&self, job: &Job, mut slot: SemaphorePermit<'a>) {
+        let (worker, delivery, mut place) = (self.worker, self.delivery, None);
+        loop {
+            let outcome = worker.lifecycle.run(job, delivery.age(), &worker.publisher).await;
+            // A wait for the engine or for resources is not over in a moment.
+            if let Outcome::Waiting(wait) = outcome
+                && !matches!(wait, Wait::Engine | Wait::Resources)
+            {
+                let line = format!("{} {}", job.container, wait.as_str());
+                place = place.or_else(|| worker.waiting_room.enter(line, delivery.body().len()));
+                if let Some(place) = place.as_mut().filter(|place| place.has_time_left()) {
+                    drop(slot);
+                    self.session_over.run_until_cancelled(place.wait()).await;
+                    let Some(next_slot) = self.take_slot().await else {
+                        return delivery.requeue().await;
+                    };
+                    slot = next_slot;
+                    continue;
+                }
+            }
+            drop(place);
+            return self.answer(job, outcome).await;
+        }
+    }
+
+    async fn answer(&self, job: &Job, outcome: Outcome) {
+        let conflict = |message: String| {
+            self.reject(
+                &job.id,
+                job.metadata.as_ref(),
+                ErrorInfo::new(ErrorCode::IdConflict, message),
+            )
+        };
+        match outcome {
+            Outcome::Verdict { event: body, is_repeated } => match Event::parse(&body) {
+                Ok(event) => {
+                    let publishing = self.worker.publisher.publish_terminal(
+                        self.delivery,
+                        &event,
+                        &body,
+                        is_repeated,
+                    );
+                    Timings::default().time(Phase::Publish, publishing).await;
+                    self.delivery.ack().await;
+                }
+                Err(error) => {
+                    conflict(format!(
+                        "the ledger's verdict for this id is damaged ({error}); use a new id"
+                    ))
+                    .await;
+                }
+            },
+            Outcome::IdConflict => {
+                conflict(
+                    "a different job has used this id in this pool; give this one a new id".into(),
+                )
                 .await;
+            }
+            Outcome::Waiting(_) | Outcome::Retry { attempts: ..=1 } => {
+                self.postpone(Delay::Short).await
+            }
+            Outcome::Retry { .. } => self.postpone(Delay::Long).await,
+            Outcome::Stopped => {
+                tracing::info!("aborted and requeued");
+                self.delivery.requeue().await;
+            }
         }
     }
-}
 
-async fn carry_out(worker: &Worker, message: &Message, job: &Job, fingerprint: Vec<u8>) {
-    match run::resume(worker, job, fingerprint, message.age()).await {
-        Ending::Verdict(body) => match Event::parse(&body) {
-            Ok(event) => {
-                timed(Stage::Publish, worker.publisher.conclude(message, &event, &body)).await;
-                faults::crash_at("published", &job.id);
-                message.ack().await;
-            }
-            Err(error) => {
-                let message_for_people =
-                    format!("the ledger's verdict for this id is damaged ({error}); use a new id");
-                let error = ErrorInfo::new(ErrorCode::IdConflict, message_for_people);
-                reject(worker, message, &job.id, job.metadata.as_ref(), error).await;
-            }
-        },
-        Ending::IdConflict => {
-            let error = ErrorInfo::new(
-                ErrorCode::IdConflict,
-                "a different job has used this id in this pool; give this one a new id",
-            );
-            reject(worker, message, &job.id, job.metadata.as_ref(), error).await;
-        }
-        // A message that the broker has taken back comes again by itself.
-        Ending::Later(_) if !message.is_ours() => {}
-        Ending::Later(delay) => {
-            worker.publisher.postpone(message, delay).await;
-            faults::crash_at("postponed", &job.id);
-            message.ack().await;
-        }
-        Ending::Interrupted => {
-            tracing::info!("aborted and requeued");
-            message.requeue().await;
+    async fn postpone(&self, delay: Delay) {
+        // A delivery that the broker has taken back comes again by itself.
+        if self.delivery.is_ours() {
+            self.worker.publisher.postpone(self.delivery, delay).await;
+            self.delivery.ack().await;
         }
     }
-}
 
-async fn reject(
-    worker: &Worker,
-    message: &Message,
-    job_id: &str,
-    metadata: Option<&Metadata>,
-    error: ErrorInfo,
-) {
-    tracing::warn!(job_id, code = %error.code, reason = error.message, "rejected");
-    worker.publisher.bury(message, job_id, &error).await;
-    let mut data = worker.author.about(job_id, metadata, 0);
-    data.error = Some(error);
-    let event = Event::new(&EventKind::Rejected, data);
-    metrics::concluded(&event.kind(), &event.data);
-    worker.publisher.conclude(message, &event, &event.to_json()).await;
-    message.ack().await;
+    async fn reject(&self, job_id: &str, metadata: Option<&Metadata>, error: ErrorInfo) {
+        let (worker, delivery) = (self.worker, self.delivery);
+        tracing::warn!(job_id, code = %error.code, reason = error.message, "rejected");
+        worker.publisher.dead_letter(delivery, job_id, &error).await;
+        let mut data = worker.lifecycle.author.about(job_id, metadata, 0);
+        data.error = Some(error);
+        let event = Event::new(&EventKind::Rejected, data);
+        metrics::concluded(&event.kind(), &event.data);
+        worker.publisher.publish_terminal(delivery, &event, &event.to_json(), false).await;
+        delivery.ack().await;
+    }
 }

@@ -8,81 +8,82 @@ use std::{
     time::Duration,
 };
 
-use tokio::sync::watch;
+use strum::IntoEnumIterator;
 
 use super::Worker;
-use crate::{backoff::Backoff, telemetry::metrics::Gauges};
+use crate::{
+    backoff::Backoff,
+    lifecycle::Wait,
+    telemetry::metrics::{self, Gauges},
+};
 
 const PING_INTERVAL: Duration = Duration::from_secs(1);
+const BACKLOG_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// The state of the worker's connection to the broker.
 #[derive(Default)]
-pub(super) struct Health {
-    /// `None` until the first ping.
-    pub engine_up: watch::Sender<Option<bool>>,
-    pub broker_up: AtomicBool,
-    pub consuming: AtomicBool,
-    /// Each clone is a step that waits for the ledger.
-    ledger_troubles: Arc<()>,
-}
-
-impl Health {
-    /// The worker is not ready while this is held.
-    pub fn ledger_trouble(&self) -> Arc<()> {
-        Arc::clone(&self.ledger_troubles)
-    }
-
-    pub fn is_engine_up(&self) -> bool {
-        *self.engine_up.borrow() == Some(true)
-    }
+pub(super) struct BrokerHealth {
+    pub is_connected: AtomicBool,
+    pub is_consuming: AtomicBool,
 }
 
 impl Worker {
     /// Why the worker is not ready; `None` if it is.
-    pub(super) fn obstacle(&self) -> Option<&'static str> {
-        let health = &self.health;
-        let obstacles = [
+    pub(super) fn why_not_ready(&self) -> Option<&'static str> {
+        let reasons = [
             (self.shutdown.drain.is_cancelled(), "shutting down"),
-            (!health.broker_up.load(Relaxed), "not connected to the broker"),
-            (!health.is_engine_up(), "the container engine does not answer"),
-            (!health.consuming.load(Relaxed), "not consuming"),
+            (!self.broker_health.is_connected.load(Relaxed), "not connected to the broker"),
+            (!self.lifecycle.engine().health().is_up, "the container engine does not answer"),
+            (!self.broker_health.is_consuming.load(Relaxed), "not consuming"),
             (
-                self.publisher.is_held_up(),
+                self.publisher.is_stuck(),
                 "the broker does not take events: an alarm, or a full queue",
             ),
-            (Arc::strong_count(&health.ledger_troubles) > 1, "the ledger cannot be written"),
+            (self.lifecycle.store.is_failing(), "the ledger cannot be written"),
         ];
-        obstacles.into_iter().find_map(|(applies, obstacle)| applies.then_some(obstacle))
+        reasons.into_iter().find_map(|(applies, reason)| applies.then_some(reason))
     }
 
-    pub(super) fn gauges(&self) -> Gauges {
-        Gauges {
-            broker_up: self.health.broker_up.load(Relaxed),
-            engine_up: self.health.is_engine_up(),
-            ready: self.obstacle().is_none(),
+    /// Sets the gauges for a scrape. Those from the ledger keep their values if it does not answer.
+    pub(super) async fn update_gauges(&self) {
+        metrics::set_gauges(&Gauges {
+            broker_up: self.broker_health.is_connected.load(Relaxed),
+            engine_up: self.lifecycle.engine().health().is_up,
+            ready: self.why_not_ready().is_none(),
             jobs_in_flight: self.jobs_in_flight(),
-        }
-    }
-
-    /// Asks the engine now, and notes the answer.
-    pub(super) async fn engine_answers(&self) -> bool {
-        let answer = self.importer.engine().ping().await;
-        let is_up = answer.is_ok();
-        if self.health.engine_up.send_if_modified(|known| known.replace(is_up) != Some(is_up)) {
-            match answer {
-                Ok(()) => tracing::info!("the engine answers"),
-                Err(error) => tracing::error!(%error, "taking no jobs until the engine answers"),
+        });
+        if let Ok(Ok(backlog)) =
+            tokio::time::timeout(BACKLOG_TIMEOUT, self.lifecycle.store.backlog()).await
+        {
+            metrics::pending_removals(backlog.pending_removals);
+            for wait in Wait::iter().filter(|wait| *wait != Wait::Duplicate) {
+                let count = backlog.waiting.iter().find(|(each, _)| *each == wait);
+                metrics::waiting(wait.as_str(), count.map_or(0, |(_, count)| *count));
             }
         }
-        is_up
     }
 }
 
+/// Keeps the engine's health current, and logs each change.
 pub(super) async fn watch_engine(worker: Arc<Worker>) {
+    let (mut was_up, mut backoff) = (None, Backoff::new());
     loop {
-        let mut backoff = Backoff::new();
-        while !worker.engine_answers().await {
-            backoff.pause().await;
+        let answer = worker.lifecycle.engine().ping().await;
+        let has_changed = was_up.replace(answer.is_ok()) != Some(answer.is_ok());
+        match answer {
+            Ok(()) => {
+                if has_changed {
+                    tracing::info!("the engine answers");
+                    backoff = Backoff::new();
+                }
+                tokio::time::sleep(PING_INTERVAL).await;
+            }
+            Err(error) => {
+                if has_changed {
+                    tracing::error!(%error, "jobs wait until the engine answers");
+                }
+                backoff.pause().await;
+            }
         }
-        tokio::time::sleep(PING_INTERVAL).await;
     }
 }

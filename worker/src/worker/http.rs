@@ -18,12 +18,13 @@ pub(super) async fn serve(listener: TcpListener, worker: Arc<Worker>, exporter: 
     let metrics = {
         let (worker, exporter) = (Arc::clone(&worker), exporter.clone());
         async move || {
-            ([(CONTENT_TYPE, "text/plain; version=0.0.4")], exporter.render(&worker.gauges()))
+            worker.update_gauges().await;
+            ([(CONTENT_TYPE, "text/plain; version=0.0.4")], exporter.render())
         }
     };
-    let ready = async move || match worker.obstacle() {
+    let ready = async move || match worker.why_not_ready() {
         None => (StatusCode::OK, "ready\n".to_owned()),
-        Some(obstacle) => (StatusCode::SERVICE_UNAVAILABLE, format!("not ready: {obstacle}\n")),
+        Some(reason) => (StatusCode::SERVICE_UNAVAILABLE, format!("not ready: {reason}\n")),
     };
     let routes = Router::new()
         .route("/metrics", get(metrics))
@@ -32,7 +33,7 @@ pub(super) async fn serve(listener: TcpListener, worker: Arc<Worker>, exporter: 
     let upkeep = async {
         loop {
             tokio::time::sleep(UPKEEP_INTERVAL).await;
-            exporter.tidy();
+            exporter.run_upkeep();
         }
     };
     tokio::select! {

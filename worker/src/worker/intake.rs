@@ -1,15 +1,22 @@
-//! Stays connected to the broker, and hands each message to a task of its own.
+//! Stays connected to the broker, and hands each delivery to a task of its own.
 
-use std::sync::{Arc, atomic::Ordering::Relaxed};
+use std::{
+    convert::Infallible,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
-use longshore_messages::Cancel;
+use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
-use super::{Worker, delivery};
+use super::{Worker, control, delivery};
 use crate::{
     backoff::Backoff,
-    broker::{Address, BrokerError, Incoming, Message, Session},
+    broker::{Address, BrokerError, Delivery, Incoming, Session},
 };
+
+/// While waiting jobs use up the prefetch, an empty queue is asked again after this long.
+const FETCH_PAUSE: Duration = Duration::from_millis(50);
 
 /// Runs until `idle`, or until the first connection finds the pool in other hands.
 pub(super) async fn run(
@@ -23,7 +30,7 @@ pub(super) async fn run(
         let opening = Session::open(
             broker,
             &worker.pool,
-            &worker.author.worker,
+            &worker.lifecycle.author.worker,
             identity,
             worker.concurrency,
         );
@@ -34,10 +41,10 @@ pub(super) async fn run(
             Some(Ok(mut session)) => {
                 (backoff, has_worked) = (Backoff::new(), true);
                 tracing::info!("connected to the broker");
-                worker.health.broker_up.store(true, Relaxed);
+                worker.broker_health.is_connected.store(true, Relaxed);
                 let ended = idle.run_until_cancelled(receive(worker, &mut session)).await;
-                worker.health.broker_up.store(false, Relaxed);
-                worker.health.consuming.store(false, Relaxed);
+                worker.broker_health.is_connected.store(false, Relaxed);
+                worker.broker_health.is_consuming.store(false, Relaxed);
                 session.close().await;
                 if let Some(Err(error)) = ended {
                     tracing::warn!(%error, "connecting to the broker again");
@@ -48,59 +55,55 @@ pub(super) async fn run(
     }
 }
 
-async fn receive(
-    worker: &Arc<Worker>,
-    session: &mut Session,
-) -> Result<std::convert::Infallible, BrokerError> {
-    // Messages that still wait for a slot when the session ends are the broker's again.
+async fn receive(worker: &Arc<Worker>, session: &mut Session) -> Result<Infallible, BrokerError> {
     let session_over = worker.shutdown.drain.child_token();
     let _end_session = session_over.clone().drop_guard();
-    let mut engine_up = worker.health.engine_up.subscribe();
+    let mut engine = worker.lifecycle.engine().watch_health();
+    let (mut load, mut fetch_at) = (worker.waiting_room.watch_load(), Instant::now());
     worker.publisher.warm_up().await;
-    // First, or a job could finish before we see the cancel that has been waiting beside it.
-    while let Some(message) = session.control_backlog().await? {
-        note_cancel(Arc::clone(worker), message).await;
+    // Cancels come first, or a job could finish before we see the one that waited beside it.
+    while let Some(delivery) = session.control_backlog().await? {
+        control::handle(Arc::clone(worker), delivery).await;
     }
     loop {
         let is_draining = worker.shutdown.drain.is_cancelled();
-        let wants_jobs = *engine_up.borrow_and_update() == Some(true) && !is_draining;
+        let wants_jobs = engine.borrow_and_update().is_up && !is_draining;
         session.take_jobs(wants_jobs).await?;
-        worker.health.consuming.store(wants_jobs, Relaxed);
+        worker.broker_health.is_consuming.store(wants_jobs, Relaxed);
+        let is_starved = load.borrow_and_update().starves(worker.concurrency.into());
         let incoming = tokio::select! {
-            incoming = session.next() => incoming?,
-            _ = engine_up.changed() => continue,
+            biased;
             () = worker.shutdown.drain.cancelled(), if !is_draining => continue,
+            _ = engine.changed() => continue,
+            incoming = session.next() => incoming?,
+            _ = load.changed() => continue,
+            () = sleep_until(fetch_at), if is_starved && wants_jobs => match session.fetch_job().await? {
+                Some(delivery) => Incoming::Job(delivery),
+                None => {
+                    fetch_at = Instant::now() + FETCH_PAUSE;
+                    continue;
+                }
+            },
         };
-        let (tasks, worker) = (&worker.deliveries, Arc::clone(worker));
         match incoming {
-            Incoming::Job(message) => tasks.spawn(take_slot(worker, message, session_over.clone())),
-            Incoming::Control(message) => tasks.spawn(note_cancel(worker, message)),
-        };
-    }
-}
-
-async fn take_slot(worker: Arc<Worker>, message: Message, session_over: CancellationToken) {
-    let Some(Ok(_slot)) = session_over.run_until_cancelled(worker.slots.acquire()).await else {
-        return message.requeue().await;
-    };
-    // On a task of its own, so that even a bug cannot leave the message unanswered.
-    let message = Arc::new(message);
-    if let Err(error) =
-        tokio::spawn(delivery::handle(Arc::clone(&worker), Arc::clone(&message))).await
-    {
-        tracing::error!(%error, "a delivery ended abnormally; please report this as a bug");
-        message.requeue().await;
-    }
-}
-
-/// The flag goes into the ledger, where the job's runner looks for it, whichever worker that is.
-async fn note_cancel(worker: Arc<Worker>, message: Message) {
-    match Cancel::parse(message.body()) {
-        Ok(request) => {
-            worker.patiently(|ledger| ledger.cancel(request.job_id())).await;
-            tracing::info!(job_id = request.job_id(), "cancel noted");
+            Incoming::Job(delivery) => spawn_job(worker, delivery, session_over.clone()),
+            Incoming::Control(delivery) => {
+                worker.deliveries.spawn(control::handle(Arc::clone(worker), delivery));
+            }
         }
-        Err(error) => tracing::warn!(%error, "dropped a control message"),
     }
-    message.ack().await;
+}
+
+fn spawn_job(worker: &Arc<Worker>, delivery: Delivery, session_over: CancellationToken) {
+    let (counted, delivery) = (worker.waiting_room.count_delivery(), Arc::new(delivery));
+    let job =
+        tokio::spawn(delivery::handle(Arc::clone(worker), Arc::clone(&delivery), session_over));
+    // A second task watches the first, so that even a bug cannot leave the delivery unanswered.
+    worker.deliveries.spawn(async move {
+        if let Err(error) = job.await {
+            tracing::error!(%error, "a delivery ended abnormally; please report this as a bug");
+            delivery.requeue().await;
+        }
+        drop(counted);
+    });
 }

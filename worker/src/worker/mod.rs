@@ -1,49 +1,41 @@
 //! The worker: takes jobs from the broker, and sees each through to its one verdict.
 
-mod attempt;
+mod control;
 mod delivery;
-mod faults;
 mod health;
 mod http;
 mod intake;
-mod notices;
-mod run;
-mod sweep;
+mod waiting;
 
 use std::{io, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use longshore_messages::Pool;
-use tokio::{
-    net::TcpListener,
-    sync::{RwLock, Semaphore},
-};
+use tokio::{net::TcpListener, sync::Semaphore};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use self::health::Health;
+use self::{health::BrokerHealth, waiting::WaitingRoom};
 use crate::{
-    backoff::Backoff,
     broker::{Address, BrokerError, Publisher},
     engine::Engine,
-    import::{Importer, Policy, report::Author},
-    ledger::{Ledger, LedgerError},
+    lifecycle::{self, Ledger, LedgerError, Lifecycle, Store},
     telemetry::metrics,
 };
 
-/// Time for aborted jobs to note that their attempt does not count, and to requeue.
+/// The time that aborted jobs get to note that their attempt does not count, and to requeue.
 const WIND_DOWN: Duration = Duration::from_secs(3);
 
 pub struct Settings {
     pub broker: Address,
     pub engine: Engine,
     pub pool: Pool,
-    pub policy: Policy,
+    pub lifecycle: lifecycle::Settings,
     pub concurrency: u16,
     pub state_dir: PathBuf,
     pub listen: SocketAddr,
     pub shutdown_grace: Duration,
 }
 
-/// The two stages of a shutdown, which the caller sets off.
+/// The two steps of a shutdown, which the caller sets off.
 #[derive(Clone, Default)]
 pub struct Shutdown {
     /// Take no more jobs, and let the running ones finish for the grace period.
@@ -60,6 +52,8 @@ pub enum StartError {
     Broker(#[from] BrokerError),
     #[error("cannot listen on {0}: {1}; give each worker on a host its own --listen address")]
     Listen(SocketAddr, io::Error),
+    #[error("cannot start the ledger's thread: {0}; raise the limit on processes")]
+    Thread(io::Error),
     #[error("cannot set up metrics: {0}")]
     Metrics(#[from] metrics_exporter_prometheus::BuildError),
     #[error("cannot set up publishing: {0}")]
@@ -67,55 +61,65 @@ pub enum StartError {
 }
 
 struct Worker {
-    author: Author,
     pool: Pool,
     concurrency: u16,
-    importer: Importer,
-    ledger: Ledger,
+    lifecycle: Lifecycle,
     publisher: Publisher,
-    health: Health,
+    broker_health: BrokerHealth,
     shutdown: Shutdown,
-    /// Bounds the whole process: a job whose connection is lost runs on, and keeps its slot.
+    /// These bound the whole process: a job whose connection is lost runs on, and keeps its slot.
     slots: Semaphore,
-    /// Shared by running attempts; taken whole by a job that is suspected of killing its workers.
-    company: RwLock<()>,
+    waiting_room: WaitingRoom,
     deliveries: TaskTracker,
 }
 
 /// Returns after a shutdown, or if the worker cannot start.
 pub async fn run(settings: Settings, shutdown: Shutdown) -> Result<(), StartError> {
-    let Settings { broker, engine, pool, policy, concurrency, state_dir, listen, shutdown_grace } =
-        settings;
+    let Settings {
+        broker,
+        engine,
+        pool,
+        lifecycle,
+        concurrency,
+        state_dir,
+        listen,
+        shutdown_grace,
+    } = settings;
     let ledger = Ledger::open(&state_dir, &pool)?;
-    let identity = ledger.identity()?;
+    let (identity, grants) = (ledger.identity()?, lifecycle.grants.to_string());
+    let _registration = ledger.register_worker(&grants)?;
+    let other_grants = ledger.grants_in_use().into_iter().find(|other| *other != grants);
     let bound =
         TcpListener::bind(listen).await.and_then(|listener| Ok((listener.local_addr()?, listener)));
     let (listen, listener) = bound.map_err(|error| StartError::Listen(listen, error))?;
     let exporter = metrics::install(&pool, concurrency)?;
-    let author = Author::this_process(pool.as_str());
-    tracing::info!(worker = author.worker, %pool, concurrency, %listen, %broker, engine = engine.address(), "starting");
+    let store = Store::durable(ledger).map_err(StartError::Thread)?;
+    let lifecycle = Lifecycle::new(engine, lifecycle, store, shutdown.abort.clone());
+    let name = &lifecycle.author.worker;
+    tracing::info!(worker = name, %pool, concurrency, %listen, %broker, engine = lifecycle.engine().address(), "starting");
+    if let Some(other_grants) = other_grants {
+        tracing::warn!(
+            grants,
+            other_grants,
+            "another worker of this pool has different grants, so a job's verdict depends on who takes it; give all workers the same flags"
+        );
+    }
 
     let worker = Arc::new(Worker {
-        publisher: Publisher::new(
-            broker.clone(),
-            pool.clone(),
-            &author.worker,
-            concurrency.into(),
-        )?,
-        importer: Importer::new(engine, policy),
-        health: Health::default(),
+        publisher: Publisher::new(broker.clone(), pool.clone(), name, concurrency.into())?,
+        broker_health: BrokerHealth::default(),
         slots: Semaphore::new(concurrency.into()),
-        company: RwLock::default(),
+        waiting_room: WaitingRoom::new(),
         deliveries: TaskTracker::new(),
-        author,
+        lifecycle,
         pool,
         concurrency,
-        ledger,
         shutdown,
     });
     tokio::spawn(http::serve(listener, Arc::clone(&worker), exporter));
     tokio::spawn(health::watch_engine(Arc::clone(&worker)));
-    tokio::spawn(sweep::keep_sweeping(Arc::clone(&worker)));
+    let sweeper = Arc::clone(&worker);
+    tokio::spawn(async move { sweeper.lifecycle.keep_sweeping().await });
 
     let idle = CancellationToken::new();
     let drain = async {
@@ -146,20 +150,5 @@ impl Worker {
 
     fn jobs_in_flight(&self) -> usize {
         usize::from(self.concurrency) - self.slots.available_permits()
-    }
-
-    /// Repeats a step on the ledger until it works. While the disk is full a job waits here,
-    /// unacknowledged, and loses nothing.
-    async fn patiently<T>(&self, step: impl Fn(&Ledger) -> Result<T, LedgerError>) -> T {
-        let mut waiting = None;
-        loop {
-            match step(&self.ledger) {
-                Ok(done) => return done,
-                Err(error) => tracing::error!(%error, "waiting for the ledger"),
-            }
-            let (backoff, _) =
-                waiting.get_or_insert_with(|| (Backoff::new(), self.health.ledger_trouble()));
-            backoff.pause().await;
-        }
     }
 }

@@ -9,7 +9,8 @@ use std::{
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use longshore_messages::{
-    Create, Job, Metadata, Method, OnFailure, Source, Symlinks, Timestamp, Transport, Unreadable,
+    Create, InvalidJob, Job, Metadata, Method, OnFailure, Source, Symlinks, Timestamp, Transport,
+    Unreadable,
 };
 use serde::de::DeserializeOwned;
 
@@ -68,7 +69,7 @@ struct FieldArgs {
     /// How the files get in [default: auto]
     #[arg(long, value_parser = choice::<Transport>(["auto", "archive", "exec"]))]
     transport: Option<Transport>,
-    /// What becomes of the container [default: keep; remove with --job or --image]
+    /// What becomes of the container [default: keep; remove with --image, or with --job if it opted in]
     #[arg(long, value_name = "ACTION", value_parser = choice::<OnFailure>(["keep", "remove"]))]
     on_failure: Option<OnFailure>,
     /// Fail if the import takes longer, such as 90 or 5m
@@ -138,10 +139,34 @@ impl JobArgs {
         let finish = |job| {
             let mut job = self.fields.applied_to(job);
             job.create = self.create.applied_to(job.create)?;
-            // Through JSON, so that flags are checked and tidied exactly as a message is.
-            Ok(Job::parse(&job.to_json()?)?)
+            // The job goes through JSON, so that flags are checked and tidied as a message is.
+            body_of(&job)
+                .and_then(|body| Job::parse(&body))
+                .map_err(|invalid| self.explain(&invalid))
         };
         jobs.into_iter().map(finish).collect()
+    }
+
+    /// Whether the person has said in so many words what is to become of the job's container.
+    pub fn states_on_failure(&self, job: &Job) -> bool {
+        self.fields.on_failure.is_some() || job.states_on_failure()
+    }
+
+    /// Names a field as the person typed it, who has written no JSON unless there is a job file.
+    fn explain(&self, invalid: &InvalidJob) -> CliError {
+        let Some(field) = invalid.field().filter(|_| self.job.is_none()) else {
+            return invalid.clone().into();
+        };
+        let typed = match field.rsplit('.').next().unwrap_or(field) {
+            "path" => "SRC".to_owned(),
+            "dest" => "DEST".to_owned(),
+            "container" => "CONTAINER".to_owned(),
+            "command" => "COMMAND".to_owned(),
+            "labels" => "--label".to_owned(),
+            "sources" => "--exclude".to_owned(),
+            other => format!("--{}", other.split('[').next().unwrap_or(other)),
+        };
+        CliError::Usage(invalid.to_string().replacen(field, &typed, 1))
     }
 
     fn plain_job(&self, source: &Path, target: &str) -> Result<Job, CliError> {
@@ -161,11 +186,32 @@ impl JobArgs {
                     printable::path(path)
                 ))
             })?;
-        let job =
-            Job::new(uuid::Uuid::new_v4().to_string(), container).source(Source::copy(path, dest));
+        // As with `cp`, a file goes inside a DEST that ends in a slash or is a directory already.
+        let mut copy = Source::copy(path, dest);
+        match source.file_name().filter(|_| source.is_file()) {
+            Some(name) if dest.ends_with('/') || dest.ends_with("/.") => {
+                copy.dest = format!("{dest}/{}", name.to_string_lossy());
+            }
+            name => copy.into_directory = name.is_some(),
+        }
+        let job = Job::new(uuid::Uuid::new_v4().to_string(), container).source(copy);
         // A typing error must not cost a person a container that they had before.
         Ok(if self.create.image.is_some() { job } else { job.keep_on_failure() })
     }
+}
+
+/// A job's message, with the details of its spelling that parsing has noted.
+pub fn body_of(job: &Job) -> Result<Vec<u8>, InvalidJob> {
+    let mut job = job.clone();
+    for source in job.sources.iter_mut().filter(|source| source.dest_ends_in_slash()) {
+        source.dest.push('/');
+    }
+    let mut body = job.to_json()?;
+    if job.states_on_failure() && job.on_failure == OnFailure::Remove {
+        // `to_json` leaves a default out. This puts it after the opening brace.
+        body.splice(1..1, *br#""on_failure":"remove","#);
+    }
+    Ok(body)
 }
 
 fn read_batch(file: &Path) -> Result<Vec<u8>, CliError> {

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 pub(super) use self::{
     broker::BrokerArgs,
-    job::JobArgs,
+    job::{JobArgs, body_of},
     worker::{ImportLimitArgs, ListenArgs, StateArgs, WorkerArgs},
 };
 

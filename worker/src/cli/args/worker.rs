@@ -7,9 +7,11 @@ use tracing::level_filters::LevelFilter;
 
 use super::{BrokerArgs, duration, time_limit};
 use crate::{
-    import::{Policy, Profiles, RequiredLabel},
-    source::{Limits, Roots, UnusableRoot},
+    grants::{Containers, Grants, RequiredLabel},
+    lifecycle::Settings,
+    sandbox::Profiles,
     telemetry::logs,
+    tree::{Limits, Roots, UnusableRoot},
 };
 
 #[derive(clap::Args)]
@@ -121,19 +123,17 @@ fn size(text: &str) -> Result<u64, &'static str> {
 }
 
 impl WorkerArgs {
-    pub fn roots(&self) -> Result<Roots, UnusableRoot> {
-        Roots::new(&self.source_root)
+    pub fn grants(&self) -> Result<Grants, UnusableRoot> {
+        Ok(Grants {
+            roots: Roots::new(&self.source_root)?,
+            containers: Containers::Labelled(self.require_label.clone()),
+            images: self.allow_image.clone(),
+            host_writes: self.allow_host_writes,
+        })
     }
 
-    pub fn policy(&self) -> Result<Policy, UnusableRoot> {
-        Ok(Policy {
-            roots: self.roots()?,
-            required_label: Some(self.require_label.clone()),
-            allowed_images: self.allow_image.clone(),
-            allows_host_writes: self.allow_host_writes,
-            job_timeout: self.job_timeout,
-            ..self.import.unrestricted_policy(self.broker.pool.as_str())
-        })
+    pub fn settings(&self) -> Result<Settings, UnusableRoot> {
+        Ok(self.import.settings(self.broker.pool.as_str(), self.grants()?, self.job_timeout))
     }
 }
 
@@ -146,18 +146,14 @@ impl ImportLimitArgs {
         Limits { files: self.max_files, bytes: self.max_bytes }
     }
 
-    /// For a caller that acts on its own authority.
-    pub fn unrestricted_policy(&self, pool: &str) -> Policy {
-        Policy {
+    pub fn settings(&self, pool: &str, grants: Grants, job_timeout: Duration) -> Settings {
+        Settings {
             pool: pool.to_owned(),
-            roots: Roots::anywhere(),
-            required_label: None,
-            allowed_images: vec!["*".to_owned()],
-            allows_host_writes: true,
+            grants,
             profiles: self.profiles(),
             limits: self.limits(),
             streams: self.streams.map_or_else(default_streams, usize::from),
-            job_timeout: Duration::MAX,
+            job_timeout,
             stall_timeout: self.stall_timeout,
         }
     }

@@ -5,7 +5,7 @@ use serde_json::json;
 
 use crate::cli::{
     args::BrokerArgs,
-    exit::{CliError, Exit, Outcome},
+    exit::{CliError, CommandResult, Exit},
     output,
 };
 
@@ -20,7 +20,7 @@ pub struct Args {
     broker: BrokerArgs,
 }
 
-pub async fn run(args: Args) -> Outcome {
+pub async fn run(args: Args) -> CommandResult {
     let request = Cancel::new(&args.job_id).map_err(CliError::usage)?;
     let client = args.broker.connect("cancel").await?;
     client.cancel(&request).await?;

@@ -6,7 +6,7 @@ use crate::{
     broker::DeadLetter,
     cli::{
         args::BrokerArgs,
-        exit::{Exit, Outcome},
+        exit::{CommandResult, Exit},
         output, summary,
     },
     printable,
@@ -44,10 +44,10 @@ enum Action {
     Purge,
 }
 
-pub async fn run(args: Args) -> Outcome {
+pub async fn run(args: Args) -> CommandResult {
     let client = args.broker.connect("dead").await?;
-    let (mut listed, mut count) = (Vec::new(), 0);
-    // Only as many as there are now: a replayed message may be rejected again meanwhile.
+    let (mut listed, mut count, mut unseen) = (Vec::new(), 0, args.job_ids.clone());
+    // Take only as many as there are now, since a replayed message may be rejected again meanwhile.
     for _ in 0..client.depth(&args.broker.pool.dead_queue()).await?.messages {
         let Some(letter) = client.next_dead_letter().await? else { break };
         if !args.job_ids.is_empty()
@@ -56,10 +56,11 @@ pub async fn run(args: Args) -> Outcome {
             continue;
         }
         count += 1;
+        unseen.retain(|id| letter.job_id.as_ref() != Some(id));
         match args.action {
             Action::List => listed.push(describe(&letter)),
             Action::Replay => client.replay(&letter).await?,
-            Action::Purge => letter.message.ack().await,
+            Action::Purge => letter.delivery.ack().await,
         }
     }
     client.close().await;
@@ -79,11 +80,17 @@ pub async fn run(args: Args) -> Outcome {
             output::either(args.json, &json!({"purged": count}), format_args!("purged {messages}"))?
         }
     }
-    Ok(Exit::Done)
+    for id in &unseen {
+        output::note(format_args!(
+            "error: no dead letter has the id `{}`; see `longshore dead list`",
+            printable::text(id)
+        ));
+    }
+    Ok(if unseen.is_empty() { Exit::Done } else { Exit::Failed })
 }
 
 fn describe(letter: &DeadLetter) -> Value {
-    let body = letter.message.body();
+    let body = letter.delivery.body();
     json!({
         "job_id": letter.job_id,
         "code": letter.code,

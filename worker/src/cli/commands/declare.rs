@@ -7,7 +7,7 @@ use crate::{
     broker,
     cli::{
         args::BrokerArgs,
-        exit::{Exit, Outcome},
+        exit::{CommandResult, Exit},
         output,
     },
 };
@@ -21,7 +21,7 @@ pub struct Args {
     broker: BrokerArgs,
 }
 
-pub async fn run(args: Args) -> Outcome {
+pub async fn run(args: Args) -> CommandResult {
     let client = args.broker.connect("declare").await?;
     client.declare().await?;
     client.close().await;

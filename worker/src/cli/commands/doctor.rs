@@ -8,12 +8,12 @@ use serde_json::json;
 use crate::{
     broker::BrokerError,
     cli::{
-        args::{BrokerArgs, WorkerArgs},
-        exit::{Exit, Outcome},
+        args::WorkerArgs,
+        exit::{CommandResult, Exit},
         output, summary,
     },
     engine::{Engine, EngineError},
-    ledger::{Ledger, LedgerError},
+    lifecycle::{Ledger, LedgerError},
     printable,
 };
 
@@ -35,9 +35,9 @@ fn problem(cause: impl Display) -> String {
     cause.to_string()
 }
 
-pub async fn run(args: Args) -> Outcome {
+pub async fn run(args: Args) -> CommandResult {
     let worker = &args.worker;
-    let (broker, engine) = tokio::join!(broker(&worker.broker), engine());
+    let (broker, engine) = tokio::join!(broker(worker), engine());
     let profiles = worker.import.profiles().check();
     let findings = [
         ("broker", broker.map_err(problem)),
@@ -46,10 +46,9 @@ pub async fn run(args: Args) -> Outcome {
         ("state directory", state_directory(worker)),
         (
             "profiles",
-            profiles
-                .map(|count| summary::count(count as u64, "profile"))
-                .map_err(|failure| failure.message),
+            profiles.map(|count| summary::count(count as u64, "profile")).map_err(problem),
         ),
+        ("grants", grants(worker)),
     ];
     let is_well = findings.iter().all(|(_, finding)| finding.is_ok());
     let (mut checks, mut lines) = (Vec::new(), Vec::new());
@@ -63,7 +62,16 @@ pub async fn run(args: Args) -> Outcome {
     Ok(if is_well { Exit::Done } else { Exit::Failed })
 }
 
-async fn broker(args: &BrokerArgs) -> Result<String, BrokerError> {
+fn open_ledger(args: &WorkerArgs, thorough: bool) -> Result<Ledger, LedgerError> {
+    Ledger::open_read_only(&args.state.directory(), &args.broker.pool, thorough)
+}
+
+async fn broker(worker: &WorkerArgs) -> Result<String, BrokerError> {
+    // A ledger that is yet to be made cannot be the one that live workers use.
+    let identity = open_ledger(worker, false)
+        .and_then(|ledger| ledger.identity())
+        .unwrap_or("none".to_owned());
+    let args = &worker.broker;
     let (address, pool) = (args.address()?, &args.pool);
     let client = args.connect("doctor").await?;
     let state = match client.depth(&pool.jobs_queue()).await {
@@ -77,6 +85,7 @@ async fn broker(args: &BrokerArgs) -> Result<String, BrokerError> {
         }
         Err(error) => return Err(error),
     };
+    client.check_claim(&identity).await?;
     client.probe_publishing().await?;
     client.close().await;
     Ok(format!("{address}; pool `{pool}` {state}"))
@@ -88,8 +97,21 @@ async fn engine() -> Result<String, EngineError> {
 }
 
 fn source_roots(args: &WorkerArgs) -> Finding {
-    args.roots().map_err(problem)?;
+    args.grants().map_err(problem)?;
     Ok(args.source_root.iter().map(printable::path).collect::<Vec<_>>().join(", "))
+}
+
+fn grants(args: &WorkerArgs) -> Finding {
+    let Ok(own) = args.grants().map(|grants| grants.to_string()) else {
+        return Ok("not compared, for lack of source roots".to_owned());
+    };
+    let in_use = open_ledger(args, false).map(|ledger| ledger.grants_in_use()).unwrap_or_default();
+    match in_use.into_iter().find(|other| *other != own) {
+        Some(other) => Err(format!(
+            "a live worker of this pool has `{other}`, so a job's verdict would depend on who takes it; give all workers the same flags"
+        )),
+        None => Ok(own),
+    }
 }
 
 fn state_directory(args: &WorkerArgs) -> Finding {
@@ -104,9 +126,7 @@ fn state_directory(args: &WorkerArgs) -> Finding {
     if space.f_bavail.saturating_mul(space.f_frsize) < MIN_FREE_BYTES {
         return Err(unusable(&"less than 16 MiB are free"));
     }
-    let state = match Ledger::open_read_only(&directory, &args.broker.pool, true)
-        .and_then(|ledger| ledger.owed_removals())
-    {
+    let state = match open_ledger(args, true).and_then(|ledger| ledger.owed_removals()) {
         Ok(owed) => format!(
             "the ledger is sound, with {}",
             summary::count(owed.len() as u64, "owed removal")

@@ -1,37 +1,28 @@
 //! `--dry-run`: the same walk as an import's, listed instead of packed.
 
-use longshore_messages::{ErrorCode, Job, Method, Route, Source};
+use longshore_messages::{Job, Method, Route, Source, SourceReport};
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
     cli::{
-        exit::{CliError, Exit, Outcome},
+        exit::{CliError, CommandResult, Exit},
         output, summary,
     },
-    failure::Failure,
-    printable,
-    source::{self, Flow, Limits, Omission, Roots, Step, Tally, Tree, Walk},
+    grants::Grants,
+    lifecycle::JobError,
+    origin, printable,
+    tree::{self, Flow, Limits, Omission, Step, Tally, Tree, TreeError, Walk},
 };
 
-pub fn list(jobs: &[Job], limits: Limits, as_json: bool) -> Outcome {
+pub async fn list(jobs: &[Job], limits: Limits, as_json: bool) -> CommandResult {
     let mut exit = Exit::Done;
     for job in jobs {
-        let (mut reports, mut left) = (Vec::new(), limits);
-        let listed = job.sources.iter().try_for_each(|source| {
-            let tally = list_source(source, left, as_json)?;
-            if source.method == Method::Copy {
-                tally.warnings(source).iter().map(summary::warning).for_each(output::note);
-            }
-            left = left.after(&tally);
-            reports.push(tally.report(source, Route::Archive));
-            Ok(())
-        });
-        match listed {
-            Ok(()) => output::note(format_args!("would send {}", summary::totals(&reports))),
-            Err(Stop::Output(error)) => return Err(error),
-            Err(Stop::Source(failure)) => {
-                output::note(format_args!("would fail: {failure}"));
+        match list_job(job, limits, as_json).await {
+            Ok(reports) => output::note(format_args!("would send {}", summary::totals(&reports))),
+            Err(ListError::Output(error)) => return Err(error),
+            Err(ListError::Job(error)) => {
+                output::note(format_args!("would fail: {}", error.to_wire()));
                 exit = Exit::Failed;
             }
         }
@@ -39,40 +30,64 @@ pub fn list(jobs: &[Job], limits: Limits, as_json: bool) -> Outcome {
     Ok(exit)
 }
 
-enum Stop {
-    Source(Failure),
+enum ListError {
+    Job(JobError),
     Output(CliError),
 }
 
-fn list_source(source: &Source, limits: Limits, as_json: bool) -> Result<Tally, Stop> {
-    let tree = Tree::open(source, &Roots::anywhere()).map_err(Stop::Source)?;
+impl From<TreeError> for ListError {
+    fn from(error: TreeError) -> Self {
+        Self::Job(error.into())
+    }
+}
+
+async fn list_job(
+    job: &Job,
+    mut limits: Limits,
+    as_json: bool,
+) -> Result<Vec<SourceReport>, ListError> {
+    let mut reports = Vec::new();
+    for source in &job.sources {
+        let tree = origin::open(source, &Grants::unrestricted()).await;
+        let tree = tree.map_err(|error| ListError::Job(error.into()))?;
+        let tally = list_source(source, &tree, limits, as_json)?;
+        if source.method == Method::Copy {
+            tally.warnings(&tree).iter().map(summary::warning).for_each(output::note);
+        }
+        limits = limits.after(&tally);
+        reports.push(tally.report(&tree, &source.dest, Route::Archive));
+    }
+    Ok(reports)
+}
+
+fn list_source(
+    source: &Source,
+    tree: &Tree,
+    limits: Limits,
+    as_json: bool,
+) -> Result<Tally, ListError> {
     let show = |action: &str, path: &[u8], suffix: &str, reason: Option<&str>| {
-        let dest = printable::path(source::join(source.dest.as_ref(), path));
+        let dest = printable::path(tree::join(source.dest.as_ref(), path));
         let why = reason.map(|reason| format!("  ({reason})")).unwrap_or_default();
-        let json = json!({"action": action, "path": printable::path(tree.host_path(path)), "dest": dest, "reason": reason});
+        let json = json!({"action": action, "path": printable::path(tree.shown_path(path)), "dest": dest, "reason": reason});
         output::either(as_json, &json, format_args!("{action:5} {dest}{suffix}{why}"))
+            .map_err(ListError::Output)
     };
     if source.method == Method::Mount {
-        return show("mount", b"", "", None).map(|()| Tally::default()).map_err(Stop::Output);
+        return show("mount", b"", "", None).map(|()| Tally::default());
     }
-    let mut unwritten = None;
     let stop = CancellationToken::new();
-    let walked =
-        Walk { opens_files: true, ..Walk::counting(&tree, limits, &stop) }.run(|path, step| {
-            let shown = match step {
-                Step::Enter(_) => show("send", path, "/", None),
-                Step::File(..) | Step::Symlink(..) => show("send", path, "", None),
-                Step::LeftOut(Omission::Excluded) => show("omit", path, "", Some("exclude")),
-                Step::LeftOut(Omission::Ignored) => show("omit", path, "", Some("gitignore")),
-                Step::LeftOut(Omission::Skipped(reason)) => {
-                    show("omit", path, "", Some(reason.as_str()))
-                }
-                Step::Leave(_) => Ok(()),
-            };
-            unwritten = shown.err();
-            unwritten.as_ref().map_or(Ok(Flow::Continue), |error| {
-                Err(Failure::new(ErrorCode::Cancelled, error.to_string()))
-            })
-        });
-    walked.map_err(|failure| unwritten.map_or(Stop::Source(failure), Stop::Output))
+    Walk { opens_files: true, ..Walk::counting(tree, limits, &stop) }.run(|path, step| {
+        match step {
+            Step::Enter(_) => show("send", path, "/", None)?,
+            Step::File(..) | Step::Symlink(..) => show("send", path, "", None)?,
+            Step::LeftOut(Omission::Excluded) => show("omit", path, "", Some("exclude"))?,
+            Step::LeftOut(Omission::Ignored) => show("omit", path, "", Some("gitignore"))?,
+            Step::LeftOut(Omission::Skipped(reason)) => {
+                show("omit", path, "", Some(reason.as_str()))?
+            }
+            Step::Leave(_) => {}
+        }
+        Ok(Flow::Continue)
+    })
 }

@@ -6,7 +6,7 @@ use longshore_messages::{Cancel, Event, EventKind};
 use crate::{
     cli::{
         args::BrokerArgs,
-        exit::{CliError, Exit, Outcome},
+        exit::{CliError, CommandResult, Exit},
         output, signals, summary,
     },
     printable,
@@ -36,7 +36,7 @@ pub struct Args {
     broker: BrokerArgs,
 }
 
-pub async fn run(args: Args) -> Outcome {
+pub async fn run(args: Args) -> CommandResult {
     let pool = if args.all_pools { "*" } else { args.broker.pool.as_str() };
     // A valid id holds none of the exchange's wildcards.
     let job = args.job.as_deref().map(Cancel::new).transpose().map_err(CliError::usage)?;
@@ -50,10 +50,10 @@ pub async fn run(args: Args) -> Outcome {
     }
     let interrupted = signals::interruption()?;
     output::note("following events; Ctrl-C ends it");
-    while let Some(message) = interrupted.run_until_cancelled(inbox.next()).await {
-        let message = message?;
-        match Event::parse(message.body()) {
-            Ok(_) if args.json => output::line(String::from_utf8_lossy(message.body()))?,
+    while let Some(delivery) = interrupted.run_until_cancelled(inbox.next()).await {
+        let delivery = delivery?;
+        match Event::parse(delivery.body()) {
+            Ok(_) if args.json => output::line(String::from_utf8_lossy(delivery.body()))?,
             Ok(event) => output::line(format_args!(
                 "{} {} {}",
                 event.time,

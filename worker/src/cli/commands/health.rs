@@ -15,7 +15,7 @@ use tokio::{
 use crate::{
     cli::{
         args::ListenArgs,
-        exit::{Exit, Outcome},
+        exit::{CommandResult, Exit},
         output,
     },
     printable,
@@ -35,7 +35,7 @@ pub struct Args {
     listen: ListenArgs,
 }
 
-pub async fn run(args: Args) -> Outcome {
+pub async fn run(args: Args) -> CommandResult {
     let mut address = args.listen.address;
     if address.ip().is_unspecified() {
         address.set_ip(Ipv4Addr::LOCALHOST.into());

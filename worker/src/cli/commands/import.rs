@@ -1,28 +1,26 @@
-//! `longshore import`: one attempt at each job, on the caller's own authority.
+//! `longshore import`: one attempt at each job, with no ledger, on the caller's own authority.
 
 use std::{
-    sync::Arc,
-    time::{Duration, Instant},
+    sync::{Mutex, PoisonError},
+    time::Duration,
 };
 
-use longshore_messages::{Compensation, ContainerRef, ErrorCode, Event, Job, OnFailure};
+use longshore_messages::{Compensation, Event, Job, OnFailure};
 use tokio_util::sync::CancellationToken;
 
 use super::dry_run;
 use crate::{
     cli::{
         args::{ImportLimitArgs, JobArgs},
-        exit::{Exit, Outcome},
+        exit::{CliError, CommandResult, Exit},
         meter::Meter,
         output, signals, summary,
     },
     engine::Engine,
-    failure::Failure,
-    import::{
-        self, Filled, Importer, Journal,
-        report::{self, Author},
-    },
-    progress::Progress,
+    grants::Grants,
+    lifecycle::{Lifecycle, Observer, Outcome, Store},
+    printable,
+    sandbox::MANAGED_LABEL,
 };
 
 pub const EXAMPLES: &str = "\
@@ -32,11 +30,9 @@ Examples:
   longshore import ./app new-box:/app --image debian:12 --user 1000 -- sleep infinity
   longshore import --job job.json --json";
 
-/// Stands in events and labels where a worker's pool would.
+/// This stands in events and labels where a worker's pool would.
 const POOL: &str = "local";
-const REDRAW: Duration = Duration::from_millis(100);
-/// How long to look for a container whose creation was interrupted. No sweep comes after us.
-const LATE_CREATION: Duration = Duration::from_secs(5);
+const WAIT_POLL: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -46,17 +42,19 @@ pub struct Args {
     settings: ImportLimitArgs,
 }
 
-pub async fn run(args: Args) -> Outcome {
+pub async fn run(args: Args) -> CommandResult {
     let jobs = args.job.jobs()?;
     if args.job.dry_run {
-        return dry_run::list(&jobs, args.settings.limits(), args.job.json);
+        let exit = dry_run::list(&jobs, args.settings.limits(), args.job.json).await?;
+        if exit == Exit::Done {
+            show_plans(&args, &jobs).await;
+        }
+        return Ok(exit);
     }
-    let engine = Engine::from_environment()?;
-    engine.ping().await?;
-    let importer = Importer::new(engine, args.settings.unrestricted_policy(POOL));
     let interrupted = signals::interruption()?;
+    let lifecycle = connect(&args, interrupted.clone()).await?;
     let mut exit = Exit::Done;
-    for job in &jobs {
+    for mut job in jobs {
         if interrupted.is_cancelled() {
             output::note(format_args!(
                 "interrupted: {} and the jobs after it were not begun",
@@ -64,8 +62,12 @@ pub async fn run(args: Args) -> Outcome {
             ));
             return Ok(Exit::NoVerdict);
         }
-        let event = Local::new(&importer, job).carry_out(&interrupted, args.job.quiet).await;
-        exit = exit.max(summary::conclude(&event, &event.to_json(), args.job.json)?);
+        if !args.job.states_on_failure(&job) && !may_remove_by_default(&lifecycle, &job).await {
+            job.on_failure = OnFailure::Keep;
+        }
+        let body = carry_out(&lifecycle, &job, args.job.quiet).await?;
+        let event = Event::parse(&body).map_err(CliError::unavailable)?;
+        exit = exit.max(summary::print_verdict(&event, &body, args.job.json)?);
         if event.data.compensation == Some(Compensation::Pending) {
             output::note(format_args!(
                 "nothing will try again: run `docker rm -f -v {}`",
@@ -76,88 +78,59 @@ pub async fn run(args: Args) -> Outcome {
     Ok(exit)
 }
 
-/// A job without a ledger.
-struct Local<'a> {
-    importer: &'a Importer,
-    job: &'a Job,
-    container: Option<ContainerRef>,
-    has_asked_to_create: bool,
+async fn connect(args: &Args, interrupted: CancellationToken) -> Result<Lifecycle, CliError> {
+    let engine = Engine::from_environment()?;
+    engine.ping().await?;
+    let settings = args.settings.settings(POOL, Grants::unrestricted(), Duration::MAX);
+    Ok(Lifecycle::new(engine, settings, Store::default(), interrupted))
 }
 
-impl<'a> Local<'a> {
-    fn new(importer: &'a Importer, job: &'a Job) -> Self {
-        Self { importer, job, container: None, has_asked_to_create: false }
+/// A slip in a job file must not cost a person a container that has nothing to do with us.
+async fn may_remove_by_default(lifecycle: &Lifecycle, job: &Job) -> bool {
+    if job.create.is_some() || job.on_failure == OnFailure::Keep {
+        return true;
     }
+    let found = lifecycle.engine().inspect(&job.container).await.ok().flatten();
+    found.is_some_and(|container| container.label(MANAGED_LABEL) == Some("true"))
+}
 
-    async fn carry_out(mut self, interrupted: &CancellationToken, is_quiet: bool) -> Event {
-        let (began, progress) = (Instant::now(), Arc::new(Progress::default()));
-        let mut data =
-            Author::this_process(POOL).about(&self.job.id, self.job.metadata.as_ref(), 1);
-        let showing = async {
-            let mut meter = Meter::new(is_quiet);
-            loop {
-                tokio::time::sleep(REDRAW).await;
-                meter.show(&progress.describe(data.clone()));
+/// Gives the verdict's bytes.
+async fn carry_out(lifecycle: &Lifecycle, job: &Job, is_quiet: bool) -> Result<Vec<u8>, CliError> {
+    let (meter, mut has_waited) = (Mutex::new(Meter::new(is_quiet)), false);
+    loop {
+        match lifecycle.run(job, None, &meter).await {
+            Outcome::Verdict { event, .. } => return Ok(event),
+            Outcome::Waiting(_) => {
+                if !std::mem::replace(&mut has_waited, true) && !is_quiet {
+                    output::note("waiting for an earlier import's tar to end in the container");
+                }
+                tokio::time::sleep(WAIT_POLL).await;
             }
-        };
-        let outcome = tokio::select! {
-            outcome = self.fill_and_start(&progress) => outcome,
-            () = interrupted.cancelled() => Err(Failure::new(ErrorCode::Cancelled, "interrupted; what was copied so far is incomplete")),
-            never = showing => never,
-        };
-        if let Err(failure) = &outcome {
-            self.look_for_late_container(failure).await;
-        }
-        (data.container, data.owner) = (self.container.clone(), progress.owner());
-        let mut data = report::verdict(data, outcome, began.elapsed());
-        if data.error.is_some() {
-            data.compensation = Some(match (&self.container, self.job.on_failure) {
-                (Some(container), OnFailure::Remove) => self.importer.remove(container).await,
-                _ => report::without_removal(&data),
-            });
-        }
-        report::verdict_event(data)
-    }
-
-    async fn fill_and_start(&mut self, progress: &Arc<Progress>) -> Result<Filled, Failure> {
-        let (importer, job) = (self.importer, self.job);
-        let found = importer.identify(job).await?;
-        // Without a ledger, a container that this job made before may well be finished and in use.
-        if job.create.is_some() && found.is_some() {
-            return Err(import::name_taken(&job.container));
-        }
-        self.container.clone_from(&found);
-        let filled = importer.fill(job, found, progress, self).await?;
-        if let (Some(container), true) = (&self.container, filled.needs_start) {
-            importer.start(job, container).await?;
-        }
-        Ok(filled)
-    }
-
-    async fn look_for_late_container(&mut self, failure: &Failure) {
-        let was_cut_short =
-            matches!(failure.code, ErrorCode::Cancelled | ErrorCode::Timeout | ErrorCode::Expired);
-        let began = Instant::now();
-        while was_cut_short
-            && self.has_asked_to_create
-            && self.container.is_none()
-            && began.elapsed() < LATE_CREATION
-        {
-            tokio::time::sleep(REDRAW).await;
-            self.container =
-                self.importer.find_created(&self.job.container, &self.job.id).await.ok().flatten();
+            // The other outcomes need a ledger.
+            other => return Err(CliError::Unavailable(format!("no verdict: {other:?}"))),
         }
     }
 }
 
-impl Journal for Local<'_> {
-    async fn will_create(&mut self) {
-        self.has_asked_to_create = true;
-    }
+impl Observer for Mutex<Meter> {
+    const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
-    async fn created(&mut self, container: ContainerRef) {
-        self.container = Some(container);
+    async fn notify(&self, event: &Event) {
+        self.lock().unwrap_or_else(PoisonError::into_inner).show(&event.data);
     }
+}
 
-    async fn will_exec(&mut self, _: &[String]) {}
+/// A dry run needs no engine and no container, so it only notes what it can find out about them.
+async fn show_plans(args: &Args, jobs: &[Job]) {
+    let Ok(lifecycle) = connect(args, CancellationToken::new()).await else { return };
+    for job in jobs.iter().filter(|job| job.create.is_none()) {
+        match lifecycle.preview(job).await {
+            Ok(plans) => plans.iter().for_each(|(dest, plan)| {
+                output::note(printable::text(format!("plan for {dest}: {plan}")));
+            }),
+            Err(error) => {
+                output::note(format_args!("no plan as things are now: {}", error.to_wire()))
+            }
+        }
+    }
 }

@@ -18,7 +18,7 @@ use longshore_messages::{event_schema, job_schema};
 use super::{
     Cli,
     args::WorkerArgs,
-    exit::{Exit, Outcome},
+    exit::{CommandResult, Exit},
     output,
 };
 
@@ -50,20 +50,20 @@ pub(super) enum Command {
     /// Declare the pool's queues, as a worker does when it starts
     Declare(declare::Args),
     /// Print the JSON Schema of a job or of an event
-    Schema { of: Message },
+    Schema { of: SchemaOf },
     /// Print a completion script for a shell
     #[command(after_help = "Example:\n  source <(longshore completions bash)")]
     Completions { shell: clap_complete::Shell },
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-pub(super) enum Message {
+pub(super) enum SchemaOf {
     Job,
     Event,
 }
 
 impl Command {
-    pub async fn run(self) -> Outcome {
+    pub async fn run(self) -> CommandResult {
         let print = |text: &str| output::line(text).map(|()| Exit::Done);
         match self {
             Self::Worker(args) => worker::run(args).await,
@@ -76,8 +76,8 @@ impl Command {
             Self::Doctor(args) => doctor::run(args).await,
             Self::Health(args) => health::run(args).await,
             Self::Declare(args) => declare::run(args).await,
-            Self::Schema { of: Message::Job } => print(&job_schema()),
-            Self::Schema { of: Message::Event } => print(&event_schema()),
+            Self::Schema { of: SchemaOf::Job } => print(&job_schema()),
+            Self::Schema { of: SchemaOf::Event } => print(&event_schema()),
             Self::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Cli::command(), "longshore", &mut script);

@@ -7,10 +7,10 @@ use crate::{
     broker::{self, BrokerError},
     cli::{
         args::{BrokerArgs, StateArgs},
-        exit::{CliError, Exit, Outcome},
+        exit::{CliError, CommandResult, Exit},
         output, summary,
     },
-    ledger::{Ledger, LedgerError, Row, Stage},
+    lifecycle::{Ledger, LedgerError, Record, Stage, Wait},
     printable,
 };
 
@@ -36,7 +36,7 @@ struct View {
     lines: Vec<String>,
 }
 
-pub async fn run(args: Args) -> Outcome {
+pub async fn run(args: Args) -> CommandResult {
     let pool = &args.broker.pool;
     let ledger = Ledger::open_read_only(&args.state.directory(), pool, false);
     if let Some(job_id) = &args.job_id {
@@ -89,59 +89,81 @@ fn jobs(ledger: &Ledger) -> Result<View, LedgerError> {
     let (running, waiting) = ledger
         .unfinished(UNFINISHED_JOBS)?
         .into_iter()
-        .partition(|row| ledger.is_running(&row.job_id));
-    let groups: [(_, Vec<Row>); 4] = [
+        .partition(|record| is_running(ledger, record));
+    let groups: [(_, Vec<Record>); 4] = [
         ("running", running),
         ("waiting", waiting),
         ("owed_removals", ledger.owed_removals()?),
         ("recent", ledger.recently_finished(RECENT_JOBS)?),
     ];
     let (mut json, mut lines) = (Map::new(), Vec::new());
-    for (name, rows) in groups {
-        let views: Vec<_> = rows.iter().map(|row| describe(ledger, row)).collect();
-        lines.push(format!("\n{}: {}", name.replace('_', " "), rows.len()));
+    for (name, records) in groups {
+        let views: Vec<_> = records.iter().map(|record| describe(ledger, record)).collect();
+        lines.push(format!("\n{}: {}", name.replace('_', " "), records.len()));
         lines.extend(views.iter().filter_map(|view| Some(format!("  {}", view.lines.first()?))));
         json.insert(name.to_owned(), views.into_iter().map(|view| view.json).collect());
     }
+    let grants = ledger.grants_in_use();
+    if grants.len() > 1 {
+        lines.push(
+            "\nthe workers have different grants, so a job's verdict depends on who takes it:"
+                .to_owned(),
+        );
+        lines.extend(grants.iter().map(|flags| format!("  {flags}")));
+    }
+    json.insert("grants".to_owned(), grants.into());
     Ok(View { json: json.into(), lines })
 }
 
 fn one_job(ledger: &Ledger, job_id: &str, pool: &Pool) -> Result<View, CliError> {
-    let row = ledger.row(job_id)?.ok_or_else(|| {
+    let record = ledger.record(job_id)?.ok_or_else(|| {
         let id = printable::text(job_id);
         CliError::Unavailable(format!("pool `{pool}` has no record of `{id}`: it is still queued, was rejected, or ended over a week ago"))
     })?;
-    Ok(describe(ledger, &row))
+    Ok(describe(ledger, &record))
 }
 
-/// Its first line can stand alone.
-fn describe(ledger: &Ledger, row: &Row) -> View {
-    let body = if let Stage::Sealed(body) = &row.stage { body.as_slice() } else { &[] };
+/// A job that waits takes its lock now and then to look, and is still waiting.
+fn is_running(ledger: &Ledger, record: &Record) -> bool {
+    record.waiting_for().is_none() && ledger.is_running(&record.job_id)
+}
+
+/// The view's first line can stand alone.
+fn describe(ledger: &Ledger, record: &Record) -> View {
+    let body = if let Stage::Sealed(body) = &record.stage { body.as_slice() } else { &[] };
     let event = Event::parse(body).ok();
     let state = match &event {
         Some(event) => event.kind().to_string(),
-        None if ledger.is_running(&row.job_id) => "running".to_owned(),
+        None if is_running(ledger, record) => "running".to_owned(),
         None => "waiting".to_owned(),
     };
-    let (changed, container) = (Timestamp::from(row.updated_at), row.container.as_ref());
+    let (changed, container) = (Timestamp::from(record.updated_at), record.container());
     let name = container.map_or("not known yet", |container| &container.name);
+    let waiting_for = record.waiting_for().map(Wait::as_str);
+    let reason = waiting_for.map(|reason| format!(" ({reason})")).unwrap_or_default();
     let headline = event.as_ref().map_or_else(
-        || format!("{} {state}: attempt {}, container {name}", row.job_id, row.attempts),
+        || {
+            format!(
+                "{} {state}{reason}: attempt {}, container {name}",
+                record.job_id, record.attempts
+            )
+        },
         summary::one_line,
     );
     let mut lines = vec![format!("{changed} {headline}")];
     lines.extend(
         event.iter().flat_map(|event| event.data.warnings.iter().flatten()).map(summary::warning),
     );
-    if row.owes_removal {
+    if record.owes_removal() {
         lines.push(format!("container {name} is still to be removed; the workers keep trying"));
     }
     let json = json!({
-        "job_id": row.job_id,
+        "job_id": record.job_id,
         "state": state,
-        "attempts": row.attempts,
+        "waiting_for": waiting_for,
+        "attempts": record.attempts,
         "container": container,
-        "owes_removal": row.owes_removal,
+        "owes_removal": record.owes_removal(),
         "updated_at": changed,
         "event": serde_json::from_slice::<Value>(body).ok(),
     });

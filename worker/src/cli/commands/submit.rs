@@ -9,12 +9,12 @@ use super::dry_run;
 use crate::{
     broker::{Client, Inbox},
     cli::{
-        args::{BrokerArgs, JobArgs, time_limit},
-        exit::{CliError, Exit, Outcome},
+        args::{BrokerArgs, JobArgs, body_of, time_limit},
+        exit::{CliError, CommandResult, Exit},
         meter::Meter,
         output, signals, summary,
     },
-    source::Limits,
+    tree::Limits,
 };
 
 pub const EXAMPLES: &str = "\
@@ -39,13 +39,18 @@ pub struct Args {
     broker: BrokerArgs,
 }
 
-pub async fn run(args: Args) -> Outcome {
+pub async fn run(args: Args) -> CommandResult {
     let jobs = args.job.jobs()?;
     if args.job.dry_run {
-        return dry_run::list(&jobs, Limits::NONE, args.job.json);
+        return dry_run::list(&jobs, Limits::NONE, args.job.json).await;
     }
     let (client, pool) = (args.broker.connect("submit").await?, &args.broker.pool);
-    if client.depth(&pool.jobs_queue()).await?.consumers == 0 {
+    let has_workers = match client.depth(&pool.jobs_queue()).await {
+        // Newer brokers let a mere producer not even look. Publishing still finds a missing pool.
+        Err(error) if error.is_access_refused() => true,
+        depth => depth?.consumers > 0,
+    };
+    if !has_workers {
         output::note(format_args!(
             "warning: pool `{pool}` has no worker taking jobs; they wait in the queue until one does"
         ));
@@ -59,9 +64,9 @@ pub async fn run(args: Args) -> Outcome {
     outcome
 }
 
-async fn queue(client: &Client, jobs: &[Job], args: &Args) -> Outcome {
+async fn queue(client: &Client, jobs: &[Job], args: &Args) -> CommandResult {
     for job in jobs {
-        client.submit(&job.id, &job.to_json()?, None).await?;
+        client.submit(&job.id, &body_of(job)?, None).await?;
         let queued = json!({"job_id": job.id, "pool": args.broker.pool.as_str(), "queued": true});
         match output::either(args.job.json, &queued, format_args!("{} queued", job.id)) {
             // The rest of the batch must still go out.
@@ -75,7 +80,7 @@ async fn queue(client: &Client, jobs: &[Job], args: &Args) -> Outcome {
 /// For each id, how many messages have no terminal event yet.
 type Awaited<'a> = HashMap<&'a str, usize>;
 
-async fn follow(client: &Client, jobs: &[Job], args: &Args) -> Outcome {
+async fn follow(client: &Client, jobs: &[Job], args: &Args) -> CommandResult {
     let pool = &args.broker.pool;
     let mut inbox = client.inbox().await?;
     if let [only] = jobs {
@@ -89,7 +94,7 @@ async fn follow(client: &Client, jobs: &[Job], args: &Args) -> Outcome {
     let exchange = async {
         for job in jobs {
             *awaited.entry(&job.id).or_default() += 1;
-            client.submit(&job.id, &job.to_json()?, Some(&inbox)).await?;
+            client.submit(&job.id, &body_of(job)?, Some(&inbox)).await?;
         }
         receive(&mut inbox, &mut awaited, &args.job).await
     };
@@ -101,22 +106,28 @@ async fn follow(client: &Client, jobs: &[Job], args: &Args) -> Outcome {
     outcome.map_err(|error| CliError::Unavailable(format!("{error}\n{}", what_now(&awaited, pool))))
 }
 
-async fn receive(inbox: &mut Inbox, awaited: &mut Awaited<'_>, args: &JobArgs) -> Outcome {
+async fn receive(inbox: &mut Inbox, awaited: &mut Awaited<'_>, args: &JobArgs) -> CommandResult {
     let (mut meter, mut exit) = (Meter::new(args.quiet), Exit::Done);
     let mut unanswered: usize = awaited.values().sum();
     while unanswered > 0 {
-        let message = inbox.next().await?;
-        let Ok(event) = Event::parse(message.body()) else { continue };
+        let delivery = inbox.next().await?;
+        let Ok(event) = Event::parse(delivery.body()) else { continue };
         match event.kind() {
             EventKind::Progress => meter.show(&event.data),
             EventKind::Retrying => meter.around(|| output::note(summary::one_line(&event))),
             // A verdict may come twice.
             _ => {
-                let count = message.correlation_id().and_then(|id| awaited.get_mut(id));
+                let count = delivery.correlation_id().and_then(|id| awaited.get_mut(id));
                 if let Some(count @ 1..) = count {
                     (*count, unanswered) = (*count - 1, unanswered - 1);
                     meter = Meter::new(args.quiet);
-                    exit = exit.max(summary::conclude(&event, message.body(), args.json)?);
+                    exit = exit.max(summary::print_verdict(&event, delivery.body(), args.json)?);
+                    if delivery.is_repeated_verdict() {
+                        output::note(format_args!(
+                            "note: this verdict is from {}, and was repeated because the id is known; to run the job again, give it a new id",
+                            event.time
+                        ));
+                    }
                 }
             }
         }

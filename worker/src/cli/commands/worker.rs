@@ -3,7 +3,7 @@
 use crate::{
     cli::{
         args::WorkerArgs,
-        exit::{CliError, Exit, Outcome},
+        exit::{CliError, CommandResult, Exit},
         signals,
     },
     engine::Engine,
@@ -16,14 +16,14 @@ Examples:
   longshore worker --source-root /srv/repos
   longshore worker --source-root /srv/repos --allow-image 'sandbox/*' --profiles ./profiles";
 
-pub async fn run(args: WorkerArgs) -> Outcome {
-    let policy = args.policy().map_err(CliError::usage)?;
-    policy.profiles.check().map_err(|failure| CliError::Usage(failure.message))?;
+pub async fn run(args: WorkerArgs) -> CommandResult {
+    let lifecycle = args.settings().map_err(CliError::usage)?;
+    lifecycle.profiles.check().map_err(CliError::usage)?;
     let settings = Settings {
         broker: args.broker.address()?,
         engine: Engine::from_environment()?,
         pool: args.broker.pool,
-        policy,
+        lifecycle,
         concurrency: args.concurrency,
         state_dir: args.state.directory(),
         listen: args.listen.address,

@@ -1,0 +1,127 @@
+//! Nothing of an attempt that broke off spoils the next one, or a later job.
+
+use longshore_tests::*;
+
+use super::Rig;
+
+/// The source's large file vanishes while it is sent, which fails the first attempt.
+fn run_while_a_file_vanishes(rig: &Rig, job: &Value) -> Value {
+    rig.tree.hole("bulk", 32 << 20);
+    rig.stall(job);
+    std::fs::remove_file(rig.tree.place("bulk")).unwrap();
+    rig.proxy.mend();
+    let verdict = rig.pool.result_of(job);
+    assert_eq!((verdict.kind(), &verdict["data"]["attempt"]), ("succeeded", &json!(2)));
+    verdict
+}
+
+#[test]
+fn a_destination_that_the_job_made_is_cleared_for_the_next_attempt() {
+    let rig = Rig {
+        sandbox: Sandbox::run(GNU, &["--user", "agent", "--tmpfs", "/scratch"]),
+        ..Rig::new()
+    };
+    let _worker = rig.worker(&[]);
+    rig.tree.chmod("", 0o750);
+    for (transport, dest) in [("archive", "/one/app"), ("exec", "/two"), ("exec", "/scratch/app")] {
+        let job = rig.job().with("transport", transport).with_source("dest", dest);
+        assert!(run_while_a_file_vanishes(&rig, &job).warning_codes().is_empty());
+        rig.sandbox.listing(dest).assert_is(&rig.tree.expected(1000, 1000));
+    }
+}
+
+#[test]
+fn a_destination_that_was_there_before_is_not_cleared_but_warned_of() {
+    let rig = Rig::new();
+    let _worker = rig.worker(&[]);
+    rig.sandbox.sh("mkdir /app; echo mine > /app/mine");
+    assert_eq!(run_while_a_file_vanishes(&rig, &rig.job()).warning_codes(), ["leftovers"]);
+    assert_eq!(rig.sandbox.sh("cat /app/mine"), "mine");
+}
+
+#[test]
+fn a_retry_never_clears_what_another_job_has_written_meanwhile() {
+    let rig = Rig::new();
+    let (worker, broken_off) = (rig.worker(&[]), rig.job());
+    rig.stall(&broken_off);
+    drop(worker);
+    rig.proxy.cut_all();
+    rig.proxy.mend();
+    rig.pool.wait_until_nobody_consumes();
+    wait_for("the job to be back", || rig.pool.amqp.take(&rig.pool.queue("jobs")));
+
+    let _worker = rig.worker(&[]);
+    rig.pool.run(&job(&rig.sandbox.name, rig.tree.place("src"), "/app/other")).assert_succeeded();
+    assert_eq!(rig.pool.run(&broken_off).warning_codes(), ["leftovers"]);
+    assert_eq!(rig.sandbox.sh("ls /app/other"), "main.rs");
+}
+
+#[test]
+fn a_restart_between_two_sources_fails_the_attempt() {
+    let rig = Rig { sandbox: Sandbox::run(GNU, &["--tmpfs", "/scratch"]), ..Rig::new() };
+    let _worker = rig.worker(&[]);
+    let source = |dest| json!({"path": rig.tree.place("src"), "dest": dest});
+    rig.proxy.inject(UPLOAD, Fault::HoldAfter(0));
+    rig.pool
+        .publish(&rig.job().with("sources", json!([source("/scratch/first"), source("/second")])));
+    rig.proxy.wait_until_holding(1);
+    rig.sandbox.docker(&["restart", "-t", "0"]);
+    rig.proxy.mend();
+    rig.pool.next_result().assert_succeeded();
+    rig.sandbox.sh("test -f /scratch/first/main.rs -a -f /second/main.rs");
+}
+
+#[test]
+fn a_container_that_died_under_a_job_is_reported() {
+    let rig = Rig::new();
+    let _worker = rig.worker(&[]);
+    rig.proxy.inject(UPLOAD, Fault::HoldAfter(0));
+    rig.pool.publish(&rig.job());
+    rig.proxy.wait_until_holding(1);
+    rig.sandbox.docker(&["kill"]);
+    rig.proxy.mend();
+    assert_eq!(rig.pool.next_result().warning_codes(), ["container_exited"]);
+}
+
+#[test]
+fn no_job_writes_while_an_earlier_jobs_tar_may_live() {
+    let rig = Rig::new();
+    let _worker = rig.worker(&[]);
+    let (first, second) =
+        (rig.job().with("transport", "exec").with("on_failure", "keep"), rig.job());
+    rig.stall(&first);
+    rig.sandbox.docker(&["pause"]);
+    rig.proxy.mend();
+    rig.pool.command(&["cancel", first.text("/id")]).run().ok();
+    rig.pool.result_of(&first).assert_failed("cancelled", "kept");
+
+    let impatient = rig.job().with("timeout_secs", 1).with("on_failure", "keep");
+    rig.pool.run(&impatient).assert_failed("timeout", "kept");
+    rig.pool.publish(&second);
+    rig.pool.wait_until_it_waits(&second, "earlier_transfer");
+    rig.sandbox.docker(&["unpause"]);
+    rig.pool.result_of(&second).assert_succeeded();
+    rig.assert_filled();
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_worker_that_is_out_of_descriptors_spends_no_attempt() {
+    use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
+
+    let rig = Rig::new();
+    let (worker, job) = (rig.worker(&[]), rig.job());
+    rig.tree.file("d/".repeat(100) + "deep", "x");
+    let (pid, usual) =
+        (Pid::from_raw(worker.process.pid().cast_signed()), getrlimit(Resource::Nofile));
+    prlimit(pid, Resource::Nofile, Rlimit { current: Some(64), ..usual }).unwrap();
+    rig.pool.publish(&job);
+    wait_until("the attempt to end", || {
+        rig.pool
+            .status(&job)
+            .is_some_and(|job| job["event"].is_object() || job["waiting_for"] == "resources")
+    });
+    prlimit(pid, Resource::Nofile, usual).unwrap();
+    let verdict = rig.pool.result_of(&job);
+    assert_eq!((verdict.kind(), &verdict["data"]["attempt"]), ("succeeded", &json!(1)));
+}

@@ -1,0 +1,74 @@
+//! The file systems that are mounted in a container.
+
+use bollard::models::{HostConfig, MountPoint};
+
+use super::{Engine, EngineError, error::unless_missing};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Mount {
+    /// The path as configured, so it may pass through symlinks.
+    pub path: String,
+    pub kind: MountKind,
+    pub is_writable: bool,
+    /// The name of a volume of the `local` driver, whose options may change its kind.
+    pub local_volume: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum MountKind {
+    /// The root file system, or a volume.
+    Storage,
+    Bind,
+    /// A file system in memory, which exists only while the container runs.
+    Tmpfs,
+    /// What the engine puts into every container as it starts.
+    Provided,
+}
+
+impl Mount {
+    pub fn new(path: impl Into<String>, kind: MountKind, is_writable: bool) -> Self {
+        Self { path: path.into(), kind, is_writable, local_volume: None }
+    }
+
+    /// `--tmpfs` shows only in the host configuration, `--mount type=tmpfs` only among the mounts.
+    pub(super) fn all_of(points: Vec<MountPoint>, host: &HostConfig) -> Vec<Self> {
+        let listed = points.into_iter().map(|point| Self {
+            path: point.destination.unwrap_or_default(),
+            kind: match point.typ.as_deref() {
+                Some("bind") => MountKind::Bind,
+                Some("tmpfs") => MountKind::Tmpfs,
+                _ => MountKind::Storage,
+            },
+            is_writable: point.rw != Some(false),
+            // A plugin's options mean what the plugin likes, and bollard cannot parse its status.
+            local_volume: point.name.filter(|_| point.driver.as_deref() == Some("local")),
+        });
+        let tmpfs = host.tmpfs.iter().flatten().map(|(path, options)| {
+            Self::new(path, MountKind::Tmpfs, !options.split(',').any(|option| option == "ro"))
+        });
+        listed.chain(tmpfs).collect()
+    }
+}
+
+impl Engine {
+    /// A local volume may really be a directory of the host, or lie in memory. The engine can
+    /// write to one in memory only while a container runs on it.
+    pub async fn kind_of_volume(
+        &self,
+        volume: &str,
+        is_in_use: bool,
+    ) -> Result<MountKind, EngineError> {
+        let found = unless_missing(self.client().await?.inspect_volume(volume).await)?;
+        let options = found.map(|found| found.options).unwrap_or_default();
+        let has = |key: &str, words: &[&str]| {
+            options.get(key).is_some_and(|list| list.split(',').any(|each| words.contains(&each)))
+        };
+        Ok(if has("o", &["bind", "rbind"]) {
+            MountKind::Bind
+        } else if has("type", &["tmpfs", "ramfs", "hugetlbfs"]) && !is_in_use {
+            MountKind::Tmpfs
+        } else {
+            MountKind::Storage
+        })
+    }
+}

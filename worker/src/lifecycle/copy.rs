@@ -1,0 +1,227 @@
+//! Copies one source: probe, plan, deal with what an earlier attempt left, and execute.
+
+use std::{path::PathBuf, sync::Arc};
+
+use longshore_messages::{Owner, Route, SourceReport, Transport, Warning, WarningCode};
+
+use super::{JobError, Lifecycle, fill::Surveyed, holding::Resource, job::Run};
+use crate::{
+    engine::{Container, State},
+    plan::{self, Plan, PlanError, Probe},
+    printable,
+    progress::Progress,
+    transport::{Arrived, Facts, Journal, Obstacle, Transfer, TransportError},
+    tree::{self, Limits},
+};
+
+/// The state of an attempt between its sources.
+pub(super) struct Copying<'r, 'a> {
+    pub run: &'r mut Run<'a>,
+    /// The container as the attempt found it, or as it was after the attempt started it.
+    pub container: Container,
+    owner: Owner,
+    progress: &'r Arc<Progress>,
+    /// What the earlier sources have left of the limits.
+    limits: Limits,
+    /// The destinations that the earlier sources have filled, and whether each was new.
+    filled: Vec<(PathBuf, bool)>,
+}
+
+/// A source that is ready to be sent.
+struct Prepared {
+    facts: Facts,
+    plan: Plan,
+    warnings: Vec<Warning>,
+}
+
+impl<'r, 'a> Copying<'r, 'a> {
+    pub fn new(
+        run: &'r mut Run<'a>,
+        container: Container,
+        owner: Owner,
+        progress: &'r Arc<Progress>,
+    ) -> Self {
+        let limits = run.lifecycle.settings.limits;
+        Self { run, container, owner, progress, limits, filled: Vec::new() }
+    }
+
+    pub async fn copy(
+        &mut self,
+        each: &Surveyed<'_>,
+    ) -> Result<(SourceReport, Vec<Warning>), JobError> {
+        let sent_before = self.progress.sent_so_far();
+        let mut prepared = self.prepare(each, self.run.job.transport, false).await?;
+        let mut result = self.execute(each, &prepared).await;
+        if let (Err(error), Some((route, plain))) = (&result, &prepared.plan.fallback)
+            && !error.is_on_our_side()
+        {
+            tracing::warn!(
+                reason = printable::text(error.to_string()),
+                "falling back to `{route}`"
+            );
+            self.wait_for_execs().await?;
+            self.progress.rewind(sent_before);
+            prepared = self.prepare(each, *plain, prepared.facts.dest.is_new()).await?;
+            result = self.execute(each, &prepared).await;
+        }
+        let (arrived, Prepared { facts, plan, warnings }) = (result?, prepared);
+        self.limits = self.limits.after(&arrived.tally);
+        self.filled.push((facts.dest.path.clone(), facts.dest.is_new()));
+        Ok(describe(each, &facts, plan.route, arrived, warnings))
+    }
+
+    /// `was_just_made` says that a transfer which failed a moment ago made the destination.
+    async fn prepare(
+        &mut self,
+        each: &Surveyed<'_>,
+        requested: Transport,
+        was_just_made: bool,
+    ) -> Result<Prepared, JobError> {
+        let (mut facts, mut plan) = self.plan(each, requested).await?;
+        let (mut warnings, path) = (Vec::new(), facts.dest.path.to_string_lossy().into_owned());
+        let is_in_new_directory =
+            self.filled.iter().any(|(other, is_new)| *is_new && facts.dest.path.starts_with(other));
+        let is_tracked = facts.tree.is_directory && !is_in_new_directory;
+        let holds = |is_new| {
+            self.run.record.duty_for(&Resource::Directory { path: path.clone(), is_new }).is_some()
+        };
+        let (was_made, was_merged_into) = (is_tracked && holds(true), is_tracked && holds(false));
+        if !facts.dest.is_new() && (was_just_made || was_made || was_merged_into) {
+            let may_clear = was_just_made || (was_made && self.holds_only_leftovers(&facts).await);
+            if may_clear && self.clear(each, &facts).await? {
+                facts.dest.forget_content();
+                plan = plan::decide(&facts)?;
+            } else {
+                let message = "an earlier attempt broke off here; a file that has left the source since then may remain, perhaps cut short";
+                warnings.push(Warning::new(
+                    WarningCode::Leftovers,
+                    message,
+                    printable::path(&path),
+                ));
+            }
+        }
+        tracing::debug!(dest = printable::path(&path), %plan, "planned");
+        let directory = is_tracked.then(|| (path, facts.dest.is_new()));
+        let is_running = self.container.state != State::Stopped;
+        self.run.apply(|record| record.begin_writing(directory, is_running)).await;
+        Ok(Prepared { facts, plan, warnings })
+    }
+
+    /// Starts the container early if the job would start it anyway, and nothing else will do.
+    async fn plan(
+        &mut self,
+        each: &Surveyed<'_>,
+        requested: Transport,
+    ) -> Result<(Facts, Plan), JobError> {
+        let (lifecycle, job) = (self.run.lifecycle, self.run.job);
+        match lifecycle.probe(&self.container, each, self.owner, requested).plan().await {
+            Err(PlanError::Refused(refusal))
+                if refusal.involves(&Obstacle::Stopped) && job.starts() =>
+            {
+                let reference = self.container.reference();
+                lifecycle.sandboxes.start(job, &reference).await?;
+                self.container = lifecycle.sandboxes.inspect(&reference).await?;
+                Ok(lifecycle.probe(&self.container, each, self.owner, requested).plan().await?)
+            }
+            planned => Ok(planned?),
+        }
+    }
+
+    /// Whether a destination that an earlier attempt made can be emptied without undoing the work
+    /// of an earlier source, or of another job.
+    async fn holds_only_leftovers(&self, facts: &Facts) -> bool {
+        let (path, store) = (&facts.dest.path, &self.run.lifecycle.store);
+        !self.filled.iter().any(|(other, _)| other.starts_with(path) || path.starts_with(other))
+            && !store.has_other_writer(&self.run.job.id, &self.container.id).await
+    }
+
+    async fn clear(&mut self, each: &Surveyed<'_>, facts: &Facts) -> Result<bool, TransportError> {
+        let (transfer, run) = self.transfer(each, facts);
+        transfer.clear_dest(run).await
+    }
+
+    async fn execute(
+        &mut self,
+        each: &Surveyed<'_>,
+        prepared: &Prepared,
+    ) -> Result<Arrived, TransportError> {
+        let (transfer, run) = self.transfer(each, &prepared.facts);
+        transfer.execute(&prepared.plan.layout, run).await
+    }
+
+    fn transfer<'t>(
+        &'t mut self,
+        each: &'t Surveyed<'_>,
+        facts: &'t Facts,
+    ) -> (Transfer<'t>, &'t mut Run<'a>) {
+        let lifecycle = self.run.lifecycle;
+        let transfer = Transfer {
+            engine: lifecycle.engine(),
+            container_id: &self.container.id,
+            tree: &each.tree,
+            facts,
+            limits: self.limits,
+            progress: self.progress,
+            spare_streams: &lifecycle.spare_streams,
+        };
+        (transfer, self.run)
+    }
+
+    async fn wait_for_execs(&self) -> Result<(), JobError> {
+        for holding in &self.run.record.holdings {
+            if let Resource::Exec { id, .. } = &holding.resource {
+                self.run.lifecycle.engine().exit_code(id).await?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Journal for Run<'_> {
+    async fn will_exec(&mut self, exec_ids: &[String]) {
+        self.apply(|record| record.execute(exec_ids)).await;
+    }
+}
+
+impl Lifecycle {
+    pub(super) fn probe<'a>(
+        &'a self,
+        container: &'a Container,
+        each: &'a Surveyed<'_>,
+        owner: Owner,
+        requested: Transport,
+    ) -> Probe<'a> {
+        Probe {
+            sandboxes: &self.sandboxes,
+            container,
+            source: each.source,
+            tree: &each.tree,
+            tally: &each.tally,
+            owner,
+            requested,
+            may_write_to_host: self.settings.grants.host_writes,
+        }
+    }
+}
+
+/// What the verdict says about a source that has arrived.
+fn describe(
+    Surveyed { source, tree, .. }: &Surveyed<'_>,
+    facts: &Facts,
+    route: Route,
+    arrived: Arrived,
+    mut warnings: Vec<Warning>,
+) -> (SourceReport, Vec<Warning>) {
+    let dest = &facts.dest;
+    warnings.splice(0..0, arrived.tally.warnings(tree).into_iter().chain(arrived.warnings));
+    if let Some(repository) = &dest.existing_repository {
+        let message = "a repository was here already and the two are now mixed, so git may show the old state; to replace it, remove it first or choose a new dest";
+        let path = printable::path(tree::join(&dest.path, repository));
+        warnings.push(Warning::new(WarningCode::GitMerged, message, path));
+    }
+    if source.dest_ends_in_slash() && !facts.tree.is_directory && !source.into_directory {
+        let message = "dest ends in `/`, but it names the file itself; to put the file in a directory, end dest with the file's name";
+        warnings.push(Warning::new(WarningCode::DestIsFile, message, printable::path(&dest.path)));
+    }
+    (arrived.tally.report(tree, &source.dest, route), warnings)
+}

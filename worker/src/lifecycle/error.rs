@@ -1,0 +1,202 @@
+//! Every way in which a job can fail, and the one place where those become a code and a message.
+
+use std::time::Duration;
+
+use humantime::format_duration;
+use longshore_messages::{ErrorCode, ErrorInfo, Timestamp};
+
+use crate::{
+    engine::EngineError,
+    origin::OriginError,
+    plan::{Cause, PlanError, Refusal},
+    printable,
+    retry::{Retry, Retryable},
+    sandbox::{ProfileError, SandboxError},
+    transport::TransportError,
+    tree::{TreeError, TreeErrorKind},
+    write_fault::WriteFault,
+};
+
+#[derive(Debug, thiserror::Error)]
+pub enum JobError {
+    #[error(transparent)]
+    Origin(#[from] OriginError),
+    #[error(transparent)]
+    Tree(#[from] TreeError),
+    #[error(transparent)]
+    Plan(#[from] Refusal),
+    #[error(transparent)]
+    Transport(#[from] TransportError),
+    #[error(transparent)]
+    Sandbox(#[from] SandboxError),
+    #[error("the import took longer than {}; import less, or raise `timeout_secs`", format_duration(*.0))]
+    TimedOut(Duration),
+    #[error("the upload stalled: nothing moved for {}; check the engine, and the source's disk", format_duration(*.0))]
+    Stalled(Duration),
+    #[error("an earlier import's tar was still running in the container after {}; unpause or restart the container", format_duration(*.0))]
+    StillBeingWritten(Duration),
+    #[error(
+        "the deadline {0} has passed; if the job is still wanted, send it with a new id and deadline"
+    )]
+    Expired(Timestamp),
+    #[error("the job was cancelled; to run it after all, send it with a new id")]
+    Cancelled,
+    #[error("interrupted; what was copied so far is incomplete")]
+    Interrupted,
+    #[error(
+        "{deaths} of the job's {attempts} attempts ended with the death of their worker; check the workers' logs and memory limits"
+    )]
+    WorkerLost { deaths: u32, attempts: u32 },
+    /// This never becomes a verdict: the job goes back to the queue.
+    #[error("the worker is shutting down")]
+    Shutdown,
+}
+
+impl From<EngineError> for JobError {
+    fn from(error: EngineError) -> Self {
+        Self::Sandbox(error.into())
+    }
+}
+
+impl From<PlanError> for JobError {
+    fn from(error: PlanError) -> Self {
+        match error {
+            PlanError::Refused(error) => error.into(),
+            PlanError::Engine(error) => error.into(),
+            PlanError::Tree(error) => error.into(),
+            PlanError::Sandbox(error) => error.into(),
+            PlanError::Transport(error) => error.into(),
+        }
+    }
+}
+
+impl Retryable for JobError {
+    fn retry(&self) -> Retry {
+        match self {
+            Self::Origin(error) => error.retry(),
+            Self::Tree(error) => error.retry(),
+            Self::Plan(error) => error.retry(),
+            Self::Transport(error) => error.retry(),
+            Self::Sandbox(error) => error.retry(),
+            _ => Retry::Permanent,
+        }
+    }
+}
+
+impl JobError {
+    /// The error as an event reports it.
+    pub fn to_wire(&self) -> ErrorInfo {
+        let (code, path) = match self {
+            Self::Origin(error) => (origin_code(error), Some(error.path())),
+            Self::Tree(error) => (tree_code(error), Some(error.path.as_path())),
+            Self::Plan(refusal) => (plan_code(&refusal.cause), Some(refusal.path.as_path())),
+            Self::Transport(error) => (transport_code(error), error.path()),
+            Self::Sandbox(error) => (sandbox_code(error), error.path()),
+            Self::TimedOut(_) | Self::Stalled(_) | Self::StillBeingWritten(_) => {
+                (ErrorCode::Timeout, None)
+            }
+            Self::Expired(_) => (ErrorCode::Expired, None),
+            Self::Cancelled | Self::Interrupted => (ErrorCode::Cancelled, None),
+            Self::WorkerLost { .. } | Self::Shutdown => (ErrorCode::WorkerLost, None),
+        };
+        let mut info = ErrorInfo::new(code, printable::text(self.to_string()));
+        info.path = path.map(printable::path);
+        info
+    }
+}
+
+fn origin_code(error: &OriginError) -> ErrorCode {
+    match error {
+        OriginError::NotFound(_) => ErrorCode::SourceNotFound,
+        OriginError::OutsideRoots(_) => ErrorCode::SourceNotAllowed,
+        OriginError::Tree(error) => tree_code(error),
+    }
+}
+
+fn tree_code(error: &TreeError) -> ErrorCode {
+    use TreeErrorKind::*;
+    match error.kind {
+        EntryForbidden(_) | Forbidden(_) | Io(_) | SpecialFile | DamagedIndex(_) => {
+            ErrorCode::SourceUnreadable
+        }
+        Changed => ErrorCode::SourceChanged,
+        Limit(_) => ErrorCode::LimitExceeded,
+        Stopped => ErrorCode::Cancelled,
+    }
+}
+
+fn plan_code(cause: &Cause) -> ErrorCode {
+    use Cause::*;
+    match cause {
+        SymlinkLoop | IsDirectory | NotDirectory => ErrorCode::DestConflict,
+        BindMount => ErrorCode::NotAllowed,
+        Root | Provided | ReadOnly | MountedFile | NoTransport(_) => ErrorCode::DestNotWritable,
+    }
+}
+
+fn transport_code(error: &TransportError) -> ErrorCode {
+    use TransportError::*;
+    match error {
+        Tree(error) => tree_code(error),
+        Write { fault, .. } => match fault {
+            WriteFault::NoSpace => ErrorCode::NoSpace,
+            WriteFault::Conflict => ErrorCode::DestConflict,
+            WriteFault::NotWritable => ErrorCode::DestNotWritable,
+            WriteFault::NameTooLong => ErrorCode::LimitExceeded,
+            WriteFault::UnmappedOwner => ErrorCode::OwnerNotFound,
+        },
+        Conflict(_) => ErrorCode::DestConflict,
+        ReachedMount(_) => ErrorCode::SourceChanged,
+        OwnerNotSet(..) => ErrorCode::OwnerNotFound,
+        Spill(_) | DestTooFull(_) | TarTooVerbose(_) => ErrorCode::LimitExceeded,
+        Engine(_) | HungUp | Incomplete | TarFailed { .. } => ErrorCode::EngineError,
+    }
+}
+
+fn sandbox_code(error: &SandboxError) -> ErrorCode {
+    use SandboxError::*;
+    match error {
+        Engine(_) | Restarted(_) | AccountFileChanged(_) => ErrorCode::EngineError,
+        NotFound(_) | BeingRemoved { .. } => ErrorCode::ContainerNotFound,
+        NotManaged { .. } => ErrorCode::ContainerNotManaged,
+        NameTaken(_) => ErrorCode::ContainerExists,
+        ImageNotAllowed(_) | WritableMountNotAllowed(_) | Profile(ProfileError::Missing(_)) => {
+            ErrorCode::NotAllowed
+        }
+        Profile(_) | MountNotUtf8(_) | MountNotReadOnly(_) | CreateRefused(_)
+        | RegistryFailed(_) => ErrorCode::CreateFailed,
+        StartRefused(_) => ErrorCode::StartFailed,
+        NoSuchAccount { .. } => ErrorCode::OwnerNotFound,
+        AccountFileTooLarge(_) => ErrorCode::LimitExceeded,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::io::Errno;
+
+    use super::*;
+
+    #[test]
+    fn errors_with_one_code_may_differ_in_whether_they_are_retried() {
+        use ErrorCode::{CreateFailed, SourceUnreadable};
+        let reading = |errno: Errno| JobError::from(TreeError::unreadable("/a", errno.into()));
+        let cases = [
+            (reading(Errno::ACCESS), SourceUnreadable, Retry::Permanent),
+            (reading(Errno::IO), SourceUnreadable, Retry::Transient),
+            (reading(Errno::MFILE), SourceUnreadable, Retry::Shortage),
+            (SandboxError::CreateRefused(String::new()).into(), CreateFailed, Retry::Permanent),
+            (SandboxError::RegistryFailed(String::new()).into(), CreateFailed, Retry::Transient),
+        ];
+        for (error, code, retry) in cases {
+            assert_eq!((error.to_wire().code, error.retry()), (code, retry), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_name_reaches_an_event_as_plain_text() {
+        let info = JobError::from(TreeError::new("/a\n\u{1b}", TreeErrorKind::Changed)).to_wire();
+        assert_eq!(info.path.as_deref(), Some(r"/a\n\u{1b}"));
+        assert!(info.message.starts_with(r"/a\n\u{1b} changed"), "{info}");
+    }
+}

@@ -1,0 +1,110 @@
+//! What makes two messages the same job.
+//!
+//! A job's fingerprint is the SHA-256 of its canonical form: compact JSON without the fields that
+//! do not matter, and without those that have their default. Ledgers store fingerprints, so that
+//! form can never change for an existing job.
+
+use longshore_messages::Job;
+use serde_json::Value;
+use sha2::{Digest, Sha256};
+
+/// The fields of format 1 come first, in these orders. Any others follow in alphabetical order.
+const JOB: &[&str] = &[
+    "id",
+    "container",
+    "sources",
+    "owner",
+    "on_failure",
+    "timeout_secs",
+    "deadline",
+    "transport",
+    "create",
+    "start",
+];
+const SOURCE: &[&str] =
+    &["path", "dest", "method", "writable", "exclude", "gitignore", "symlinks", "unreadable"];
+const CREATE: &[&str] = &["image", "profile", "command", "env", "user", "workdir", "labels"];
+
+pub(super) fn fingerprint(job: &Job) -> Vec<u8> {
+    Sha256::digest(canonical_form(job)).to_vec()
+}
+
+fn canonical_form(job: &Job) -> String {
+    let mut bare = job.clone();
+    (bare.metadata, bare.version) = (None, None);
+    bare.start.take_if(|start| *start == job.create.is_some());
+    // The command line sets this, and must be able to send a released version's job again.
+    bare.sources.iter_mut().for_each(|source| source.into_directory = false);
+    let mut form = String::new();
+    write(&serde_json::to_value(bare).unwrap_or_default(), JOB, &mut form);
+    form
+}
+
+fn write(value: &Value, order: &[&str], form: &mut String) {
+    match value {
+        Value::Array(items) => {
+            form.push('[');
+            for (index, item) in items.iter().enumerate() {
+                form.push_str(if index == 0 { "" } else { "," });
+                write(item, order, form);
+            }
+            form.push(']');
+        }
+        Value::Object(fields) => {
+            let mut fields: Vec<_> = fields.iter().collect();
+            let place = |name: &str| order.iter().position(|known| *known == name);
+            fields.sort_by_key(|(name, _)| (place(name).unwrap_or(usize::MAX), *name));
+            form.push('{');
+            for (index, (name, inner)) in fields.into_iter().enumerate() {
+                form.push_str(if index == 0 { "" } else { "," });
+                form.push_str(&format!("{}:", Value::from(name.as_str())));
+                let order = match name.as_str() {
+                    "sources" => SOURCE,
+                    "create" => CREATE,
+                    _ => &[],
+                };
+                write(inner, order, form);
+            }
+            form.push('}');
+        }
+        scalar => form.push_str(&scalar.to_string()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn job(json: &str) -> Job {
+        Job::parse(json.as_bytes()).unwrap()
+    }
+
+    #[test]
+    fn the_form_is_the_one_that_released_ledgers_hashed() {
+        let released = concat!(
+            r#"{"id":"a","container":"b","sources":[{"path":"/é\n","dest":"/d","exclude":["x","\"y"],"#,
+            r#""gitignore":true,"symlinks":"skip","unreadable":"skip"},"#,
+            r#"{"path":"/p","dest":"/m","method":"mount","writable":true}],"owner":"1:2","#,
+            r#""on_failure":"keep","timeout_secs":5,"deadline":"2030-01-01T00:00:00.000Z","#,
+            r#""transport":"exec","create":{"image":"i","profile":"p","command":["z","a"],"#,
+            r#""env":{"Z":"1","a":"2","image":"3"},"user":"u","workdir":"/w","labels":{"k":"v"}},"#,
+            r#""start":false}"#,
+        );
+        assert_eq!(canonical_form(&job(released)), released);
+    }
+
+    #[test]
+    fn only_what_a_job_does_counts() {
+        let with = |more: &str, dest: &str| {
+            let source = format!(r#"{{"dest": "{dest}", "path": "/p"}}"#);
+            fingerprint(&job(&format!(
+                r#"{{{more} "sources": [{source}], "container": "b", "id": "a"}}"#
+            )))
+        };
+        let spelt_out =
+            r#""metadata": {"n": 1}, "version": 1, "start": false, "on_failure": "remove","#;
+        assert_eq!(with(spelt_out, "//d/"), with("", "/d"));
+        assert_ne!(with(r#""start": true,"#, "/d"), with("", "/d"));
+        assert_ne!(with("", "/e"), with("", "/d"));
+    }
+}

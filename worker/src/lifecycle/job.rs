@@ -1,0 +1,271 @@
+//! The life of a job. Its record moves through four stages, and never back:
+//!
+//! ```text
+//! Attempting -> Filled -> Decided -> Sealed
+//! ```
+//!
+//! Each transition is recorded before anything depends on it, and each step is safe to repeat. So
+//! a run may begin at any stage, wherever a crash left the job.
+
+use std::{
+    ops::ControlFlow::{self, Break, Continue},
+    sync::Arc,
+    time::Duration,
+};
+
+use longshore_messages::{Event, EventData, EventKind, Job, OnFailure};
+
+use super::{
+    JobError, Lifecycle, Observer, Outcome, Record, Stage, Wait,
+    holding::Duty,
+    identity,
+    policy::{self, Circumstances, MAX_ATTEMPTS, Next},
+    report,
+    store::Guard,
+    watchdog::Watchdog,
+};
+use crate::{
+    progress::Progress,
+    telemetry::{Phase, Timings, metrics},
+};
+
+/// After this many deaths a job runs alone, so that its neighbours stop sharing the blame.
+const DEATHS_BEFORE_ISOLATION: u32 = 2;
+
+/// A step either moves the record to a later stage, or ends the run.
+type Step = ControlFlow<Outcome>;
+
+/// A job whose lock this process holds.
+pub(super) struct Run<'a> {
+    pub lifecycle: &'a Lifecycle,
+    pub job: &'a Job,
+    pub record: Record,
+    pub timings: &'a Timings,
+    job_lock: Guard,
+    pub container_lock: Option<Guard>,
+    /// Whether this run sent a create request and stopped waiting for its answer.
+    pub has_abandoned_creation: bool,
+    /// How long ago the job was published, if its message says.
+    age: Option<Duration>,
+}
+
+impl Lifecycle {
+    /// Takes the job as far as it can go now.
+    pub async fn run(&self, job: &Job, age: Option<Duration>, observer: &impl Observer) -> Outcome {
+        let Some(job_lock) = self.store.lock_job(&job.id).await else {
+            return Outcome::Waiting(Wait::Duplicate);
+        };
+        let fingerprint = identity::fingerprint(job);
+        let record = match self.store.load(&job.id).await {
+            Some(record) if record.fingerprint != fingerprint => return Outcome::IdConflict,
+            Some(record) => record,
+            None => Record::new(&job.id, fingerprint),
+        };
+        let is_repeated = matches!(record.stage, Stage::Sealed(_));
+        let mut run = Run {
+            lifecycle: self,
+            job,
+            record,
+            timings: &Timings::default(),
+            job_lock,
+            container_lock: None,
+            has_abandoned_creation: false,
+            age,
+        };
+        let outcome = loop {
+            let step = match run.record.stage.clone() {
+                Stage::Attempting => run.attempt(observer).await,
+                Stage::Filled(data) => run.start(data, observer).await,
+                Stage::Decided(data) => run.seal(data).await,
+                Stage::Sealed(event) => Break(Outcome::Verdict { event, is_repeated }),
+            };
+            if let Break(outcome) = step {
+                break outcome;
+            }
+        };
+        if run.record.holdings.iter().any(|holding| holding.duty != Duty::Held) {
+            // The sweep needs the job's lock.
+            drop(run);
+            self.leftovers.notify_one();
+        }
+        outcome
+    }
+}
+
+impl Run<'_> {
+    /// Waits for the job's turn, and then tries once to fill the container.
+    async fn attempt(&mut self, observer: &impl Observer) -> Step {
+        let (lifecycle, timings) = (self.lifecycle, self.timings);
+        let mut watchdog = Watchdog::start(lifecycle, self.job);
+        // The container is identified before any other check, so that every failure can remove it.
+        let turn = match timings.time(Phase::Identify, self.take_turn(watchdog)).await {
+            Ok(Some(wait)) => return self.wait(wait).await,
+            Ok(None) => Ok(()),
+            Err(error) => Err(error),
+        };
+        if self.record.attempts >= MAX_ATTEMPTS && !matches!(turn, Err(JobError::Shutdown)) {
+            let lost =
+                JobError::WorkerLost { deaths: self.record.open_attempts, attempts: MAX_ATTEMPTS };
+            return self.decide(self.describe(), Some(lost), watchdog).await;
+        }
+        let is_suspect = self.record.open_attempts >= DEATHS_BEFORE_ISOLATION;
+        let admission = async {
+            if is_suspect {
+                (Some(lifecycle.isolation.write().await), None)
+            } else {
+                (None, Some(lifecycle.isolation.read().await))
+            }
+        };
+        let Some(_admitted) = watchdog.pause_for(admission).await else {
+            return self.fail(self.describe(), watchdog.stopped(), watchdog, observer).await;
+        };
+
+        if let (0, Some(age)) = (self.record.attempts, self.age) {
+            metrics::waited_in_queue(age);
+        }
+        self.apply(Record::begin_attempt).await;
+        tracing::info!(attempt = self.record.attempts, container = self.job.container, "started");
+        let progress = Arc::new(Progress::default());
+        let filled = report::with_progress(observer, self.describe(), &progress, async {
+            turn?;
+            // The future is large, and each wrapper around it would copy it on the stack.
+            watchdog.guard(&progress, Box::pin(self.fill(&progress))).await
+        })
+        .await;
+
+        let mut data = self.describe();
+        data.owner = progress.owner();
+        let filled = match filled {
+            Ok(filled) => filled,
+            Err(error) => return self.fail(data, error, watchdog, observer).await,
+        };
+        (data.sources, data.warnings) = (Some(filled.sources), Some(filled.warnings));
+        if !filled.needs_start {
+            return self.decide(data, None, watchdog).await;
+        }
+        data.duration_ms = Some(watchdog.elapsed_ms());
+        self.apply(|record| record.fill(data)).await;
+        Continue(())
+    }
+
+    /// Starts the filled container. It is too late to cancel the job now.
+    async fn start(&mut self, data: EventData, observer: &impl Observer) -> Step {
+        if !self.lock_container().await {
+            return self.wait(Wait::ContainerBusy).await;
+        }
+        let watchdog = Watchdog::start(self.lifecycle, self.job);
+        if let Some(container) = self.record.container() {
+            let starting = async { Ok(self.lifecycle.sandboxes.start(self.job, container).await?) };
+            if let Err(error) = self.timings.time(Phase::Start, watchdog.limit(starting)).await {
+                return self.fail(data, error, watchdog, observer).await;
+            }
+        }
+        self.decide(data, None, watchdog).await
+    }
+
+    /// Ends the run if the job is to be tried again. Otherwise the error becomes its verdict.
+    async fn fail(
+        &mut self,
+        data: EventData,
+        error: JobError,
+        watchdog: Watchdog<'_>,
+        observer: &impl Observer,
+    ) -> Step {
+        // Without a ledger nothing would remember the attempts, so there is only one.
+        let next = if self.lifecycle.store.is_durable() {
+            let engine_was_down = watchdog.engine_was_down(&error).await;
+            let circumstances =
+                Circumstances { engine_was_down, time_limit: watchdog.time_limit() };
+            policy::after(&error, &self.record, &circumstances)
+        } else {
+            Next::Fail
+        };
+        match next {
+            Next::Fail => self.decide(data, Some(error), watchdog).await,
+            Next::Requeue => {
+                self.apply(|record| record.refund(None)).await;
+                Break(Outcome::Stopped)
+            }
+            Next::Wait(wait) => {
+                self.apply(|record| record.refund(Some(wait))).await;
+                let reason = error.to_wire().message;
+                tracing::warn!(
+                    waiting_for = wait.as_str(),
+                    reason,
+                    "waiting; the attempt does not count"
+                );
+                Break(Outcome::Waiting(wait))
+            }
+            Next::Retry => {
+                let (mut data, error) = (self.describe(), error.to_wire());
+                tracing::warn!(attempt = data.attempt, code = %error.code, reason = error.message, "will try again");
+                self.apply(Record::retry).await;
+                metrics::retried();
+                data.error = Some(error);
+                let attempts = data.attempt;
+                observer.notify(&Event::new(&EventKind::Retrying, data)).await;
+                Break(Outcome::Retry { attempts })
+            }
+        }
+    }
+
+    /// Fixes the verdict, which is a failure if there is an `error`.
+    async fn decide(
+        &mut self,
+        mut data: EventData,
+        error: Option<JobError>,
+        watchdog: Watchdog<'_>,
+    ) -> Step {
+        data.duration_ms = Some(data.duration_ms.unwrap_or(0) + watchdog.elapsed_ms());
+        data.warnings.get_or_insert_default();
+        if let Some(error) = error {
+            data.compensation = Some(self.compensation_without_removal(&error));
+            (data.sources, data.error) = (None, Some(error.to_wire()));
+        }
+        let removes_on_failure = self.job.on_failure == OnFailure::Remove;
+        self.apply(|record| record.decide(data, removes_on_failure)).await;
+        Continue(())
+    }
+
+    /// Removes a failed job's container, and fixes the event that says what became of it.
+    async fn seal(&mut self, mut data: EventData) -> Step {
+        let kind = if data.error.is_some() { EventKind::Failed } else { EventKind::Succeeded };
+        if kind == EventKind::Failed {
+            data.compensation = self.compensate().await.or(data.compensation);
+            data.container = self.record.container().cloned();
+        }
+        let event = Event::new(&kind, data);
+        self.apply(|record| record.seal(&event)).await;
+        metrics::concluded(&kind, &event.data);
+        report::log_verdict(&event.data, self.age, self.timings);
+        Continue(())
+    }
+
+    /// Ends the run without spending an attempt.
+    async fn wait(&mut self, wait: Wait) -> Step {
+        let is_news = self.record.waiting_for() != Some(wait);
+        if is_news {
+            tracing::info!(waiting_for = wait.as_str(), container = self.job.container, "waiting");
+        }
+        if is_news
+            || self.record.updated_at.elapsed().is_ok_and(|age| age > super::ledger::WAIT_REFRESH)
+        {
+            self.apply(|record| record.wait(wait)).await;
+        }
+        Break(Outcome::Waiting(wait))
+    }
+
+    /// Makes a transition, and returns once it is recorded.
+    pub async fn apply(&mut self, transition: impl FnOnce(&mut Record)) {
+        transition(&mut self.record);
+        self.lifecycle.store.save(&self.record, &self.job_lock).await;
+    }
+
+    /// The fields that every event has, as they stand.
+    fn describe(&self) -> EventData {
+        let (job, record) = (self.job, &self.record);
+        let mut data = self.lifecycle.author.about(&job.id, job.metadata.as_ref(), record.attempts);
+        data.container = record.container().cloned();
+        data
+    }
+}

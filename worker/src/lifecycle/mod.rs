@@ -1,0 +1,140 @@
+//! The life cycle that both `worker` and `import` run. It knows nothing of AMQP.
+//!
+//! Start reading in `job.rs`, which has the life of a job from its first sight to its verdict.
+
+mod compensation;
+mod copy;
+mod error;
+mod fill;
+mod holding;
+mod identity;
+mod job;
+mod ledger;
+mod policy;
+mod record;
+mod report;
+mod store;
+mod sweep;
+mod transition;
+mod turn;
+mod watchdog;
+
+use std::time::Duration;
+
+use longshore_messages::Event;
+use tokio::sync::{Notify, RwLock, Semaphore};
+use tokio_util::sync::CancellationToken;
+
+pub use self::{
+    error::JobError,
+    ledger::{Ledger, LedgerError},
+    record::{Record, Stage},
+    report::Author,
+    store::Store,
+};
+use crate::{
+    engine::Engine,
+    grants::Grants,
+    sandbox::{Profiles, Sandboxes},
+    tree::Limits,
+};
+
+pub struct Settings {
+    /// The name in events, and in the labels of created containers.
+    pub pool: String,
+    pub grants: Grants,
+    pub profiles: Profiles,
+    pub limits: Limits,
+    /// The most exec streams for one large tree.
+    pub streams: usize,
+    /// The time limit for a job that names none.
+    pub job_timeout: Duration,
+    pub stall_timeout: Duration,
+}
+
+/// Runs jobs, any number at a time.
+pub struct Lifecycle {
+    pub author: Author,
+    pub store: Store,
+    settings: Settings,
+    sandboxes: Sandboxes,
+    /// With a ledger this is a shutdown, and running jobs are requeued. Without one, they fail.
+    stop: CancellationToken,
+    /// Every transfer gets one tar stream. Extra streams come from this budget, since busy cores
+    /// gain nothing from more, and each holds its buffers.
+    spare_streams: Semaphore,
+    /// Running attempts share this. A job that is suspected of killing its workers takes it whole.
+    isolation: RwLock<()>,
+    /// Wakes the sweep when a job has left it something to do.
+    leftovers: Notify,
+}
+
+/// How one run of a job ended.
+#[derive(Debug)]
+pub enum Outcome {
+    /// `event` holds the verdict's bytes. It is repeated if an earlier run reached it.
+    Verdict { event: Vec<u8>, is_repeated: bool },
+    /// A different job has used this id.
+    IdConflict,
+    /// Run the job again soon. No attempt was spent.
+    Waiting(Wait),
+    /// Run the job again after a pause. It has used this many attempts.
+    Retry { attempts: u32 },
+    /// A shutdown stopped the job. No attempt was spent.
+    Stopped,
+}
+
+/// What a job can wait for. These names appear in `status`, the log and a metric.
+#[derive(
+    Clone, Copy, Debug, PartialEq, strum::EnumIter, strum::EnumString, strum::IntoStaticStr,
+)]
+#[strum(serialize_all = "snake_case")]
+pub enum Wait {
+    /// Another delivery of the same job is being run. This is never recorded.
+    Duplicate,
+    /// Another job is using the container.
+    ContainerBusy,
+    /// Another job is creating the container.
+    ContainerBeingCreated,
+    /// There is no such container, but a job that creates it may be just behind.
+    ContainerMissing,
+    /// A tar of an earlier attempt or job is still running in the container.
+    EarlierTransfer,
+    /// The engine was down.
+    Engine,
+    /// The worker lacked descriptors, memory or temporary space.
+    Resources,
+}
+
+/// Receives a job's events that are not terminal.
+pub trait Observer: Sync {
+    const PROGRESS_INTERVAL: Duration;
+
+    fn notify(&self, event: &Event) -> impl Future<Output = ()> + Send;
+}
+
+impl Lifecycle {
+    pub fn new(engine: Engine, settings: Settings, store: Store, stop: CancellationToken) -> Self {
+        let Settings { pool, grants, profiles, streams, .. } = &settings;
+        Self {
+            author: Author::this_process(pool),
+            sandboxes: Sandboxes::new(engine, pool.clone(), grants.clone(), profiles.clone()),
+            spare_streams: Semaphore::new(streams.saturating_sub(1)),
+            isolation: RwLock::default(),
+            leftovers: Notify::new(),
+            settings,
+            store,
+            stop,
+        }
+    }
+
+    pub fn engine(&self) -> &Engine {
+        &self.sandboxes.engine
+    }
+}
+
+impl Wait {
+    pub fn as_str(self) -> &'static str {
+        self.into()
+    }
+}

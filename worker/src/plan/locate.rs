@@ -1,0 +1,275 @@
+//! Where a `dest` really is: past the container's symlinks, and on which of its mounts.
+
+use std::{
+    path::{Component, Path, PathBuf},
+    sync::Arc,
+};
+
+use longshore_messages::Source;
+use tokio::runtime::Handle;
+
+use super::{Cause, PlanError, Refusal, system_directories};
+use crate::{
+    blocking,
+    engine::{Container, Engine, Mount, MountKind, Reason, State},
+    transport::{Destination, ImageTar, MountBelow, Node, Reach},
+    tree::{self, Flow, Limits, Step, Tally, Tree, Walk},
+};
+
+/// The kernel's own limit.
+const MAX_SYMLINKS: usize = 40;
+/// The engine mounts these over whatever a stopped container has there, though no inspect shows it.
+const PROVIDED: [&str; 5] = ["/proc", "/sys", "/etc/hosts", "/etc/hostname", "/etc/resolv.conf"];
+
+/// A path without symlinks, of which a part may not exist.
+struct Resolved {
+    existing: PathBuf,
+    /// What is at `existing`.
+    node: Node,
+    missing: Vec<String>,
+}
+
+impl Resolved {
+    fn path(&self) -> PathBuf {
+        self.existing.iter().chain(self.missing.iter().map(AsRef::as_ref)).collect()
+    }
+
+    fn is_directory(&self) -> bool {
+        self.missing.is_empty() && matches!(self.node, Node::Directory { .. })
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Locator {
+    engine: Engine,
+    container_id: String,
+    /// The tar looks where the engine cannot. Without it, a tmpfs is taken to be empty.
+    tar: Option<ImageTar>,
+    has_own_kernel: bool,
+    /// The mounts with their real paths. The first is the root file system.
+    mounts: Vec<Mount>,
+    mounted_files: Vec<String>,
+}
+
+impl Locator {
+    pub async fn new(
+        engine: &Engine,
+        container: &Container,
+        tar: Option<ImageTar>,
+        has_own_kernel: bool,
+    ) -> Result<Self, PlanError> {
+        let mut mounts = vec![
+            Mount::new("/", MountKind::Storage, !container.has_read_only_root),
+            Mount::new("/dev", MountKind::Tmpfs, true),
+        ];
+        mounts.extend(PROVIDED.map(|path| Mount::new(path, MountKind::Provided, false)));
+        let mut locator = Self {
+            engine: engine.clone(),
+            container_id: container.id.clone(),
+            tar,
+            has_own_kernel,
+            mounts,
+            mounted_files: Vec::new(),
+        };
+        let mut configured = container.mounts.clone();
+        configured.sort_by_key(|mount| mount.path.len());
+        for mut mount in configured {
+            if let Some(volume) = &mount.local_volume {
+                mount.kind =
+                    engine.kind_of_volume(volume, container.state != State::Stopped).await?;
+            }
+            let resolved = locator.resolve(Path::new(&mount.path)).await?;
+            let path = text(&resolved.path());
+            if resolved.node == Node::Other {
+                locator.mounted_files.push(path.clone());
+            }
+            locator.mounts.retain(|covered| covered.path != path || path == "/");
+            locator.mounts.push(Mount { path, ..mount });
+        }
+        Ok(locator)
+    }
+
+    pub async fn locate(
+        &self,
+        source: &Source,
+        tree: &Arc<Tree>,
+        tally: &Tally,
+    ) -> Result<Destination, PlanError> {
+        let mut resolved = self.resolve(Path::new(&source.dest)).await?;
+        if let Some(name) = Path::new(tree.label()).file_name()
+            && source.into_directory
+            && !tree.is_directory()
+            && resolved.is_directory()
+        {
+            resolved = self.resolve(&resolved.existing.join(name)).await?;
+        }
+        let path = resolved.path();
+        let existing_mode = match (&resolved.node, resolved.missing.is_empty(), tree.is_directory())
+        {
+            _ if path.parent().is_none() => Err(Refusal::new(&source.dest, Cause::Root)),
+            (Node::Directory { mode }, true, true) => Ok(Some(*mode)),
+            (Node::Directory { .. }, true, false) => Err(Refusal::new(&path, Cause::IsDirectory)),
+            (Node::Directory { .. }, false, _) | (Node::Other, true, false) => Ok(None),
+            _ => Err(Refusal::new(&resolved.existing, Cause::NotDirectory)),
+        }?;
+        let takes_uploads = |(levels, above): (usize, &Path)| {
+            let mount = self.mount_of(above);
+            (mount.is_writable && mount.kind != MountKind::Tmpfs).then_some(levels)
+        };
+        let mut dest = Destination {
+            missing_names: resolved.missing.len(),
+            existing_mode,
+            mount: self.mount_of(&path).clone(),
+            upload_levels: path.ancestors().enumerate().filter_map(takes_uploads).collect(),
+            mounts_below: self.mounts_below(&path, tree).await?,
+            system_directories: Vec::new(),
+            existing_repository: None,
+            path,
+        };
+        if !dest.is_new() {
+            dest.system_directories = self.system_directories(&dest.path, tree).await?;
+            dest.existing_repository = self.existing_repository(&dest.path, tally).await;
+        }
+        Ok(dest)
+    }
+
+    async fn mounts_below(
+        &self,
+        dest: &Path,
+        tree: &Arc<Tree>,
+    ) -> Result<Vec<MountBelow>, PlanError> {
+        let mut found = Vec::new();
+        for mount in &self.mounts {
+            let relative = Path::new(&mount.path).strip_prefix(dest).map(text).unwrap_or_default();
+            if relative.is_empty() {
+                continue;
+            }
+            let (tree, wanted) = (Arc::clone(tree), relative.clone());
+            let kind = blocking::run(move |stop| {
+                Walk::counting(&tree, Limits::NONE, stop).kind_at(wanted.as_bytes())
+            });
+            found.push(MountBelow {
+                reach: match kind.await? {
+                    None => Reach::Nothing,
+                    Some(kind) if kind.is_dir() => Reach::Directory,
+                    Some(_) => Reach::Other,
+                },
+                is_file: self.mounted_files.contains(&mount.path),
+                mount: Mount { path: relative, ..mount.clone() },
+            });
+        }
+        Ok(found)
+    }
+
+    /// The existing system directories that the tree has entries for, relative to `dest`.
+    async fn system_directories(
+        &self,
+        dest: &Path,
+        tree: &Arc<Tree>,
+    ) -> Result<Vec<Vec<u8>>, PlanError> {
+        if !system_directories::contains(dest) {
+            return Ok(Vec::new());
+        }
+        let (locator, dest, tree) = (self.clone(), dest.to_owned(), Arc::clone(tree));
+        blocking::run(move |stop| {
+            let mut found = Vec::new();
+            Walk::counting(&tree, Limits::NONE, stop).run::<PlanError>(|relative, step| {
+                let path = tree::join(&dest, relative);
+                if !matches!(step, Step::Enter(_)) || !system_directories::contains(&path) {
+                    return Ok(Flow::Prune);
+                }
+                let node = Handle::current().block_on(locator.node(&path))?;
+                if !matches!(node, Some(Node::Directory { .. })) {
+                    return Ok(Flow::Prune);
+                }
+                found.push(relative.to_vec());
+                Ok(Flow::Continue)
+            })?;
+            Ok(found)
+        })
+        .await
+    }
+
+    /// This only serves a warning, so a path that cannot be looked at is passed over.
+    async fn existing_repository(&self, dest: &Path, tally: &Tally) -> Option<Vec<u8>> {
+        for relative in &tally.git_directories {
+            if let Ok(Some(Node::Directory { .. })) = self.node(&tree::join(dest, relative)).await {
+                return Some(relative.clone());
+            }
+        }
+        None
+    }
+
+    fn mount_of(&self, path: &Path) -> &Mount {
+        let holding = self.mounts.iter().filter(|mount| path.starts_with(&mount.path));
+        holding.max_by_key(|mount| mount.path.len()).unwrap_or(&self.mounts[0])
+    }
+
+    async fn resolve(&self, path: &Path) -> Result<Resolved, PlanError> {
+        let mut wanted = path.to_owned();
+        'restart: for _ in 0..=MAX_SYMLINKS {
+            let node = Node::Directory { mode: 0o755 };
+            let mut so_far = Resolved { existing: "/".into(), node, missing: Vec::new() };
+            let mut names = wanted.components();
+            while let Some(name) = names.next() {
+                let name = match name {
+                    Component::Normal(name) => name,
+                    Component::ParentDir => {
+                        let here = so_far.path();
+                        wanted = here.parent().unwrap_or(&here).join(names.as_path());
+                        continue 'restart;
+                    }
+                    _ => continue,
+                };
+                let next = so_far.existing.join(name);
+                match if so_far.is_directory() { self.node(&next).await? } else { None } {
+                    Some(Node::Symlink(target)) => {
+                        wanted = so_far.existing.join(target).join(names.as_path());
+                        continue 'restart;
+                    }
+                    Some(node) => (so_far.existing, so_far.node) = (next, node),
+                    None => so_far.missing.push(text(name.as_ref())),
+                }
+            }
+            return Ok(so_far);
+        }
+        Err(Refusal::new(path, Cause::SymlinkLoop).into())
+    }
+
+    async fn node(&self, path: &Path) -> Result<Option<Node>, PlanError> {
+        let on_tmpfs = self.mount_of(path).kind == MountKind::Tmpfs;
+        match &self.tar {
+            Some(tar) if on_tmpfs || self.has_own_kernel => {
+                return Ok(tar.look_at(&text(path)).await?);
+            }
+            None if on_tmpfs => {
+                let leads_to_mount =
+                    self.mounts.iter().any(|mount| Path::new(&mount.path).starts_with(path));
+                return Ok(leads_to_mount.then_some(Node::Directory { mode: 0o755 }));
+            }
+            _ => {}
+        }
+        let stat = match self.engine.stat(&self.container_id, &text(path)).await {
+            Ok(stat) => stat,
+            // The answer to a HEAD gives no reason. A download of the same path does.
+            Err(error) => {
+                let download = self.engine.download(&self.container_id, &text(path), 1).await;
+                let error = download.err().unwrap_or(error);
+                return Err(match error.reason() {
+                    Some(Reason::SymlinkLoop) => Refusal::new(path, Cause::SymlinkLoop).into(),
+                    _ => error.into(),
+                });
+            }
+        };
+        Ok(stat.map(|stat| match stat.link_target {
+            Some(target) => Node::Symlink(target),
+            None if stat.is_directory => Node::Directory { mode: stat.mode },
+            None => Node::Other,
+        }))
+    }
+}
+
+/// Container paths come from jobs and from the engine as UTF-8, so nothing is lost.
+fn text(path: &Path) -> String {
+    path.to_string_lossy().into_owned()
+}

@@ -1,0 +1,155 @@
+//! Containers that a job creates, and the labels by which they are known again.
+
+use std::{fs, path::Path};
+
+use longshore_messages::{ContainerRef, Create, Job, Source};
+
+use super::{SandboxError, Sandboxes};
+use crate::{
+    engine::{Bind, Container, ContainerSpec, EngineError, Reason},
+    grants::Containers,
+    tree::Tree,
+};
+
+pub const MANAGED_LABEL: &str = "longshore.managed";
+const POOL_LABEL: &str = "longshore.pool";
+const JOB_LABEL: &str = "longshore.job";
+
+impl Sandboxes {
+    /// Refuses a job whose image or mounts the operator has not allowed.
+    pub fn check_grants(&self, job: &Job) -> Result<(), SandboxError> {
+        if let Some(create) = &job.create
+            && !self.grants.allow_image(&create.image)
+        {
+            return Err(SandboxError::ImageNotAllowed(create.image.clone()));
+        }
+        match job.sources.iter().find(|source| source.writable && !self.grants.host_writes) {
+            Some(source) => Err(SandboxError::WritableMountNotAllowed(source.path.clone().into())),
+            None => Ok(()),
+        }
+    }
+
+    /// Works out the create request. Nothing is made yet, so the caller can record it first.
+    pub async fn spec(
+        &self,
+        job: &Job,
+        create: &Create,
+        mounts: Vec<(&Source, &Tree)>,
+    ) -> Result<ContainerSpec, SandboxError> {
+        let mut labels = Vec::new();
+        if let Containers::Labelled(label) = &self.grants.containers {
+            // Later jobs may use the container only if it has opted in.
+            labels.push((label.key.as_str(), label.example_value()));
+        }
+        labels.extend([(MANAGED_LABEL, "true"), (POOL_LABEL, &self.pool), (JOB_LABEL, &job.id)]);
+        let mut binds = Vec::new();
+        for (source, tree) in mounts {
+            binds.push(self.bind(source, tree).await?);
+        }
+        Ok(ContainerSpec {
+            name: job.container.clone(),
+            profile: self.profiles.load(create.profile.as_deref())?,
+            create: create.clone(),
+            own_labels: labels.into_iter().map(|(key, value)| (key.into(), value.into())).collect(),
+            binds,
+        })
+    }
+
+    async fn bind(&self, source: &Source, tree: &Tree) -> Result<Bind, SandboxError> {
+        let host_path = tree.real_path().to_str();
+        let host_path = host_path.ok_or_else(|| SandboxError::MountNotUtf8(tree.label().into()))?;
+        let mount_table = fs::read("/proc/self/mounts").unwrap_or_default();
+        let has_submounts = has_mount_below(&String::from_utf8_lossy(&mount_table), host_path);
+        if has_submounts
+            && !source.writable
+            && !self.engine.has_recursive_read_only_mounts().await?
+        {
+            return Err(SandboxError::MountNotReadOnly(tree.label().into()));
+        }
+        Ok(Bind {
+            host_path: host_path.to_owned(),
+            dest: source.dest.clone(),
+            is_writable: source.writable,
+            is_recursive: source.writable || has_submounts,
+        })
+    }
+
+    /// Creates the container, after pulling its image if that is missing.
+    pub async fn create(
+        &self,
+        job_id: &str,
+        spec: &ContainerSpec,
+    ) -> Result<ContainerRef, SandboxError> {
+        let mut created = self.engine.create(spec).await;
+        if created.as_ref().is_err_and(|error| error.reason() == Some(&Reason::NotFound)) {
+            self.pull(&spec.create.image).await?;
+            created = self.engine.create(spec).await;
+        }
+        match created {
+            Ok(id) => Ok(ContainerRef::new(id, &spec.name)),
+            Err(error) if error.reason() == Some(&Reason::Conflict) => {
+                match self.engine.inspect(&spec.name).await {
+                    Ok(Some(holder)) if !self.was_created_by(&holder, job_id) => {
+                        Err(SandboxError::NameTaken(spec.name.clone()))
+                    }
+                    // An earlier attempt's request has only now landed. The next attempt finds it.
+                    _ => Err(error.into()),
+                }
+            }
+            Err(EngineError::Refused(refusal)) => Err(SandboxError::CreateRefused(refusal.message)),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    async fn pull(&self, image: &str) -> Result<(), SandboxError> {
+        self.engine.pull(image).await.map_err(|error| match error {
+            EngineError::Refused(refusal) if refusal.reason == Reason::ImageUnavailable => {
+                SandboxError::CreateRefused(refusal.message)
+            }
+            EngineError::Refused(refusal) => SandboxError::RegistryFailed(refusal.message),
+            other => other.into(),
+        })
+    }
+
+    pub(super) fn was_created_by(&self, container: &Container, job_id: &str) -> bool {
+        container.label(POOL_LABEL) == Some(&self.pool)
+            && container.label(JOB_LABEL) == Some(job_id)
+    }
+
+    /// The container that a job asked for under `name`, though it may never have heard back.
+    /// Labels alone would not do, because an image committed from a sandbox passes them on.
+    pub async fn find_created(
+        &self,
+        name: &str,
+        job_id: &str,
+    ) -> Result<Option<ContainerRef>, EngineError> {
+        let found = self.engine.inspect(name).await?;
+        let own = found.filter(|found| found.name == name && self.was_created_by(found, job_id));
+        Ok(own.map(|own| own.reference()))
+    }
+}
+
+/// `mount_table` is the text of `/proc/self/mounts`.
+fn has_mount_below(mount_table: &str, directory: &str) -> bool {
+    let escapes = [("\\", r"\134"), (" ", r"\040"), ("\t", r"\011"), ("\n", r"\012")];
+    let directory =
+        escapes.iter().fold(directory.to_owned(), |path, (from, to)| path.replace(from, to));
+    let mut mount_points = mount_table.lines().filter_map(|line| line.split(' ').nth(1));
+    mount_points.any(|point| point != directory && Path::new(point).starts_with(&directory))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_a_mount_strictly_below_a_directory_counts() {
+        let table = "/dev/a / ext4 rw 0 0\ntmpfs /srv/my\\040app/cache tmpfs rw 0 0\n";
+        for (directory, expected) in [
+            ("/srv/my app", true),
+            ("/srv", true),
+            ("/srv/my app/cache", false),
+            ("/srv/my", false),
+        ] {
+            assert_eq!(super::has_mount_below(table, directory), expected, "{directory}");
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! How finding, creating or starting a container fails.
+
+use std::path::{Path, PathBuf};
+
+use super::ProfileError;
+use crate::{
+    engine::EngineError,
+    grants::RequiredLabel,
+    printable,
+    retry::{Retry, Retryable},
+};
+
+#[derive(Debug, thiserror::Error)]
+pub enum SandboxError {
+    #[error(transparent)]
+    Engine(#[from] EngineError),
+    #[error("there is no container `{0}`; give its exact name, or at least 12 digits of its id")]
+    NotFound(String),
+    #[error("container `{name}` is being removed, because job `{job_id}` failed; use a new one")]
+    BeingRemoved { name: String, job_id: String },
+    #[error("container `{name}` has not opted in; {}", opt_in_advice(.label.as_ref()))]
+    NotManaged { name: String, label: Option<RequiredLabel> },
+    #[error(
+        "a container named `{0}` exists already; choose another name, or drop `create` to fill that one"
+    )]
+    NameTaken(String),
+    #[error(
+        "container `{0}` was stopped, started or restarted during the import, which can lose files; check its log and its memory limit"
+    )]
+    Restarted(String),
+
+    #[error("this pool may not create containers of `{0}`; ask its operator for an --allow-image")]
+    ImageNotAllowed(String),
+    #[error("{} may not be mounted writable; mount it read-only, or ask the operator for --allow-host-writes", printable::path(.0))]
+    WritableMountNotAllowed(PathBuf),
+    #[error("{} leads to a path that is not UTF-8, which the engine cannot mount; copy it instead", printable::path(.0))]
+    MountNotUtf8(PathBuf),
+    #[error("{} has another file system mounted below it, which this engine cannot make read-only; copy it instead, or use Docker 25 or later", printable::path(.0))]
+    MountNotReadOnly(PathBuf),
+    #[error(transparent)]
+    Profile(#[from] ProfileError),
+    #[error("the container was not created: {0}; check `create` and the profile")]
+    CreateRefused(String),
+    #[error("the image could not be pulled: {0}; check the registry, and the way to it")]
+    RegistryFailed(String),
+    #[error("the container did not start: {0}; check its command, user and profile")]
+    StartRefused(String),
+
+    #[error(
+        "the container has no {kind} `{name}` in {file}; name one that it has, or give `uid:gid` as numbers"
+    )]
+    NoSuchAccount { kind: &'static str, name: String, file: &'static str },
+    #[error("{0} in the container is larger than 1 MiB; give the owner as `uid:gid` in numbers")]
+    AccountFileTooLarge(&'static str),
+    #[error("{0} in the container changed or broke off while it was read; try again")]
+    AccountFileChanged(&'static str),
+}
+
+fn opt_in_advice(label: Option<&RequiredLabel>) -> String {
+    match label {
+        Some(label) => format!("create it with the label {label}"),
+        None => "this pool may use no existing container".to_owned(),
+    }
+}
+
+impl SandboxError {
+    pub fn path(&self) -> Option<&Path> {
+        match self {
+            Self::WritableMountNotAllowed(path)
+            | Self::MountNotUtf8(path)
+            | Self::MountNotReadOnly(path) => Some(path),
+            Self::AccountFileTooLarge(file) | Self::AccountFileChanged(file) => Some(file.as_ref()),
+            _ => None,
+        }
+    }
+}
+
+impl Retryable for SandboxError {
+    fn retry(&self) -> Retry {
+        match self {
+            Self::Engine(error) => error.retry(),
+            Self::Profile(error) => error.retry(),
+            Self::Restarted(_) | Self::RegistryFailed(_) | Self::AccountFileChanged(_) => {
+                Retry::Transient
+            }
+            _ => Retry::Permanent,
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! How a transfer fails.
+
+use std::path::{Path, PathBuf};
+
+use longshore_messages::Owner;
+
+use crate::{
+    engine::EngineError,
+    printable,
+    retry::{Retry, Retryable},
+    spill_map::SpillError,
+    tree::TreeError,
+    write_fault::WriteFault,
+};
+
+#[derive(Debug, thiserror::Error)]
+pub enum TransportError {
+    #[error(transparent)]
+    Engine(#[from] EngineError),
+    #[error(transparent)]
+    Tree(#[from] TreeError),
+    #[error(transparent)]
+    Spill(#[from] SpillError),
+    #[error("{unpacker} could not write {}: {said}; {}", printable::path(.path), .fault.advice())]
+    Write { unpacker: &'static str, path: PathBuf, fault: WriteFault, said: String },
+    #[error("{} is a directory in only one of the source and the container; exclude it, or choose another dest", printable::path(.0))]
+    Conflict(PathBuf),
+    #[error("{} is a mount point, and appeared in the source during the copy; exclude it", printable::path(.0))]
+    ReachedMount(PathBuf),
+    #[error("{} already holds more than --max-files or --max-bytes, too much to check for conflicts; choose a new dest", printable::path(.0))]
+    DestTooFull(PathBuf),
+    #[error("{} could not be given to {}:{}; {}", printable::path(.0), .1.uid, .1.gid, WriteFault::UnmappedOwner.advice())]
+    OwnerNotSet(PathBuf, Owner),
+    /// The unpacker stopped reading. It usually gives a better reason itself.
+    #[error("the upload ended before the archive did; check the engine's log")]
+    HungUp,
+    #[error(
+        "the unpacker reported success without having read the whole archive; check the connection to the engine, and the image's tar"
+    )]
+    Incomplete,
+    #[error(
+        "the container's tar {how}, saying: {said}; check the container, or set `transport` to `archive`"
+    )]
+    TarFailed { how: String, said: String },
+    #[error("the container's tar printed more than 64 KiB, beginning: {0}; check the image's tar")]
+    TarTooVerbose(String),
+}
+
+impl TransportError {
+    pub fn path(&self) -> Option<&Path> {
+        match self {
+            Self::Tree(error) => Some(&error.path),
+            Self::Write { path, .. }
+            | Self::Conflict(path)
+            | Self::ReachedMount(path)
+            | Self::DestTooFull(path)
+            | Self::OwnerNotSet(path, _) => Some(path),
+            _ => None,
+        }
+    }
+
+    /// Whether the fault lies with the source or the worker, so that no other transport would do
+    /// better.
+    pub fn is_on_our_side(&self) -> bool {
+        matches!(self, Self::Tree(_) | Self::Spill(_) | Self::ReachedMount(_))
+    }
+}
+
+impl Retryable for TransportError {
+    fn retry(&self) -> Retry {
+        match self {
+            Self::Engine(error) => error.retry(),
+            Self::Tree(error) => error.retry(),
+            Self::Spill(_) => Retry::Shortage,
+            Self::ReachedMount(_) | Self::HungUp | Self::Incomplete | Self::TarFailed { .. } => {
+                Retry::Transient
+            }
+            Self::Write { .. }
+            | Self::Conflict(_)
+            | Self::DestTooFull(_)
+            | Self::OwnerNotSet(..)
+            | Self::TarTooVerbose(_) => Retry::Permanent,
+        }
+    }
+}

@@ -1,0 +1,189 @@
+//! The ways into a container. Each has a folder, implements [`Transport`], and is listed here.
+//! `tar` holds the stream that they share.
+
+mod archive;
+mod error;
+mod exec;
+mod facts;
+mod tar;
+
+use std::{fmt, sync::Arc};
+
+use longshore_messages::{Owner, Route, Transport as Requested, Warning};
+use tokio::sync::Semaphore;
+
+#[cfg(test)]
+pub use self::exec::{Flavor, TarFacts};
+use self::{archive::Archive, exec::Exec};
+pub use self::{
+    error::TransportError,
+    exec::{ImageTar, Node, is_unpacking_command},
+    facts::{ContainerFacts, Destination, Facts, MountBelow, Reach, TarProbe, TreeFacts},
+};
+use crate::{
+    engine::Engine,
+    progress::Progress,
+    tree::{Limits, Tally, Tree},
+};
+
+trait Transport {
+    /// How it will do one copy, as plain data.
+    type Layout;
+    /// What was sent, and what the other end said about it.
+    type Sent;
+
+    /// Says whether it can serve these facts, and how. This does no I/O.
+    fn lay_out(facts: &Facts) -> Result<Self::Layout, Obstacle>;
+
+    /// Says how much `auto` should want it. It assumes the best of facts that were not asked.
+    fn rank(facts: &Facts) -> Rank;
+
+    /// Sends the tree. Dropping the future closes the connection.
+    async fn send(
+        layout: &Self::Layout,
+        transfer: &Transfer<'_>,
+        journal: &mut impl Journal,
+    ) -> Result<Self::Sent, TransportError>;
+
+    /// Proves that all of it arrived. An unpacker's word for success is not enough.
+    async fn verify(
+        layout: &Self::Layout,
+        transfer: &Transfer<'_>,
+        sent: Self::Sent,
+    ) -> Result<Arrived, TransportError>;
+}
+
+/// The order in which `auto` tries the transports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Rank {
+    /// It is faster than the plain way, and gives the same result.
+    Faster,
+    Plain,
+    /// It is taken only if nothing else can serve.
+    LastResort,
+}
+
+/// Why a transport cannot serve.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Obstacle {
+    #[error("it is on a tmpfs")]
+    OnTmpfs,
+    #[error("it has a tmpfs below it")]
+    TmpfsBelow,
+    #[error("it is in a running sandbox with a kernel of its own")]
+    OwnKernel,
+    #[error("a symlink would lead out of its volume on a read-only root")]
+    NoUploadDirectory,
+    #[error("the container is stopped; have it running, or set `start`")]
+    Stopped,
+    #[error("the container is paused; unpause it")]
+    Paused,
+    #[error("the image's tar has not been looked at")]
+    TarNotAsked,
+    #[error("the image has neither GNU nor busybox tar ({0}); add one to it")]
+    NoTar(String),
+    #[error("tar runs as the container's user {}:{}, who cannot give files to {}:{}; leave out `owner`", .user.uid, .user.gid, .owner.uid, .owner.gid)]
+    CannotGiveAway { user: Owner, owner: Owner },
+}
+
+#[derive(Clone, Debug)]
+pub enum Layout {
+    Archive(archive::Layout),
+    Exec(exec::Layout),
+}
+
+/// What one transport says to a set of facts.
+pub struct Offer {
+    /// The value of a job's `transport` that asks for it.
+    pub name: Requested,
+    pub route: Route,
+    pub rank: Rank,
+    pub layout: Result<Layout, Obstacle>,
+}
+
+pub fn offers(facts: &Facts) -> Vec<Offer> {
+    vec![
+        Offer {
+            name: Requested::Archive,
+            route: Route::Archive,
+            rank: Archive::rank(facts),
+            layout: Archive::lay_out(facts).map(Layout::Archive),
+        },
+        Offer {
+            name: Requested::Exec,
+            route: Route::Exec,
+            rank: Exec::rank(facts),
+            layout: Exec::lay_out(facts).map(Layout::Exec),
+        },
+    ]
+}
+
+impl fmt::Display for Layout {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Archive(layout) => layout.fmt(f),
+            Self::Exec(layout) => layout.fmt(f),
+        }
+    }
+}
+
+/// One tree on its way into one container.
+pub struct Transfer<'a> {
+    pub engine: &'a Engine,
+    pub container_id: &'a str,
+    pub tree: &'a Arc<Tree>,
+    pub facts: &'a Facts,
+    /// What the job's earlier sources have left of its limits.
+    pub limits: Limits,
+    pub progress: &'a Arc<Progress>,
+    /// Every transfer gets one stream. Extra streams come from this budget, which all jobs share.
+    pub spare_streams: &'a Semaphore,
+}
+
+/// A transport tells this of what would outlive it if the worker died now.
+pub trait Journal: Send {
+    /// An exec outlives its connection, and may go on writing.
+    fn will_exec(&mut self, exec_ids: &[String]) -> impl Future<Output = ()> + Send;
+}
+
+/// A tree that is proven to be in the container.
+#[derive(Default)]
+pub struct Arrived {
+    pub tally: Tally,
+    pub warnings: Vec<Warning>,
+}
+
+impl Transfer<'_> {
+    pub async fn execute(
+        &self,
+        layout: &Layout,
+        journal: &mut impl Journal,
+    ) -> Result<Arrived, TransportError> {
+        match layout {
+            Layout::Archive(layout) => self.through::<Archive>(layout, journal).await,
+            Layout::Exec(layout) => self.through::<Exec>(layout, journal).await,
+        }
+    }
+
+    async fn through<T: Transport>(
+        &self,
+        layout: &T::Layout,
+        journal: &mut impl Journal,
+    ) -> Result<Arrived, TransportError> {
+        let sent = T::send(layout, self, journal).await?;
+        T::verify(layout, self, sent).await
+    }
+
+    /// Deletes all that the directory `dest` holds, and says whether it could. It never deletes a
+    /// mount point, or anything through one.
+    pub async fn clear_dest(&self, journal: &mut impl Journal) -> Result<bool, TransportError> {
+        let dest = &self.facts.dest;
+        if !dest.mounts_below.is_empty() || dest.path.as_os_str() == dest.mount.path.as_str() {
+            Ok(false)
+        } else if self.facts.is_dest_hidden() {
+            exec::clear_dest(self, journal).await
+        } else {
+            archive::clear_dest(self).await
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! A local tree: what lies in it, and which of that the job selects. Nothing here knows where the
+//! tree came from, or how it gets into a container.
+//!
+//! The walk blocks, so callers run it off the async threads.
+
+mod content;
+mod error;
+mod git;
+mod git_index;
+mod listing;
+mod patterns;
+mod roots;
+mod select;
+mod share;
+mod stat;
+mod survey;
+mod tally;
+mod walk;
+
+use std::{
+    ffi::OsStr,
+    fs::File,
+    os::unix::ffi::OsStrExt,
+    path::{Path, PathBuf},
+};
+
+use longshore_messages::{Source, Symlinks, Unreadable};
+
+use self::patterns::Excludes;
+pub use self::{
+    content::Content,
+    error::{TreeError, TreeErrorKind},
+    roots::{Roots, UnusableRoot, is_missing},
+    share::Share,
+    stat::Stat,
+    tally::{Limits, Tally},
+    walk::{Flow, Omission, Step, Walk},
+};
+
+/// A directory or a file on this host, held open so that its path cannot be redirected.
+pub struct Tree {
+    /// What events and errors call the top of the tree.
+    label: String,
+    /// The path without symlinks.
+    real_path: PathBuf,
+    /// The directories from which git's files may be read, where they lie outside the tree.
+    roots: Roots,
+    rules: Rules,
+    top: File,
+    is_directory: bool,
+}
+
+/// What a job selects from a tree. These fields of a source mean the same for every origin.
+pub struct Rules {
+    excludes: Excludes,
+    gitignore: bool,
+    symlinks: Symlinks,
+    unreadable: Unreadable,
+    /// The length of `dest`, which counts towards the length of each path in the container.
+    dest_bytes: usize,
+}
+
+impl Rules {
+    pub fn of(source: &Source) -> Self {
+        Self {
+            excludes: Excludes::new(&source.exclude),
+            gitignore: source.gitignore,
+            symlinks: source.symlinks,
+            unreadable: source.unreadable,
+            dest_bytes: source.dest.len(),
+        }
+    }
+}
+
+impl Tree {
+    /// `real_path` must have no symlinks. One that has been swapped in since is refused.
+    pub fn open(
+        label: String,
+        real_path: PathBuf,
+        roots: Roots,
+        rules: Rules,
+    ) -> Result<Self, TreeError> {
+        let (top, stat) = roots::open(&real_path)
+            .map_err(|error| TreeError::unreadable(&label, error))?
+            .ok_or_else(|| TreeError::new(&label, TreeErrorKind::SpecialFile))?;
+        Ok(Self { label, real_path, roots, rules, top, is_directory: stat.kind.is_dir() })
+    }
+
+    pub fn label(&self) -> &str {
+        &self.label
+    }
+
+    pub fn real_path(&self) -> &Path {
+        &self.real_path
+    }
+
+    pub fn is_directory(&self) -> bool {
+        self.is_directory
+    }
+
+    /// What events and errors call an entry.
+    pub fn shown_path(&self, relative: &[u8]) -> PathBuf {
+        join(self.label.as_ref(), relative)
+    }
+}
+
+/// `base` with a path of a walk appended, where the empty path is the top itself.
+pub fn join(base: &Path, relative: &[u8]) -> PathBuf {
+    if relative.is_empty() { base.to_owned() } else { base.join(OsStr::from_bytes(relative)) }
+}
+
+/// How many levels above the top `target` leads, if it is read from `depth` levels below the top.
+fn climb(depth: usize, target: &[u8]) -> usize {
+    let (mut level, mut highest) = (depth.cast_signed(), 0);
+    for name in target.split(|&byte| byte == b'/') {
+        match name {
+            b"" | b"." => {}
+            b".." => level -= 1,
+            _ => level += 1,
+        }
+        highest = highest.min(level);
+    }
+    highest.unsigned_abs()
+}
+
+#[cfg(test)]
+mod tests;
