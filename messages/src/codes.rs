@@ -198,5 +198,7 @@ open_enum! {
         ContainerExited = "container_exited",
         /// The `dest` of a file ended in a slash, and was taken as the file's own path.
         DestIsFile = "dest_is_file",
+        /// Some of git's rules could not be applied, so files that git ignores may have travelled.
+        GitignoreIncomplete = "gitignore_incomplete",
     }
 }

@@ -106,6 +106,88 @@ fn gitignore_agrees_with_git() {
     }
 }
 
+/// A repository with random names, rules and settings, of which some files are tracked.
+fn random_repository(rng: &mut fastrand::Rng) -> Tree {
+    const NAMES: [&str; 8] =
+        [".env", "PROD.ENV", "a.env", "Main.o", "main.c", "LOG", "notes", "x y"];
+    const DIRECTORIES: [&str; 7] =
+        ["", "svc/", "svc/api/", "svc/api/Build/", "svc/build/", "docs/", "svc/api/logs/"];
+    const RULES: [&str; 14] = [
+        ".env",
+        "*.env",
+        "*.ENV",
+        "!a.env",
+        "*.o",
+        "!Main.o",
+        "build/",
+        "/notes",
+        "log",
+        "api/*.c",
+        "**/logs/**",
+        "svc/api/LOG",
+        "[mn]*.c",
+        "x\\ y",
+    ];
+    let tree = Tree::empty();
+    tree.sh("git init -q");
+    for (directory, name) in
+        DIRECTORIES.iter().flat_map(|directory| NAMES.map(|name| (directory, name)))
+    {
+        tree.file(format!("{directory}{name}"), "x");
+    }
+    for file in
+        [".gitignore", "svc/.gitignore", "svc/api/.gitignore", ".git/info/exclude", "more-rules"]
+    {
+        let count = rng.usize(..5);
+        tree.file(file, rng.choose_multiple(RULES, count).join("\n"));
+    }
+    let place = rng.choice([
+        "git config",
+        "git config include.path extra; git config -f .git/extra",
+        "git config extensions.worktreeConfig true; git config --worktree",
+    ]);
+    let (place, ignores_case) = (place.unwrap(), rng.bool());
+    tree.sh(&format!(
+        "{place} core.ignoreCase {ignores_case}; {place} core.excludesFile more-rules"
+    ));
+    for _ in 0..5 {
+        tree.sh(&format!(
+            "git add -f '{}{}'",
+            rng.choice(DIRECTORIES).unwrap(),
+            rng.choice(NAMES).unwrap()
+        ));
+    }
+    tree
+}
+
+#[test]
+fn gitignore_agrees_with_git_on_generated_repositories_and_their_subdirectories() {
+    for seed in (super::random_trees::first_seed()..).take(25) {
+        let tree = random_repository(&mut fastrand::Rng::with_seed(seed));
+        for source in [".", "svc", "svc/api"] {
+            let ran = longshore(&[
+                "import",
+                ".",
+                "longshore-test-nobody:/app",
+                "--dry-run",
+                "--gitignore",
+            ])
+            .current_dir(tree.place(source))
+            .run();
+            let sent = ran.ok().lines().filter_map(|line| line.strip_prefix("send  /app/"));
+            let sent: BTreeSet<_> = sent
+                .filter(|name| {
+                    !name.is_empty() && !name.ends_with('/') && !name.starts_with(".git/")
+                })
+                .collect();
+            // The helper's own `git` would override `core.excludesFile`.
+            let listed =
+                tree.sh(&format!("cd {source}; command git ls-files -co --exclude-standard"));
+            assert_eq!(sent, listed.lines().collect(), "LONGSHORE_TEST_SEED={seed}, in {source}");
+        }
+    }
+}
+
 #[test]
 fn a_submodule_has_its_own_rules_and_index() {
     let tree = Tree::empty();
@@ -122,7 +204,7 @@ fn a_submodule_has_its_own_rules_and_index() {
 }
 
 #[test]
-fn rules_from_above_the_source_do_not_apply_but_its_index_does() {
+fn rules_from_above_do_not_apply_to_an_ignored_source_but_the_index_does() {
     let tree = Tree::empty();
     tree.file(".gitignore", "app/\n*.txt\n").file("app/.gitignore", "*.gen\n");
     tree.file("app/a.txt", "")

@@ -5,49 +5,62 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{Roots, Tree, TreeError, climb, git_index::Tracked, join, patterns::Patterns};
+use super::{
+    Roots, Tree, TreeError, climb,
+    git_config::Config,
+    git_index::Tracked,
+    join,
+    patterns::{Case, Patterns},
+};
 
 pub(super) const MAX_RULES_BYTES: u64 = 1 << 20;
 const MAX_POINTER_BYTES: u64 = 64 << 10;
 
 pub(super) struct Repository {
     git_dir: PathBuf,
-    /// The path within the repository at which the walk met it, ending in `/` unless empty.
-    prefix: Vec<u8>,
-    pub info_exclude: Patterns,
-    /// Read when the first entry is ignored, which in many trees is never.
+    pub case: Case,
+    /// The rules of `core.excludesFile`, and then those of `info/exclude`, which win over them.
+    pub excludes: Patterns,
+    /// A file with rules or settings that could not be applied.
+    pub unread: Option<PathBuf>,
+    /// The index is read when the first entry is ignored, which in many trees is never.
     tracked: Option<Tracked>,
 }
 
 impl Repository {
     /// The repository whose work tree begins at `directory`.
     pub fn at(directory: &Path, roots: &Roots) -> Result<Option<Self>, TreeError> {
-        let Some(git_dir) = git_dir(directory, roots) else { return Ok(None) };
-        // A linked worktree shares `info` with its main repository.
+        let git_dir = match git_dir(directory, roots) {
+            Some(git_dir) => git_dir,
+            // Of a repository outside the roots we learn only that it is there.
+            None if roots.exclude(&directory.join(".git")) && directory.join(".git").exists() => {
+                directory.join(".git")
+            }
+            None => return Ok(None),
+        };
+        // A linked worktree shares its config and `info` with its main repository.
         let common = pointer(&git_dir.join("commondir"), roots).unwrap_or_default();
-        let rules = roots
-            .read(&join(&git_dir, common.trim_ascii()).join("info/exclude"), MAX_RULES_BYTES)?;
-        let info_exclude = Patterns::parse(&rules.unwrap_or_default());
-        Ok(Some(Self { git_dir, prefix: Vec::new(), info_exclude, tracked: None }))
-    }
-
-    /// The repository that `directory` is a part of. It says what is tracked, but lends no rules.
-    pub fn above(directory: &Path, roots: &Roots) -> Option<Self> {
-        directory.ancestors().skip(1).take_while(|above| roots.contain(above)).find_map(|above| {
-            let git_dir = git_dir(above, roots)?;
-            let prefix =
-                [directory.strip_prefix(above).ok()?.as_os_str().as_bytes(), b"/"].concat();
-            Some(Self { git_dir, prefix, info_exclude: Patterns::default(), tracked: None })
-        })
+        let common_dir = join(&git_dir, common.trim_ascii());
+        let config = Config::read(&git_dir, &common_dir, roots)?;
+        let (mut rules, mut unread) = (Vec::new(), config.unread);
+        let excludes_file = config.excludes_file.map(|file| directory.join(file));
+        for file in excludes_file.into_iter().chain([common_dir.join("info/exclude")]) {
+            if roots.exclude(&file) && file != Path::new("/dev/null") {
+                unread.get_or_insert_with(|| file.clone());
+            }
+            rules.push(Patterns::parse(&roots.read(&file, MAX_RULES_BYTES)?.unwrap_or_default()));
+        }
+        let case = if config.ignores_case { Case::Fold } else { Case::Sensitive };
+        Ok(Some(Self { git_dir, case, excludes: Patterns::concat(rules), unread, tracked: None }))
     }
 
     /// Whether `path` is tracked, or is a directory that holds something tracked.
     pub fn tracks(&mut self, path: &[u8], roots: &Roots) -> Result<bool, TreeError> {
         let tracked = match &mut self.tracked {
             Some(tracked) => tracked,
-            unread => unread.insert(Tracked::read(&self.git_dir, roots)?),
+            unread => unread.insert(Tracked::read(&self.git_dir, roots, self.case == Case::Fold)?),
         };
-        Ok(tracked.contains(&[&self.prefix, path].concat()))
+        Ok(tracked.contains(path))
     }
 }
 

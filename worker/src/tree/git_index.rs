@@ -21,14 +21,15 @@ static DECODING: Mutex<()> = Mutex::new(());
 #[derive(Default)]
 pub(super) struct Tracked {
     hasher: RandomState,
+    ignores_case: bool,
     sorted_hashes: Vec<u64>,
 }
 
 impl Tracked {
     /// Empty if the repository has no index within the roots.
-    pub fn read(git_dir: &Path, roots: &Roots) -> Result<Self, TreeError> {
+    pub fn read(git_dir: &Path, roots: &Roots, ignores_case: bool) -> Result<Self, TreeError> {
         let _alone = DECODING.lock();
-        let mut tracked = Self::default();
+        let mut tracked = Self { ignores_case, ..Self::default() };
         let Some(index) = decode(&git_dir.join("index"), roots)? else { return Ok(tracked) };
         tracked.add(&index, &[]);
         // A split index holds only the changes to a shared one.
@@ -48,7 +49,15 @@ impl Tracked {
     }
 
     pub fn contains(&self, path: &[u8]) -> bool {
-        self.sorted_hashes.binary_search(&self.hasher.hash_one(path)).is_ok()
+        self.sorted_hashes.binary_search(&self.hash(path)).is_ok()
+    }
+
+    fn hash(&self, path: &[u8]) -> u64 {
+        if self.ignores_case {
+            self.hasher.hash_one(path.to_ascii_lowercase())
+        } else {
+            self.hasher.hash_one(path)
+        }
     }
 
     fn add(&mut self, index: &State, deleted: &[usize]) {
@@ -62,7 +71,7 @@ impl Tracked {
             let shared = path.iter().zip(previous).take_while(|(a, b)| a == b).count();
             let slashes = path.iter().enumerate().skip(shared).filter(|(_, byte)| **byte == b'/');
             for end in slashes.map(|(at, _)| at).chain([path.len()]) {
-                self.sorted_hashes.push(self.hasher.hash_one(&path[..end]));
+                self.sorted_hashes.push(self.hash(&path[..end]));
             }
             previous = path;
         }

@@ -6,6 +6,7 @@
 mod content;
 mod error;
 mod git;
+mod git_config;
 mod git_index;
 mod listing;
 mod patterns;

@@ -1,6 +1,7 @@
 //! A list of patterns in gitignore syntax.
 
-use gix_ignore::glob::{Pattern, pattern::Case, wildmatch::Mode};
+pub(super) use gix_ignore::glob::pattern::Case;
+use gix_ignore::glob::{Pattern, wildmatch::Mode};
 
 /// A source's `exclude`.
 pub(super) struct Excludes {
@@ -28,7 +29,7 @@ impl Excludes {
         }
         let parent = &path[..path.iter().rposition(|&byte| byte == b'/').unwrap_or(0)];
         let patterns = if has_git_component(parent) { &self.inside_git } else { &self.all };
-        patterns.ignore(path, is_directory) == Some(true)
+        patterns.ignore(path, is_directory, Case::Sensitive) == Some(true)
     }
 }
 
@@ -44,8 +45,12 @@ impl Patterns {
         Self(gix_ignore::parse(lines, false).map(|(pattern, _, _)| pattern).collect())
     }
 
+    pub fn concat(lists: Vec<Self>) -> Self {
+        Self(lists.into_iter().flat_map(|list| list.0).collect())
+    }
+
     /// What the last pattern that matches says; `None` if none matches.
-    pub fn ignore(&self, path: &[u8], is_directory: bool) -> Option<bool> {
+    pub fn ignore(&self, path: &[u8], is_directory: bool, case: Case) -> Option<bool> {
         if self.0.is_empty() {
             return None;
         }
@@ -55,7 +60,7 @@ impl Patterns {
                 path.into(),
                 name_starts,
                 Some(is_directory),
-                Case::Sensitive,
+                case,
                 Mode::NO_MATCH_SLASH_LITERAL,
             )
         };

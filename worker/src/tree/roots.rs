@@ -75,6 +75,11 @@ impl Roots {
         inside.then_some(real).transpose()
     }
 
+    /// Whether a path leads outside the roots, so that nothing may be read there.
+    pub(super) fn exclude(&self, path: &Path) -> bool {
+        matches!(self.resolve(path), Ok(None))
+    }
+
     /// The content of a regular file; `None` if there is none at `path` within the roots.
     pub(super) fn read(&self, path: &Path, limit: u64) -> Result<Option<Vec<u8>>, TreeError> {
         let real_path = match self.resolve(path) {

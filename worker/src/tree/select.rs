@@ -1,6 +1,10 @@
 //! Which entries travel: the job's `exclude`, and with `gitignore`, the rules that git obeys.
 
-use std::{io, os::fd::BorrowedFd};
+use std::{
+    io,
+    os::{fd::BorrowedFd, unix::ffi::OsStrExt},
+    path::{Path, PathBuf},
+};
 
 use rustix::fs::AtFlags;
 
@@ -8,20 +12,25 @@ use super::{
     Tree, TreeError,
     git::{MAX_RULES_BYTES, Repository},
     join,
-    patterns::Patterns,
+    patterns::{Case, Patterns},
     roots,
 };
 
 /// Follows a walk: told of each directory entered and left, and asked about each entry.
 pub(super) struct Selection<'a> {
     tree: &'a Tree,
-    /// With `gitignore`, one for each directory from the top down to the present one.
+    /// With `gitignore`, one for each directory down to the present one. They begin at the tree's
+    /// top, or above it if the tree is part of a repository.
     levels: Vec<Level>,
+    /// The path from the first level to the tree's top. It ends in `/` unless it is empty.
+    way_to_top: Vec<u8>,
+    /// The first file with rules or settings that could not be applied.
+    pub unread_rules: Option<PathBuf>,
 }
 
 #[derive(Default)]
 struct Level {
-    /// How much of an entry's path leads to this directory.
+    /// How much of an entry's path, counted from the first level, leads to this directory.
     prefix_len: usize,
     git_status: GitStatus,
     rules: Patterns,
@@ -42,7 +51,7 @@ pub(super) enum GitStatus {
 
 impl<'a> Selection<'a> {
     pub fn new(tree: &'a Tree) -> Self {
-        Self { tree, levels: Vec::new() }
+        Self { tree, levels: Vec::new(), way_to_top: Vec::new(), unread_rules: None }
     }
 
     pub fn excludes(&self, path: &[u8], is_directory: bool) -> bool {
@@ -56,6 +65,7 @@ impl<'a> Selection<'a> {
         is_directory: bool,
     ) -> Result<Option<GitStatus>, TreeError> {
         let Some(parent) = self.levels.last() else { return Ok(Some(GitStatus::Ordinary)) };
+        let path = &[&self.way_to_top, path].concat();
         if parent.git_status == GitStatus::InsideGitDir || parent.relative(path) == b".git" {
             return Ok(Some(GitStatus::InsideGitDir));
         }
@@ -72,14 +82,17 @@ impl<'a> Selection<'a> {
         Ok(None)
     }
 
+    /// `path` is counted from the first level.
     fn git_ignores(&self, path: &[u8], is_directory: bool) -> bool {
+        let repository = self.levels.iter().rev().find_map(|level| level.repository.as_ref());
+        let case = repository.map_or(Case::Sensitive, |repository| repository.case);
         for level in self.levels.iter().rev() {
             let relative = level.relative(path);
-            if let Some(ignored) = level.rules.ignore(relative, is_directory) {
+            if let Some(ignored) = level.rules.ignore(relative, is_directory, case) {
                 return ignored;
             }
             if let Some(repository) = &level.repository {
-                return repository.info_exclude.ignore(relative, is_directory) == Some(true);
+                return repository.excludes.ignore(relative, is_directory, case) == Some(true);
             }
         }
         false
@@ -94,23 +107,62 @@ impl<'a> Selection<'a> {
         if !self.tree.rules.gitignore {
             return Ok(());
         }
-        let prefix_len = if path.is_empty() { 0 } else { path.len() + 1 };
-        let mut level = Level { prefix_len, git_status, ..Level::default() };
+        let mut level = Level { git_status, ..Level::default() };
         if git_status != GitStatus::InsideGitDir {
-            let (real_path, roots) = (join(&self.tree.real_path, path), &self.tree.roots);
             if rustix::fs::statat(directory, ".git", AtFlags::SYMLINK_NOFOLLOW).is_ok() {
-                level.repository = Repository::at(&real_path, roots)?;
+                level.repository =
+                    Repository::at(&join(&self.tree.real_path, path), &self.tree.roots)?;
             }
-            if level.repository.is_some() {
+            if let Some(repository) = &mut level.repository {
                 level.git_status = GitStatus::Ordinary;
+                self.unread_rules = self.unread_rules.take().or(repository.unread.take());
             } else if path.is_empty() {
-                level.repository = Repository::above(&real_path, roots);
+                self.enter_from_above()?;
             }
             if level.git_status == GitStatus::Ordinary {
                 level.rules = self.read_gitignore(path, directory)?;
             }
         }
+        level.prefix_len = self.way_to_top.len() + if path.is_empty() { 0 } else { path.len() + 1 };
         self.levels.push(level);
+        Ok(())
+    }
+
+    /// If the tree is part of a repository, adds the levels from that repository's top down to it.
+    fn enter_from_above(&mut self) -> Result<(), TreeError> {
+        let (top, roots) = (&self.tree.real_path, &self.tree.roots);
+        let found = top
+            .ancestors()
+            .skip(1)
+            .find_map(|above| Some((above, Repository::at(above, roots).transpose()?)));
+        let Some((work_tree, repository)) = found else { return Ok(()) };
+        let (mut repository, mut directory, mut is_ignored) =
+            (Some(repository?), work_tree.to_owned(), false);
+        for name in top.strip_prefix(work_tree).unwrap_or(Path::new("")) {
+            let file = directory.join(".gitignore");
+            let rules =
+                if file.is_symlink() { None } else { roots.read(&file, MAX_RULES_BYTES)? };
+            self.levels.push(Level {
+                prefix_len: self.way_to_top.len(),
+                rules: Patterns::parse(&rules.unwrap_or_default()),
+                repository: repository.take(),
+                ..Level::default()
+            });
+            self.way_to_top.extend_from_slice(name.as_bytes());
+            is_ignored |= name == ".git" || self.git_ignores(&self.way_to_top, true);
+            self.way_to_top.push(b'/');
+            directory.push(name);
+        }
+        // Whoever imports an ignored directory wants its content, so the rules above do not apply.
+        for level in self.levels.iter_mut().filter(|_| is_ignored) {
+            level.rules = Patterns::default();
+            level
+                .repository
+                .iter_mut()
+                .for_each(|repository| repository.excludes = Patterns::default());
+        }
+        self.unread_rules =
+            self.levels.iter_mut().find_map(|level| level.repository.as_mut()?.unread.take());
         Ok(())
     }
 
