@@ -1,6 +1,7 @@
 //! A broker that restarts, raises an alarm, or gives up on a consumer.
 
 use longshore_tests::*;
+use rustix::process::Signal;
 
 use crate::queue::Rig;
 
@@ -54,4 +55,29 @@ fn a_job_that_outlasts_the_consumer_timeout_still_ends_once() {
     verdict.assert_succeeded();
     assert_eq!((rig.pool.next_result(), rig.proxy.requests(UPLOAD).len()), (verdict, 1));
     rig.pool.assert_drained(worker);
+}
+
+#[test]
+fn a_clean_stop_loses_no_acknowledgement_to_a_slow_broker() {
+    let broker = PrivateBroker::start(&[]);
+    let rig = Rig::on(Pool::on(&broker.url), &Engine::default());
+    let (mut worker, job) = (rig.worker(&[]), rig.job());
+    rig.stall(&job);
+    // The job queue stands still, as on a busy disk. The worker's cancel blocks its channel, and
+    // the acknowledgement waits behind that.
+    let queue = format!("'%2F_{}'", rig.pool.queue("jobs"));
+    let pause = format!(
+        "spawn(fun() -> sys:suspend({queue}), timer:sleep(4000), sys:resume({queue}) end)."
+    );
+    broker.ctl(&["eval", &pause]);
+    worker.process.signal(Signal::TERM);
+    worker.wait_until_not_ready("shutting down");
+    rig.proxy.mend();
+    rig.pool.result_of(&job).assert_succeeded();
+    worker.process.finish().ok();
+
+    // A job that had come back would be ahead of this one.
+    rig.pool.wait_until_nobody_consumes();
+    rig.pool.publish_raw(b"next", Default::default());
+    assert_eq!(wait_for("a message", || rig.pool.amqp.take(&rig.pool.queue("jobs"))).data, b"next");
 }

@@ -98,8 +98,11 @@ pub(super) async fn with_timeout<T>(
     tokio::time::timeout(CALL_TIMEOUT, work).await.unwrap_or(Err(BrokerError::TimedOut))
 }
 
-/// Sends what is pending, then says goodbye. A connection that the broker has blocked cannot, so this gives up.
+/// Says goodbye, and waits for the answer. AMQP has no receipt for an acknowledgement, and a busy
+/// broker drops those that it has not handled yet if the socket closes first.
 pub(super) async fn close(connection: &Connection) {
-    let _ =
-        tokio::time::timeout(Duration::from_secs(1), connection.close(200, "done".into())).await;
+    // A connection that the broker has blocked cannot send anything.
+    if !connection.status().blocked() {
+        let _ = tokio::time::timeout(CALL_TIMEOUT, connection.close(200, "done".into())).await;
+    }
 }

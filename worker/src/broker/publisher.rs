@@ -1,9 +1,12 @@
 //! A worker's publishing: a pool of confirm channels on a connection of its own, because the
 //! broker ignores the acks of a connection that it has blocked for publishing.
 
-use std::sync::{
-    Arc, Mutex, PoisonError,
-    atomic::{AtomicUsize, Ordering::Relaxed},
+use std::{
+    sync::{
+        Arc, Mutex, PoisonError,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
 };
 
 use deadpool::managed::{self, Metrics, PoolError, RecycleError, RecycleResult};
@@ -169,7 +172,8 @@ impl Publisher {
 
     pub async fn close(&self) {
         if let Some(connection) = self.channels.manager().current() {
-            address::close(&connection).await;
+            // Everything that matters here has been confirmed, so this need not wait long.
+            let _ = tokio::time::timeout(Duration::from_secs(1), address::close(&connection)).await;
         }
     }
 
@@ -189,8 +193,8 @@ impl Publisher {
         self.stuck.fetch_sub(1, Relaxed);
     }
 
-    /// A subscriber's full or unreachable queue must not hold up the pool, so only a fault of our
-    /// own connection earns a second try.
+    /// A subscriber's full or unreachable queue must not hold up the pool, so this tries again
+    /// only after a fault of our own connection.
     async fn send_best_effort(&self, outgoing: &Outgoing<'_>) {
         let mut sent = self.send(outgoing).await;
         if let Err(error @ BrokerError::Protocol(_)) = &sent {
@@ -230,7 +234,7 @@ impl Publisher {
         let silence = async {
             let mut quiet_seconds = 0;
             while quiet_seconds < CALL_TIMEOUT.as_secs() {
-                tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+                tokio::time::sleep(Duration::from_secs(1)).await;
                 quiet_seconds = if self.is_blocked() { 0 } else { quiet_seconds + 1 };
             }
         };
