@@ -74,7 +74,7 @@ fn both_transports_work_over_tcp_with_tls() {
 fn a_full_temporary_directory_costs_no_attempt() {
     let (rig, temporary) = (Rig::new(), Tree::empty());
     let _mounted = Mounted::tmpfs(temporary.path(), "size=4m");
-    assert!(std::fs::write(temporary.place("filler"), vec![1; 4 << 20]).is_err());
+    assert!(std::fs::write(temporary.place("filler"), vec![1; 5 << 20]).is_err());
     // The worker keeps a list of hard links, and these names outgrow its memory.
     for index in 0..300 {
         let name = format!("{}/{index}", vec!["n".repeat(250); 15].join("/"));

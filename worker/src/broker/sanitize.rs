@@ -30,9 +30,9 @@ use tokio_util::{
 const LENGTH_AT: usize = 3;
 const PAYLOAD_AT: usize = 7;
 const CONTENT_HEADER: u8 = 2;
-/// In a content header: after its class, weight and body size.
+/// In a content header, the flags follow the class, the weight and the body's size.
 const FLAGS_AT: usize = PAYLOAD_AT + 12;
-/// Ours are far smaller, and a larger table could nest deeply enough to overflow a stack.
+/// Our own header tables are far smaller. A larger one could nest deeply enough to overflow a stack.
 const MAX_TABLE_BYTES: usize = 8 << 10;
 
 #[derive(Clone, Copy)]
@@ -129,7 +129,7 @@ trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
 
-/// Tokio, but with our kind of socket: lapin takes only the kind that its runtime names.
+/// Tokio with our kind of socket. lapin takes only the kind that its runtime names.
 #[derive(Clone, Debug)]
 struct Sanitizing(Tokio);
 

@@ -27,7 +27,7 @@ pub enum InvalidProfile {
 }
 
 impl Profile {
-    /// Refuses unknown fields: dropped in silence, a misspelt one would weaken every sandbox.
+    /// Refuses unknown fields, because ignoring a misspelt one would weaken every sandbox.
     pub fn parse(json: &[u8]) -> Result<Self, InvalidProfile> {
         let mut deserializer = serde_json::Deserializer::from_slice(
             json.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(json),

@@ -31,7 +31,7 @@ impl Reason {
             404 => Self::NotFound,
             409 => Self::Conflict,
             // Podman answers 500 for a name that is taken.
-            _ if cause == "that name is already in use" => Self::Conflict,
+            _ if cause.starts_with("that name is already in use") => Self::Conflict,
             _ if cause.starts_with("too many l") => Self::SymlinkLoop,
             _ => Self::Other,
         }

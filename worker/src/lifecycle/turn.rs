@@ -50,12 +50,13 @@ impl Run<'_> {
         {
             return Ok(Some(wait));
         }
-        if !self.lock_container().await {
-            return Ok(Some(Wait::ContainerBusy));
-        }
+        let is_locked = self.lock_container().await;
         let Some(container) = self.record.container() else { return Ok(None) };
         if let Some(job_id) = self.lifecycle.store.who_owes_removal(&container.id).await {
             return Err(SandboxError::BeingRemoved { name: container.name.clone(), job_id }.into());
+        }
+        if !is_locked {
+            return Ok(Some(Wait::ContainerBusy));
         }
         // A `create` job is about to replace its container, and with it whatever runs there.
         let is_being_written = job.create.is_none() && self.is_being_written(container).await?;

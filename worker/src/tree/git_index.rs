@@ -26,7 +26,7 @@ pub(super) struct Tracked {
 }
 
 impl Tracked {
-    /// Empty if the repository has no index within the roots.
+    /// The set is empty if the repository has no index within the roots.
     pub fn read(git_dir: &Path, roots: &Roots, ignores_case: bool) -> Result<Self, TreeError> {
         let _alone = DECODING.lock();
         let mut tracked = Self { ignores_case, ..Self::default() };

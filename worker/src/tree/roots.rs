@@ -47,7 +47,7 @@ impl Roots {
         directories.iter().map(real).collect::<Result<_, _>>().map(Self)
     }
 
-    /// For a caller that acts on its own authority.
+    /// The whole file system, for a caller that acts on its own authority.
     pub fn anywhere() -> Self {
         Self(Arc::new([PathBuf::from("/")]))
     }

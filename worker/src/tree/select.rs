@@ -16,10 +16,10 @@ use super::{
     roots,
 };
 
-/// Follows a walk: told of each directory entered and left, and asked about each entry.
+/// A walk tells this of each directory that it enters and leaves, and asks it about each entry.
 pub(super) struct Selection<'a> {
     tree: &'a Tree,
-    /// With `gitignore`, one for each directory down to the present one. They begin at the tree's
+    /// With `gitignore` there is one for each directory down to the present one. They begin at the tree's
     /// top, or above it if the tree is part of a repository.
     levels: Vec<Level>,
     /// The path from the first level to the tree's top. It ends in `/` unless it is empty.
@@ -34,7 +34,7 @@ struct Level {
     prefix_len: usize,
     git_status: GitStatus,
     rules: Patterns,
-    /// Set where a repository begins. Rules from above it do not reach in.
+    /// This is set where a repository begins. Rules from above it do not reach in.
     repository: Option<Repository>,
 }
 
@@ -43,9 +43,9 @@ struct Level {
 pub(super) enum GitStatus {
     #[default]
     Ordinary,
-    /// Ignored, but tracked or holding tracked files: only those travel.
+    /// It is ignored, but it is tracked or holds tracked files. Only those travel.
     OnlyTracked,
-    /// Inside `.git`, where no rule applies.
+    /// It is inside `.git`, where no rule applies.
     InsideGitDir,
 }
 

@@ -2,9 +2,9 @@
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
-/// One walk's part of a tree. Every walk goes through every directory, but what a directory holds
-/// besides directories belongs to one of them alone. So they need not talk to each other, and
-/// their unpackers do not queue for a directory's lock.
+/// One walk's part of a tree. Every walk enters every directory, but the files and links of a
+/// directory belong to one walk alone. So the walks need not talk to each other, and their
+/// unpackers do not queue for a directory's lock.
 #[derive(Clone, Copy, Debug)]
 pub struct Share {
     index: u64,
@@ -24,7 +24,7 @@ impl Share {
     }
 }
 
-/// The same in every walk.
+/// A hash that is the same in every walk.
 pub(super) fn hash(path: &[u8]) -> u64 {
     BuildHasherDefault::<DefaultHasher>::default().hash_one(path)
 }

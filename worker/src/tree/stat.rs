@@ -10,7 +10,7 @@ pub struct Stat {
     pub size: u64,
     pub mtime: i64,
     pub has_other_names: bool,
-    /// Differs between two files, and between two states of one file.
+    /// This differs between two files, and between two states of one file.
     pub version: Version,
 }
 
@@ -32,7 +32,7 @@ impl From<rustix::fs::Stat> for Stat {
             size: stat.st_size as u64,
             mtime: stat.st_mtime as i64,
             has_other_names: stat.st_nlink > 1,
-            // ctime gives away a writer that puts the old mtime back.
+            // The ctime changes even if a writer puts the old mtime back.
             version: Version([
                 stat.st_dev as u64,
                 stat.st_ino as u64,

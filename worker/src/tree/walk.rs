@@ -49,9 +49,9 @@ pub enum Step<'a> {
 }
 
 pub enum Omission {
-    /// By the job's `exclude`.
+    /// The job's `exclude` matches it.
     Excluded,
-    /// By git's rules.
+    /// Git ignores it.
     Ignored,
     Skipped(SkipReason),
 }
@@ -59,7 +59,7 @@ pub enum Omission {
 #[derive(PartialEq)]
 pub enum Flow {
     Continue,
-    /// As the answer to [`Step::Enter`]: do not go in.
+    /// This answer to [`Step::Enter`] keeps the walk out of the directory.
     Prune,
 }
 
@@ -242,7 +242,7 @@ impl<E: From<TreeError>, V: FnMut(&[u8], Step<'_>) -> Result<Flow, E>> Walker<'_
             }),
             _ => Ok(self.skip(SkipReason::SpecialFile)),
         };
-        // The outer error is about getting at this entry, the only kind that may be skipped.
+        // The outer error comes from opening this entry. Only such an error may be skipped.
         done.unwrap_or_else(|error| match error {
             Errno::ACCESS | Errno::PERM if tree.rules.unreadable == Unreadable::Skip => {
                 self.skip(SkipReason::Unreadable)

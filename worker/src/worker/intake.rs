@@ -18,7 +18,7 @@ use crate::{
 /// While waiting jobs use up the prefetch, an empty queue is asked again after this long.
 const FETCH_PAUSE: Duration = Duration::from_millis(50);
 
-/// Runs until `idle`, or until the first connection finds the pool in other hands.
+/// Runs until `idle`, or until the first connection finds that another host has the pool.
 pub(super) async fn run(
     worker: &Arc<Worker>,
     broker: &Address,

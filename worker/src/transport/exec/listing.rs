@@ -91,7 +91,7 @@ impl ImageTar {
                 }
                 Node::Directory { mode } if mode & 0o700 == 0o700 => ExistingEntry::OwnDirectory,
                 Node::Directory { .. } => ExistingEntry::ReadOnlyDirectory,
-                _ => ExistingEntry::NotDirectory,
+                _ => ExistingEntry::Other,
             };
             let name = entry.name.strip_prefix(b"./").unwrap_or(&entry.name);
             existing.insert(name.strip_suffix(b"/").unwrap_or(name), kind)?;

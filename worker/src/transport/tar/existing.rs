@@ -10,7 +10,8 @@ pub enum ExistingEntry {
     ReadOnlyDirectory,
     /// A directory of another user's.
     ForeignDirectory,
-    NotDirectory,
+    /// Anything that is not a directory.
+    Other,
 }
 
 /// The entries by their paths below the destination.
@@ -23,10 +24,9 @@ impl Existing {
     }
 
     pub fn get(&self, path: &[u8]) -> Result<Option<ExistingEntry>, SpillError> {
-        use ExistingEntry::{ForeignDirectory, NotDirectory, OwnDirectory, ReadOnlyDirectory};
+        use ExistingEntry::{ForeignDirectory, Other, OwnDirectory, ReadOnlyDirectory};
         let stored = self.0.get(path)?.unwrap_or_default();
-        let mut kinds =
-            [OwnDirectory, ReadOnlyDirectory, ForeignDirectory, NotDirectory].into_iter();
+        let mut kinds = [OwnDirectory, ReadOnlyDirectory, ForeignDirectory, Other].into_iter();
         Ok(kinds.find(|&kind| stored == [kind as u8]))
     }
 }

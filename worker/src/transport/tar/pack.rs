@@ -238,7 +238,7 @@ impl Packer<'_> {
             return Err(TransportError::ReachedMount(tree::join(&dest.path, path)));
         }
         match self.existing.get(path)? {
-            Some(entry) if (entry == ExistingEntry::NotDirectory) == is_directory => {
+            Some(entry) if (entry == ExistingEntry::Other) == is_directory => {
                 Err(TransportError::Conflict(tree::join(&dest.path, path)))
             }
             entry => Ok(entry),
