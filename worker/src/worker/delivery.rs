@@ -8,7 +8,7 @@ use tokio::sync::SemaphorePermit;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
-use super::Worker;
+use super::{Worker, waiting::Place};
 use crate::{
     broker::{Delay, Delivery, Publisher},
     lifecycle::{Observer, Outcome, Wait},
@@ -61,24 +61,21 @@ impl<'a> Handler<'a> {
         let (worker, delivery, mut place) = (self.worker, self.delivery, None);
         loop {
             let outcome = worker.lifecycle.run(job, delivery.age(), &worker.publisher).await;
+            let Outcome::Waiting(wait) = outcome else {
+                place.into_iter().for_each(Place::leave_served);
+                return self.answer(job, outcome).await;
+            };
+            let line = format!("{} {}", job.container, wait.as_str());
+            place = place.or_else(|| worker.waiting_room.enter(line, delivery.body().len()));
             // A wait for the engine or for resources is not over in a moment.
-            if let Outcome::Waiting(wait) = outcome
-                && !matches!(wait, Wait::Engine | Wait::Resources)
-            {
-                let line = format!("{} {}", job.container, wait.as_str());
-                place = place.or_else(|| worker.waiting_room.enter(line, delivery.body().len()));
-                if let Some(place) = place.as_mut().filter(|place| place.has_time_left()) {
-                    drop(slot);
-                    self.session_over.run_until_cancelled(place.wait()).await;
-                    let Some(next_slot) = self.take_slot().await else {
-                        return delivery.requeue().await;
-                    };
-                    slot = next_slot;
-                    continue;
-                }
-            }
-            drop(place);
-            return self.answer(job, outcome).await;
+            place.take_if(|place| {
+                matches!(wait, Wait::Engine | Wait::Resources) || !place.may_stay()
+            });
+            let Some(place) = &mut place else { return self.answer(job, outcome).await };
+            drop(slot);
+            self.session_over.run_until_cancelled(place.wait()).await;
+            let Some(next_slot) = self.take_slot().await else { return delivery.requeue().await };
+            slot = next_slot;
         }
     }
 

@@ -5,7 +5,10 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex, PoisonError, Weak},
+    sync::{
+        Arc, Mutex, PoisonError, Weak,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -14,16 +17,23 @@ use tokio::{
     time::{Instant, sleep_until, timeout_at},
 };
 
-/// After this long a job goes to the delay queue. Each job looks once more before it goes, so
-/// this is also the longest that a cancel or a deadline goes unnoticed here.
-const STAY: Duration = Duration::from_secs(2);
+/// Every job looks again after this long, wherever it stands, and so notices a cancel or its
+/// deadline. If its line has not moved meanwhile, it goes to the delay queue.
+const ROUND: Duration = Duration::from_secs(2);
+/// This keeps a job far below the broker's consumer timeout.
+const MAX_ROUNDS: u32 = 30;
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 /// The room holds this many bytes of messages. A small one counts as `SMALLEST_JOB_BYTES`.
 const CAPACITY_BYTES: usize = 4 << 20;
 const SMALLEST_JOB_BYTES: usize = 16 << 10;
 
-type Line = tokio::sync::Mutex<()>;
+#[derive(Default)]
+struct Line {
+    front: Arc<tokio::sync::Mutex<()>>,
+    /// How many jobs have had their turn.
+    served: AtomicU64,
+}
 
 pub(super) struct WaitingRoom {
     capacity: Semaphore,
@@ -84,8 +94,16 @@ impl WaitingRoom {
         let entry = lines.entry(line).or_default();
         let line = entry.upgrade().unwrap_or_default();
         *entry = Arc::downgrade(&line);
-        let until = Instant::now() + STAY;
-        Some(Place { room: self, _room, line, front: None, pause: FIRST_PAUSE, until })
+        Some(Place {
+            room: self,
+            _room,
+            served_before: line.served.load(Relaxed),
+            line,
+            front: None,
+            pause: FIRST_PAUSE,
+            round_ends: Instant::now() + ROUND,
+            rounds: 1,
+        })
     }
 }
 
@@ -96,21 +114,36 @@ pub(super) struct Place<'a> {
     /// The job keeps the front of its line while it runs, so that the next does not look in vain.
     front: Option<OwnedMutexGuard<()>>,
     pause: Duration,
-    until: Instant,
+    round_ends: Instant,
+    rounds: u32,
+    /// The line's count as this round began.
+    served_before: u64,
 }
 
 impl Place<'_> {
-    pub fn has_time_left(&self) -> bool {
-        Instant::now() < self.until
+    /// Says whether the job may wait on, and begins another round if that is due.
+    pub fn may_stay(&mut self) -> bool {
+        let (now, served) = (Instant::now(), self.line.served.load(Relaxed));
+        if now >= self.round_ends && served != self.served_before && self.rounds < MAX_ROUNDS {
+            (self.round_ends, self.rounds, self.served_before) =
+                (now + ROUND, self.rounds + 1, served);
+        }
+        now < self.round_ends
+    }
+
+    /// The job has had its turn.
+    pub fn leave_served(self) {
+        self.line.served.fetch_add(1, Relaxed);
     }
 
     /// Returns when the job should look again.
     pub async fn wait(&mut self) {
         let _waiting = self.room.count(|load| &mut load.waiting);
         if self.front.is_none() {
-            self.front = timeout_at(self.until, Arc::clone(&self.line).lock_owned()).await.ok();
+            self.front =
+                timeout_at(self.round_ends, Arc::clone(&self.line.front).lock_owned()).await.ok();
         } else {
-            sleep_until(self.until.min(Instant::now() + self.pause)).await;
+            sleep_until(self.round_ends.min(Instant::now() + self.pause)).await;
             self.pause = LONGEST_PAUSE.min(self.pause * 3 / 2);
         }
     }
@@ -131,6 +164,17 @@ mod tests {
         assert!(second.wait().now_or_never().is_none());
         drop(first);
         assert!(second.wait().now_or_never().is_some());
+    }
+
+    #[test]
+    fn a_job_stays_for_another_round_only_if_its_line_has_moved() {
+        let room = WaitingRoom::new();
+        let [first, mut second] = [(); 2].map(|()| room.enter("box".to_owned(), 1).unwrap());
+        first.leave_served();
+        for may_stay in [true, false] {
+            second.round_ends = Instant::now();
+            assert_eq!(second.may_stay(), may_stay);
+        }
     }
 
     #[test]
