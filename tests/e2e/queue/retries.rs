@@ -31,6 +31,24 @@ fn a_destination_that_the_job_made_is_cleared_for_the_next_attempt() {
 }
 
 #[test]
+fn a_created_containers_volume_is_cleared_too_if_it_outlives_the_container() {
+    let (rig, made, host, profiles) =
+        (Rig::new(), Sandbox::reserve(), Tree::empty(), Tree::empty());
+    let binds = [format!("{}:/shared", host.path().display())];
+    profiles.file(
+        "default.json",
+        json!({"HostConfig": {"Binds": binds, "NetworkMode": "none"}}).to_string(),
+    );
+    let profiles = profiles.path().to_str().unwrap();
+    let _worker =
+        rig.worker(&["--allow-image", GNU, "--allow-host-writes", "--profiles", profiles]);
+    let owner = rustix::process::geteuid().as_raw().to_string();
+    let job = job(&made.name, &rig.tree, "/shared/app").with("create", json!({"image": GNU}));
+    run_while_a_file_vanishes(&rig, &job.with("owner", owner));
+    assert_eq!(host.sh("ls app"), "README.md\nsrc");
+}
+
+#[test]
 fn a_destination_that_was_there_before_is_not_cleared_but_warned_of() {
     let rig = Rig::new();
     let _worker = rig.worker(&[]);

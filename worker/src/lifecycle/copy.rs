@@ -81,7 +81,9 @@ impl<'r, 'a> Copying<'r, 'a> {
         let (mut warnings, path) = (Vec::new(), facts.dest.path.to_string_lossy().into_owned());
         let is_in_new_directory =
             self.filled.iter().any(|(other, is_new)| *is_new && facts.dest.path.starts_with(other));
-        let is_tracked = facts.tree.is_directory && !is_in_new_directory;
+        // A `create` job's next attempt gets a fresh container, and finds leftovers only in a mount.
+        let can_outlast_attempt = self.run.job.create.is_none() || facts.dest.mount.path != "/";
+        let is_tracked = facts.tree.is_directory && can_outlast_attempt && !is_in_new_directory;
         let holds = |is_new| {
             self.run.record.duty_for(&Resource::Directory { path: path.clone(), is_new }).is_some()
         };

@@ -106,9 +106,10 @@ impl Record {
         self.is_attempt_open = true;
     }
 
+    /// A directory stays held, since it may lie on a volume that outlives the container.
     pub(super) fn discard(&mut self) {
         let state = self.enter(Transition::Discarded);
-        state.let_go(|resource| !matches!(resource, Resource::Name(_) | Resource::Creation(_)));
+        state.let_go(|resource| matches!(resource, Resource::Container(_) | Resource::Exec { .. }));
         state.saw_running = false;
     }
 
@@ -370,9 +371,10 @@ mod tests {
     }
 
     #[test]
-    fn a_discarded_container_takes_what_was_in_it_along() {
+    fn a_discarded_container_takes_its_execs_along() {
         let mut record = in_mid_copy();
         record.discard();
-        assert_eq!((duties(&record), record.saw_running), (vec![("name", Duty::Held)], false));
+        assert_eq!(duties(&record), [("name", Duty::Held), ("directory", Duty::Held)]);
+        assert!(!record.saw_running);
     }
 }

@@ -20,6 +20,7 @@ pub(super) struct Transcript {
     /// Only the start of stdout is kept, since it may be a long list of names.
     pub stdout_start: Vec<u8>,
     pub stdout_bytes: u64,
+    pub stdout_lines: u64,
     pub stderr: Vec<u8>,
     is_too_long: bool,
 }
@@ -40,6 +41,8 @@ impl Transcript {
                 Output::Stdout(bytes) => {
                     append_up_to(EXCERPT_BYTES, &mut transcript.stdout_start, &bytes);
                     transcript.stdout_bytes += bytes.len() as u64;
+                    transcript.stdout_lines +=
+                        bytes.iter().filter(|&&byte| byte == b'\n').count() as u64;
                     transcript.is_too_long |=
                         transcript.stdout_bytes > MAX_BYTES as u64 + allowance();
                 }

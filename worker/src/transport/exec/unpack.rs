@@ -21,15 +21,20 @@ const EXTRACT: [&str; 4] = ["-x", "-p", "-f", "-"];
 pub enum Receipt {
     /// The block at which GNU tar met the end-of-archive mark, if it did.
     EndBlock(Option<u64>),
-    /// The length of busybox's list of names. Counting lines would not do, as names hold newlines.
-    ListingLength(u64),
+    /// The size of busybox's list of the names that it has unpacked, one to a line.
+    Listing { lines: u64, bytes: u64 },
 }
 
 impl Receipt {
     pub(super) fn covers(&self, packed: &Packed) -> bool {
         match *self {
             Self::EndBlock(block) => block == Some(packed.length / BLOCK_BYTES),
-            Self::ListingLength(length) => length == packed.listing_length,
+            // Lines prove nothing if names hold newlines. Otherwise they are the better measure,
+            // since a busybox may print fewer bytes for a character that it finds unprintable.
+            Self::Listing { bytes, .. } if packed.has_newline_in_name => {
+                bytes == packed.name_bytes + packed.entries
+            }
+            Self::Listing { lines, .. } => lines == packed.entries,
         }
     }
 }
@@ -93,7 +98,10 @@ impl ImageTar {
             (Some(0), _) if diagnostics::busybox_left_something_out(&transcript.stderr) => {
                 failed("left something out")
             }
-            (Some(0), _) => Ok(Receipt::ListingLength(transcript.stdout_bytes)),
+            (Some(0), _) => Ok(Receipt::Listing {
+                lines: transcript.stdout_lines,
+                bytes: transcript.stdout_bytes,
+            }),
             (Some(code), _) => failed(&format!("exited with {code}")),
             (None, _) => failed("vanished"),
         }

@@ -60,8 +60,10 @@ pub struct Packed {
     pub warnings: Vec<Warning>,
     /// The bytes of the stream before its end-of-archive blocks.
     pub length: u64,
-    /// The bytes in a list of the entries' names, one to a line.
-    pub listing_length: u64,
+    pub entries: u64,
+    /// The bytes in all the entries' names.
+    pub name_bytes: u64,
+    pub has_newline_in_name: bool,
 }
 
 impl Packing {
@@ -253,7 +255,9 @@ impl Packer<'_> {
         size: u64,
         link_target: &[u8],
     ) -> Result<(), TransportError> {
-        self.packed.listing_length += self.name.len() as u64 + 1;
+        self.packed.entries += 1;
+        self.packed.name_bytes += self.name.len() as u64;
+        self.packed.has_newline_in_name |= self.name.contains(&b'\n');
         let entry = Entry { name: &self.name, kind, mode, mtime, size, link_target };
         self.tar.begin(&entry).map_err(hung_up)
     }
