@@ -189,6 +189,21 @@ fn gitignore_agrees_with_git_on_generated_repositories_and_their_subdirectories(
 }
 
 #[test]
+fn rules_that_a_sparse_checkout_leaves_out_are_warned_of() {
+    let tree = Tree::empty();
+    tree.file(".gitignore", ".env").file("svc/main.c", "");
+    tree.sh(
+        "git init -q; git add .; git commit -qm first; git sparse-checkout set --no-cone /svc/",
+    );
+    for source in ["", "svc"] {
+        assert_eq!(
+            selected(tree.path().join(source), &["--gitignore"]).0.warning_codes(),
+            ["gitignore_incomplete"]
+        );
+    }
+}
+
+#[test]
 fn a_submodule_has_its_own_rules_and_index() {
     let tree = Tree::empty();
     tree.sh(

@@ -5,6 +5,23 @@ use longshore_tests::*;
 use super::every_way;
 
 #[test]
+fn a_missing_system_directory_is_made_for_root() {
+    let tree = Tree::empty();
+    tree.file("bin/tool", "x");
+    for way in every_way(&[]) {
+        assert_eq!(
+            way.import(&tree, "/usr/local", &["--owner", "agent"]).warning_codes(),
+            ["owner_not_set"]
+        );
+        way.import(&tree, "/usr/src/app", &["--owner", "agent"]).assert_succeeded();
+        let owners = way
+            .sandbox
+            .sh("cd /usr; echo $(stat -c %u . local local/bin src local/bin/tool src/app)");
+        assert_eq!(owners, "0 0 0 0 1000 1000");
+    }
+}
+
+#[test]
 fn a_system_directory_keeps_its_owner_also_below_dest() {
     let tree = Tree::empty();
     tree.file("bin/tool", "x").file("mine/file", "x").chmod("bin", 0o777);

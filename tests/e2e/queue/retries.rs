@@ -60,7 +60,21 @@ fn a_destination_that_was_there_before_is_not_cleared_but_warned_of() {
 #[test]
 fn a_retry_never_clears_what_another_job_has_written_meanwhile() {
     let rig = Rig::new();
-    let (worker, broken_off) = (rig.worker(&[]), rig.job());
+    assert_is_spared(&rig, &rig.sandbox);
+
+    let host = Tree::empty();
+    let flags = ["--volume", &format!("{}:/work", host.path().display())];
+    assert_is_spared(
+        &Rig { sandbox: Sandbox::run(GNU, &flags), ..Rig::new() },
+        &Sandbox::run(GNU, &flags),
+    );
+}
+
+/// Between two attempts of a job, another writes inside its `dest` through `neighbour`.
+fn assert_is_spared(rig: &Rig, neighbour: &Sandbox) {
+    let owner = rustix::process::geteuid().as_raw().to_string();
+    let broken_off = rig.job().with_source("dest", "/work/app").with("owner", &*owner);
+    let worker = rig.worker(&["--allow-host-writes"]);
     rig.stall(&broken_off);
     drop(worker);
     rig.proxy.cut_all();
@@ -68,10 +82,11 @@ fn a_retry_never_clears_what_another_job_has_written_meanwhile() {
     rig.pool.wait_until_nobody_consumes();
     wait_for("the job to be back", || rig.pool.amqp.take(&rig.pool.queue("jobs")));
 
-    let _worker = rig.worker(&[]);
-    rig.pool.run(&job(&rig.sandbox.name, rig.tree.place("src"), "/app/other")).assert_succeeded();
+    let _worker = rig.worker(&["--allow-host-writes"]);
+    let other = job(&neighbour.name, rig.tree.place("src"), "/work/app/other").with("owner", owner);
+    rig.pool.run(&other).assert_succeeded();
     assert_eq!(rig.pool.run(&broken_off).warning_codes(), ["leftovers"]);
-    assert_eq!(rig.sandbox.sh("ls /app/other"), "main.rs");
+    assert_eq!(rig.sandbox.sh("ls /work/app/other"), "main.rs");
 }
 
 #[test]
@@ -113,8 +128,10 @@ fn no_job_writes_while_an_earlier_jobs_tar_may_live() {
     rig.pool.command(&["cancel", first.text("/id")]).run().ok();
     rig.pool.result_of(&first).assert_failed("cancelled", "kept");
 
-    let impatient = rig.job().with("timeout_secs", 1).with("on_failure", "keep");
-    rig.pool.run(&impatient).assert_failed("timeout", "kept");
+    (0..4).for_each(|_| {
+        rig.pool.publish(&rig.job().with("timeout_secs", 2).with("on_failure", "keep"))
+    });
+    (0..4).for_each(|_| rig.pool.next_result().assert_failed("timeout", "kept"));
     rig.pool.publish(&second);
     rig.pool.wait_until_it_waits(&second, "earlier_transfer");
     rig.sandbox.docker(&["unpause"]);

@@ -94,6 +94,27 @@ fn of_two_jobs_that_create_one_name_one_succeeds_even_after_a_crash() {
 }
 
 #[test]
+fn a_job_that_waits_for_a_suspect_to_run_alone_shows_and_can_be_cancelled() {
+    let (rig, other) = (Rig::new(), Sandbox::create(BARE, &[]));
+    rig.proxy.inject(UPLOAD, Fault::HoldAfter(0));
+    rig.pool.publish(&rig.job());
+    for _ in 0..2 {
+        let doomed = rig.worker(&[]);
+        rig.proxy.wait_until_holding(1);
+        drop(doomed);
+        rig.proxy.cut_all();
+        rig.proxy.wait_until_holding(0);
+    }
+    let (worker, waiting) = (rig.worker(&[]), job(&other.name, &rig.tree, "/app"));
+    rig.proxy.wait_until_holding(1);
+    rig.pool.publish(&waiting);
+    rig.pool.wait_until_it_waits(&waiting, "isolation");
+    worker.wait_for_metric("longshore_jobs_in_flight", 1.);
+    rig.pool.command(&["cancel", waiting.text("/id")]).run().ok();
+    rig.pool.result_of(&waiting).assert_failed("cancelled", "removed");
+}
+
+#[test]
 fn the_time_limit_covers_a_container_on_which_the_engine_hangs() {
     let rig = Rig::new();
     let _worker = rig.worker(&[]);

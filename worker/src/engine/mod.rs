@@ -31,6 +31,8 @@ pub use self::{
 
 /// The limit for calls that should be quick. Uploads and pulls are bounded by their job instead.
 const CALL_TIMEOUT: Duration = Duration::from_secs(60);
+/// Connecting asks for the version, which takes Podman seconds on a busy host.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 const PING_TIMEOUT: Duration = Duration::from_secs(5);
 const NO_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 
@@ -73,7 +75,7 @@ impl Engine {
             return Ok(connected.clone());
         }
         // The lock is not held here, or callers would queue for a frozen engine one by one.
-        let connected = self.endpoint.connect(PING_TIMEOUT).await?.with_timeout(CALL_TIMEOUT);
+        let connected = self.endpoint.connect(CONNECT_TIMEOUT).await?.with_timeout(CALL_TIMEOUT);
         Ok(self.client.lock().await.insert(connected).clone())
     }
 

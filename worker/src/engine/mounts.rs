@@ -30,6 +30,15 @@ impl Mount {
         Self { path: path.into(), kind, is_writable, local_volume: None }
     }
 
+    /// Whether other containers may see it too. The engine names an anonymous volume with 64 hex digits.
+    pub fn may_be_shared(&self) -> bool {
+        let is_anonymous =
+            |name: &String| name.len() == 64 && name.bytes().all(|byte| byte.is_ascii_hexdigit());
+        self.path != "/"
+            && self.kind != MountKind::Tmpfs
+            && !self.local_volume.as_ref().is_some_and(is_anonymous)
+    }
+
     /// `--tmpfs` shows only in the host configuration, `--mount type=tmpfs` only among the mounts.
     pub(super) fn all_of(points: Vec<MountPoint>, host: &HostConfig) -> Vec<Self> {
         let listed = points.into_iter().map(|point| Self {
@@ -46,7 +55,9 @@ impl Mount {
         let tmpfs = host.tmpfs.iter().flatten().map(|(path, options)| {
             Self::new(path, MountKind::Tmpfs, !options.split(',').any(|option| option == "ro"))
         });
-        listed.chain(tmpfs).collect()
+        let init = (host.init == Some(true))
+            .then(|| Self::new("/sbin/docker-init", MountKind::Provided, false));
+        listed.chain(tmpfs).chain(init).collect()
     }
 }
 

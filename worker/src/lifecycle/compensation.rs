@@ -52,7 +52,7 @@ impl Run<'_> {
             return Some(Compensation::Pending);
         }
         let container = self.record.container()?.clone();
-        // Otherwise the sweep has been here first.
+        // After a crash, the sweep may have removed it already.
         if self.record.owes_removal() {
             let began = Instant::now();
             while !self.lock_container().await {
@@ -74,7 +74,7 @@ impl Run<'_> {
     /// Looks for the container that the job asked for. Says whether the engine answered.
     async fn adopt(&mut self) -> bool {
         let (lifecycle, job, began) = (self.lifecycle, self.job, Instant::now());
-        let keeps_looking = self.has_abandoned_creation && !lifecycle.store.is_durable();
+        let keeps_looking = self.is_creation_in_flight && !lifecycle.store.is_durable();
         loop {
             match lifecycle.sandboxes.find_created(&job.container, &job.id).await {
                 Ok(Some(container)) => {

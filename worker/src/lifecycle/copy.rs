@@ -81,13 +81,15 @@ impl<'r, 'a> Copying<'r, 'a> {
         let (mut warnings, path) = (Vec::new(), facts.dest.path.to_string_lossy().into_owned());
         let is_in_new_directory =
             self.filled.iter().any(|(other, is_new)| *is_new && facts.dest.path.starts_with(other));
-        // A `create` job's next attempt gets a fresh container, and finds leftovers only in a mount.
-        let can_outlast_attempt = self.run.job.create.is_none() || facts.dest.mount.path != "/";
+        // A `create` job's next attempt gets a fresh container, and finds leftovers only in a shared mount.
+        let can_outlast_attempt = self.run.job.create.is_none() || facts.dest.mount.may_be_shared();
         let is_tracked = facts.tree.is_directory && can_outlast_attempt && !is_in_new_directory;
-        let holds = |is_new| {
-            self.run.record.duty_for(&Resource::Directory { path: path.clone(), is_new }).is_some()
+        let holds = |path: &str, is_new| {
+            let directory = Resource::Directory { path: path.to_owned(), is_new };
+            is_tracked && self.run.record.duty_for(&directory).is_some()
         };
-        let (was_made, was_merged_into) = (is_tracked && holds(true), is_tracked && holds(false));
+        let (was_made, was_merged_into) =
+            (holds(&path, true), holds(&path, false) || holds("", false));
         if !facts.dest.is_new() && (was_just_made || was_made || was_merged_into) {
             let may_clear = was_just_made || (was_made && self.holds_only_leftovers(&facts).await);
             if may_clear && self.clear(each, &facts).await? {
@@ -133,8 +135,10 @@ impl<'r, 'a> Copying<'r, 'a> {
     /// of an earlier source, or of another job.
     async fn holds_only_leftovers(&self, facts: &Facts) -> bool {
         let (path, store) = (&facts.dest.path, &self.run.lifecycle.store);
+        let container_id =
+            (!facts.dest.mount.may_be_shared()).then_some(self.container.id.as_str());
         !self.filled.iter().any(|(other, _)| other.starts_with(path) || path.starts_with(other))
-            && !store.has_other_writer(&self.run.job.id, &self.container.id).await
+            && !store.has_other_writer(&self.run.job.id, container_id).await
     }
 
     async fn clear(&mut self, each: &Surveyed<'_>, facts: &Facts) -> Result<bool, TransportError> {
@@ -181,7 +185,7 @@ impl<'r, 'a> Copying<'r, 'a> {
 
 impl Journal for Run<'_> {
     async fn will_exec(&mut self, exec_ids: &[String]) {
-        self.apply(|record| record.execute(exec_ids)).await;
+        self.apply(|record| record.begin_execs(exec_ids)).await;
     }
 }
 

@@ -90,9 +90,9 @@ impl Run<'_> {
         let is_only_request =
             self.record.duty_for(&Resource::Creation(job.container.clone())).is_none();
         self.apply(|record| record.request_creation(&job.container)).await;
-        self.has_abandoned_creation = true;
+        self.is_creation_in_flight = true;
         let created = sandboxes.create(&job.id, &spec).await;
-        self.has_abandoned_creation = false;
+        self.is_creation_in_flight = false;
         let container = created?;
         self.apply(|record| record.created(container.clone(), is_only_request)).await;
         // The pool's jobs wait for the reserved name, so only one of another pool can hold the lock.

@@ -19,6 +19,7 @@ pub enum Resource {
     /// A command in the container, which may outlive its connection.
     Exec { id: String, container_id: String },
     /// A destination that an attempt has begun to write. It is new if that attempt made it.
+    /// The empty path stands for all destinations, since ledgers of version 1 did not say which.
     Directory { path: String, is_new: bool },
 }
 

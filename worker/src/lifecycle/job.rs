@@ -22,15 +22,13 @@ use super::{
     policy::{self, Circumstances, MAX_ATTEMPTS, Next},
     report,
     store::Guard,
+    turn::Turn,
     watchdog::Watchdog,
 };
 use crate::{
     progress::Progress,
     telemetry::{Phase, Timings, metrics},
 };
-
-/// After this many deaths a job runs alone, so that its neighbours stop sharing the blame.
-const DEATHS_BEFORE_ISOLATION: u32 = 2;
 
 /// A step either moves the record to a later stage, or ends the run.
 type Step = ControlFlow<Outcome>;
@@ -43,8 +41,8 @@ pub(super) struct Run<'a> {
     pub timings: &'a Timings,
     job_lock: Guard,
     pub container_lock: Option<Guard>,
-    /// Whether this run sent a create request and stopped waiting for its answer.
-    pub has_abandoned_creation: bool,
+    /// Whether this run has sent a create request and not had its answer.
+    pub is_creation_in_flight: bool,
     /// How long ago the job was published, if its message says.
     age: Option<Duration>,
 }
@@ -69,7 +67,7 @@ impl Lifecycle {
             timings: &Timings::default(),
             job_lock,
             container_lock: None,
-            has_abandoned_creation: false,
+            is_creation_in_flight: false,
             age,
         };
         let outcome = loop {
@@ -95,30 +93,19 @@ impl Lifecycle {
 impl Run<'_> {
     /// Waits for the job's turn, and then tries once to fill the container.
     async fn attempt(&mut self, observer: &impl Observer) -> Step {
-        let (lifecycle, timings) = (self.lifecycle, self.timings);
-        let mut watchdog = Watchdog::start(lifecycle, self.job);
+        let mut watchdog = Watchdog::start(self.lifecycle, self.job);
         // The container is identified before any other check, so that every failure can remove it.
-        let turn = match timings.time(Phase::Identify, self.take_turn(watchdog)).await {
-            Ok(Some(wait)) => return self.wait(wait).await,
-            Ok(None) => Ok(()),
+        let admission = match self.take_turn(&mut watchdog).await {
+            Ok(Turn::Wait(wait)) => return self.wait(wait).await,
+            Ok(Turn::Now(admission)) => Ok(admission),
+            Err(JobError::Shutdown) => return Break(Outcome::Stopped),
             Err(error) => Err(error),
         };
-        if self.record.attempts >= MAX_ATTEMPTS && !matches!(turn, Err(JobError::Shutdown)) {
+        if self.record.attempts >= MAX_ATTEMPTS {
             let lost =
                 JobError::WorkerLost { deaths: self.record.open_attempts, attempts: MAX_ATTEMPTS };
             return self.decide(self.describe(), Some(lost), watchdog).await;
         }
-        let is_suspect = self.record.open_attempts >= DEATHS_BEFORE_ISOLATION;
-        let admission = async {
-            if is_suspect {
-                (Some(lifecycle.isolation.write().await), None)
-            } else {
-                (None, Some(lifecycle.isolation.read().await))
-            }
-        };
-        let Some(_admitted) = watchdog.pause_for(admission).await else {
-            return self.fail(self.describe(), watchdog.stopped(), watchdog, observer).await;
-        };
 
         if let (0, Some(age)) = (self.record.attempts, self.age) {
             metrics::waited_in_queue(age);
@@ -127,7 +114,8 @@ impl Run<'_> {
         tracing::info!(attempt = self.record.attempts, container = self.job.container, "started");
         let progress = Arc::new(Progress::default());
         let filled = report::with_progress(observer, self.describe(), &progress, async {
-            turn?;
+            // An error in taking the turn is this attempt's, so that its retries are counted too.
+            let _admission = admission?;
             // The future is large, and each wrapper around it would copy it on the stack.
             watchdog.guard(&progress, Box::pin(self.fill(&progress))).await
         })
@@ -144,7 +132,7 @@ impl Run<'_> {
             return self.decide(data, None, watchdog).await;
         }
         data.duration_ms = Some(watchdog.elapsed_ms());
-        self.apply(|record| record.fill(data)).await;
+        self.apply(|record| record.filled(data)).await;
         Continue(())
     }
 

@@ -100,6 +100,8 @@ pub enum Wait {
     ContainerMissing,
     /// A tar of an earlier attempt or job is still running in the container.
     EarlierTransfer,
+    /// A job that is suspected of killing its workers has this worker to itself, or waits to.
+    Isolation,
     /// The engine was down.
     Engine,
     /// The worker lacked descriptors, memory or temporary space.

@@ -137,7 +137,7 @@ impl Record {
     }
 
     /// The job's earlier execs must have ended.
-    pub(super) fn execute(&mut self, exec_ids: &[String]) {
+    pub(super) fn begin_execs(&mut self, exec_ids: &[String]) {
         let container_id = self.container().map(|held| held.id.clone()).unwrap_or_default();
         let state = self.enter(Transition::Executing);
         state.let_go(|resource| matches!(resource, Resource::Exec { .. }));
@@ -163,7 +163,7 @@ impl Record {
         state.note_wait(None);
     }
 
-    pub(super) fn fill(&mut self, data: EventData) {
+    pub(super) fn filled(&mut self, data: EventData) {
         self.end_attempt();
         self.enter(Transition::Filled).stage = Stage::Filled(data);
     }
@@ -209,10 +209,11 @@ impl Record {
         }
     }
 
-    /// The sweep has found nothing to do for `done`. One that was owed is watched from now on.
-    pub(super) fn sweep(&mut self, done: &Resource) {
+    /// The sweep has found nothing to do for this. If it was owed, it is now watched. If it was
+    /// watched, it is forgotten.
+    pub(super) fn lower_duty(&mut self, resource: &Resource) {
         self.enter(Transition::Swept).reassign(|holding| match holding.duty {
-            duty if holding.resource != *done => Some(duty),
+            duty if holding.resource != *resource => Some(duty),
             Duty::Owed => Some(Duty::Watched),
             _ => None,
         });
@@ -316,7 +317,7 @@ mod tests {
         record.request_creation("box");
         record.created(ContainerRef::new("id", "box"), true);
         record.begin_writing(Some(("/app".to_owned(), true)), true);
-        record.execute(&["exec".to_owned()]);
+        record.begin_execs(&["exec".to_owned()]);
         record
     }
 
@@ -363,7 +364,7 @@ mod tests {
     #[test]
     fn a_start_costs_an_attempt_only_when_it_fails() {
         let mut record = in_mid_copy();
-        record.fill(EventData::default());
+        record.filled(EventData::default());
         record.refund(None);
         assert_eq!(record.attempts, 1);
         record.retry();

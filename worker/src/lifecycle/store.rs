@@ -158,9 +158,9 @@ impl Store {
         self.call(move |ledger| ledger.is_reserved(&name, &job_id)).await
     }
 
-    pub(super) async fn has_other_writer(&self, job_id: &str, container_id: &str) -> bool {
-        let (job_id, container_id) = (job_id.to_owned(), container_id.to_owned());
-        self.call(move |ledger| ledger.has_other_writer(&job_id, &container_id)).await
+    pub(super) async fn has_other_writer(&self, job_id: &str, container_id: Option<&str>) -> bool {
+        let (job_id, container_id) = (job_id.to_owned(), container_id.map(str::to_owned));
+        self.call(move |ledger| ledger.has_other_writer(&job_id, container_id.as_deref())).await
     }
 
     /// This is tried once only, since a scrape must not wait for a ledger that is failing.

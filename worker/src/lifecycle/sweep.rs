@@ -94,7 +94,7 @@ impl Lifecycle {
                 None if holding.duty == Duty::Owed
                     || record.updated_at.elapsed().is_ok_and(|age| age > LATE_CREATION) =>
                 {
-                    record.sweep(&holding.resource);
+                    record.lower_duty(&holding.resource);
                 }
                 None => return Ok(false),
             },
@@ -102,7 +102,7 @@ impl Lifecycle {
                 return Ok(false);
             }
             Resource::Exec { .. } | Resource::Name(_) | Resource::Directory { .. } => {
-                record.sweep(&holding.resource);
+                record.lower_duty(&holding.resource);
             }
         }
         Ok(true)

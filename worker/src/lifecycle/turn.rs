@@ -1,41 +1,93 @@
-//! Whether a job may use its container now. Nothing here sleeps until it may: the job's run ends
-//! instead, so that a job that waits holds no slot.
+//! Whether a job may use its container now. If it may not, its run ends, so that a job that
+//! waits holds no slot.
 
 use std::time::Duration;
 
 use longshore_messages::ContainerRef;
+use tokio::sync::{RwLockReadGuard, RwLockWriteGuard};
 
-use super::{JobError, Wait, holding::Resource, job::Run, watchdog::Watchdog};
-use crate::{sandbox::SandboxError, transport};
+use super::{
+    JobError, Wait, holding::Resource, job::Run, policy::MAX_ATTEMPTS, watchdog::Watchdog,
+};
+use crate::{sandbox::SandboxError, telemetry::Phase, transport};
 
 /// How long a job gives a `create` job for its container to show up. Two jobs that are published
 /// together may reach different workers, in either order.
 const CREATOR_GRACE: Duration = Duration::from_secs(1);
 const BUSY_POLL: Duration = Duration::from_millis(15);
 
-impl Run<'_> {
-    /// Identifies and locks the container. Gives what the job has to wait for, if anything.
-    pub async fn take_turn(&mut self, watchdog: Watchdog<'_>) -> Result<Option<Wait>, JobError> {
-        let Some(wait) = watchdog.guard_turn(Box::pin(self.obstacle())).await? else {
-            return Ok(None);
+/// After this many deaths a job runs alone, so that its neighbours stop sharing the blame.
+const DEATHS_BEFORE_ISOLATION: u32 = 2;
+
+pub(super) enum Turn<'a> {
+    Now(Admission<'a>),
+    Wait(Wait),
+}
+
+/// An attempt holds this while it runs.
+pub(super) enum Admission<'a> {
+    Shared { _guard: RwLockReadGuard<'a, ()> },
+    Alone { _guard: RwLockWriteGuard<'a, ()> },
+}
+
+impl<'a> Run<'a> {
+    /// Identifies and locks the container, or says what the job has to wait for.
+    pub async fn take_turn(&mut self, watchdog: &mut Watchdog<'_>) -> Result<Turn<'a>, JobError> {
+        let (timings, limit) = (self.timings, watchdog.time_limit());
+        let looking = watchdog.guard_turn(Box::pin(self.obstacle()));
+        let wait = match timings.time(Phase::Identify, looking).await? {
+            Some(wait) => wait,
+            None => match self.admit(watchdog).await? {
+                Some(admission) => return Ok(Turn::Now(admission)),
+                None => Wait::Isolation,
+            },
         };
         if let Err(error) = watchdog.check().await {
-            // The engine may not answer about a busy container, but the ledger knows it.
-            if let (None, None) = (self.record.container(), &self.job.create)
-                && let Some(container) =
-                    self.lifecycle.store.busy_container(&self.job.container).await
-                && wait == Wait::ContainerBusy
-            {
-                self.apply(|record| record.identify(container)).await;
+            return Err(self.give_up_waiting(wait, error).await);
+        }
+        Ok(Turn::Wait(match wait {
+            // Other jobs have time limits of their own, but a stray tar has none.
+            Wait::EarlierTransfer if self.record.time_waiting_for(wait) >= limit => {
+                return Err(JobError::StillBeingWritten(limit));
             }
-            return Err(error);
+            // Jobs that wait for one tar take the lock in turns to look. That must not restart
+            // each other's clocks.
+            Wait::ContainerBusy if self.record.waiting_for() == Some(Wait::EarlierTransfer) => {
+                Wait::EarlierTransfer
+            }
+            wait => wait,
+        }))
+    }
+
+    /// `None` while a suspect job has the worker to itself, or is waiting to.
+    async fn admit(
+        &mut self,
+        watchdog: &mut Watchdog<'_>,
+    ) -> Result<Option<Admission<'a>>, JobError> {
+        let (isolation, record) = (&self.lifecycle.isolation, &self.record);
+        if record.open_attempts < DEATHS_BEFORE_ISOLATION || record.attempts >= MAX_ATTEMPTS {
+            return Ok(isolation.try_read().ok().map(|_guard| Admission::Shared { _guard }));
         }
-        // Other jobs have time limits of their own, but a stray tar has none.
-        let limit = watchdog.time_limit();
-        if wait == Wait::EarlierTransfer && self.record.time_waiting_for(wait) >= limit {
-            return Err(JobError::StillBeingWritten(limit));
+        // A suspect waits here, in its slot, or new jobs would keep it out for ever.
+        self.apply(|record| record.wait(Wait::Isolation)).await;
+        Ok(Some(Admission::Alone { _guard: watchdog.pause_for(isolation.write()).await? }))
+    }
+
+    /// The error of a job that was cancelled, or has expired, while it waits.
+    async fn give_up_waiting(&mut self, wait: Wait, error: JobError) -> JobError {
+        let job = self.job;
+        // The engine may not answer about a busy container, but the ledger knows which it is.
+        if wait == Wait::ContainerBusy
+            && job.create.is_none()
+            && self.record.container().is_none()
+            && let Some(container) = self.lifecycle.store.busy_container(&job.container).await
+        {
+            self.apply(|record| record.identify(container)).await;
         }
-        Ok(Some(wait))
+        match wait {
+            Wait::ContainerMissing => SandboxError::NotFound(job.container.clone()).into(),
+            _ => error,
+        }
     }
 
     async fn obstacle(&mut self) -> Result<Option<Wait>, JobError> {

@@ -35,7 +35,7 @@ impl<'a> Watchdog<'a> {
     }
 
     /// The error for a job that the process was told to stop.
-    pub fn stopped(self) -> JobError {
+    fn stopped(self) -> JobError {
         if self.lifecycle.store.is_durable() { JobError::Shutdown } else { JobError::Interrupted }
     }
 
@@ -50,10 +50,13 @@ impl<'a> Watchdog<'a> {
         }
     }
 
-    /// Runs `work` without counting its time. `None` if the process is told to stop first.
-    pub async fn pause_for<T>(&mut self, work: impl Future<Output = T>) -> Option<T> {
-        let paused = Instant::now();
-        let result = self.lifecycle.stop.run_until_cancelled(work).await;
+    /// Waits for `work` without counting its time, for as long as the job is wanted.
+    pub async fn pause_for<T>(&mut self, work: impl Future<Output = T>) -> Result<T, JobError> {
+        let (paused, idle) = (Instant::now(), Progress::default());
+        let result = tokio::select! {
+            result = self.lifecycle.stop.run_until_cancelled(work) => result.ok_or(self.stopped()),
+            error = self.watch(&idle) => Err(error),
+        };
         self.began += paused.elapsed();
         result
     }

@@ -123,11 +123,19 @@ impl Locator {
             upload_levels: path.ancestors().enumerate().filter_map(takes_uploads).collect(),
             mounts_below: self.mounts_below(&path, tree).await?,
             system_directories: Vec::new(),
+            new_system_directories: Vec::new(),
             existing_repository: None,
             path,
         };
+        let missing_parents = dest.path.ancestors().take(dest.missing_names).skip(1);
+        (dest.system_directories, dest.new_system_directories) =
+            self.system_directories(&dest.path, tree).await?;
+        dest.new_system_directories.extend(
+            missing_parents
+                .filter(|path| system_directories::is_made_for_root(path))
+                .map(Path::to_owned),
+        );
         if !dest.is_new() {
-            dest.system_directories = self.system_directories(&dest.path, tree).await?;
             dest.existing_repository = self.existing_repository(&dest.path, tally).await;
         }
         Ok(dest)
@@ -161,31 +169,32 @@ impl Locator {
         Ok(found)
     }
 
-    /// The existing system directories that the tree has entries for, relative to `dest`.
+    /// The system directories that the tree has entries for: those that exist, relative to `dest`,
+    /// and those that are to be made for root.
     async fn system_directories(
         &self,
         dest: &Path,
         tree: &Arc<Tree>,
-    ) -> Result<Vec<Vec<u8>>, PlanError> {
+    ) -> Result<(Vec<Vec<u8>>, Vec<PathBuf>), PlanError> {
         if !system_directories::contains(dest) {
-            return Ok(Vec::new());
+            return Ok(Default::default());
         }
         let (locator, dest, tree) = (self.clone(), dest.to_owned(), Arc::clone(tree));
         blocking::run(move |stop| {
-            let mut found = Vec::new();
+            let (mut existing, mut missing) = (Vec::new(), Vec::new());
             Walk::counting(&tree, Limits::NONE, stop).run::<PlanError>(|relative, step| {
                 let path = tree::join(&dest, relative);
                 if !matches!(step, Step::Enter(_)) || !system_directories::contains(&path) {
                     return Ok(Flow::Prune);
                 }
-                let node = Handle::current().block_on(locator.node(&path))?;
-                if !matches!(node, Some(Node::Directory { .. })) {
-                    return Ok(Flow::Prune);
+                match Handle::current().block_on(locator.node(&path))? {
+                    Some(Node::Directory { .. }) => existing.push(relative.to_vec()),
+                    None if system_directories::is_made_for_root(&path) => missing.push(path),
+                    _ => return Ok(Flow::Prune),
                 }
-                found.push(relative.to_vec());
                 Ok(Flow::Continue)
             })?;
-            Ok(found)
+            Ok((existing, missing))
         })
         .await
     }

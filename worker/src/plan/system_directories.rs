@@ -4,7 +4,7 @@
 use std::path::Path;
 
 /// These and everything below them belong to the system.
-const TREES: [&str; 17] = [
+const TREES: [&str; 18] = [
     "/bin",
     "/boot",
     "/etc",
@@ -21,11 +21,12 @@ const TREES: [&str; 17] = [
     "/usr/sbin",
     "/usr/local/bin",
     "/usr/local/etc",
+    "/usr/local/lib",
     "/usr/local/sbin",
 ];
 
 /// These belong to the system, but a directory in them may be an application's.
-const PARENTS: [&str; 25] = [
+const PARENTS: [&str; 24] = [
     "/dev",
     "/dev/shm",
     "/home",
@@ -38,7 +39,6 @@ const PARENTS: [&str; 25] = [
     "/usr/include",
     "/usr/local",
     "/usr/local/include",
-    "/usr/local/lib",
     "/usr/local/libexec",
     "/usr/local/share",
     "/usr/local/src",
@@ -57,6 +57,12 @@ const PARENTS: [&str; 25] = [
 pub(super) fn contains(path: &Path) -> bool {
     TREES.iter().any(|tree| path.starts_with(tree))
         || PARENTS.iter().any(|each| path == Path::new(each))
+}
+
+/// Whether a directory is made for root if it is missing. The temporary directories are not, since
+/// the container's user could then not use them.
+pub(super) fn is_made_for_root(path: &Path) -> bool {
+    TREES.iter().chain(&PARENTS).any(|each| path == Path::new(each)) && !path.ends_with("tmp")
 }
 
 #[cfg(test)]

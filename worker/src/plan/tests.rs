@@ -37,6 +37,7 @@ fn ordinary() -> Facts {
             upload_levels: vec![0, 1, 2],
             mounts_below: Vec::new(),
             system_directories: Vec::new(),
+            new_system_directories: Vec::new(),
             existing_repository: None,
         },
         tar: tar(Flavor::Gnu, ROOT),

@@ -74,6 +74,8 @@ pub struct Destination {
     pub mounts_below: Vec<MountBelow>,
     /// The system directories that exist where the tree has a directory, relative to `path`.
     pub system_directories: Vec<Vec<u8>>,
+    /// The missing directories at, above or below `path` that are to be made for root.
+    pub new_system_directories: Vec<PathBuf>,
     /// A `.git` that exists where the tree has one, relative to `path`.
     pub existing_repository: Option<Vec<u8>>,
 }
@@ -111,6 +113,15 @@ impl Destination {
     pub fn forget_content(&mut self) {
         (self.existing_mode, self.existing_repository) = (None, None);
         self.system_directories.clear();
+    }
+
+    /// Whether `path` itself goes to the owner.
+    pub(super) fn goes_to_owner(&self) -> bool {
+        self.system_directories.is_empty() && !self.is_made_for_root(&self.path)
+    }
+
+    pub(super) fn is_made_for_root(&self, path: &Path) -> bool {
+        self.new_system_directories.iter().any(|each| each == path)
     }
 
     pub fn reached_mounts(&self) -> impl Iterator<Item = &MountBelow> {

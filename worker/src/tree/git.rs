@@ -19,6 +19,7 @@ const MAX_POINTER_BYTES: u64 = 64 << 10;
 pub(super) struct Repository {
     git_dir: PathBuf,
     pub case: Case,
+    pub is_sparse: bool,
     /// The rules of `core.excludesFile`, and then those of `info/exclude`, which win over them.
     pub excludes: Patterns,
     /// A file with rules or settings that could not be applied.
@@ -51,7 +52,14 @@ impl Repository {
             rules.push(Patterns::parse(&roots.read(&file, MAX_RULES_BYTES)?.unwrap_or_default()));
         }
         let case = if config.ignores_case { Case::Fold } else { Case::Sensitive };
-        Ok(Some(Self { git_dir, case, excludes: Patterns::concat(rules), unread, tracked: None }))
+        Ok(Some(Self {
+            git_dir,
+            case,
+            is_sparse: config.is_sparse,
+            excludes: Patterns::concat(rules),
+            unread,
+            tracked: None,
+        }))
     }
 
     /// Whether `path` is tracked, or is a directory that holds something tracked.

@@ -22,6 +22,8 @@ pub(super) struct Config {
     pub ignores_case: bool,
     /// `core.excludesFile`, relative to the work tree unless it is absolute.
     pub excludes_file: Option<PathBuf>,
+    /// `core.sparseCheckout`
+    pub is_sparse: bool,
     /// A file that may set these too, but that could not be read or judged.
     pub unread: Option<PathBuf>,
     /// `extensions.worktreeConfig`
@@ -71,6 +73,7 @@ impl Config {
             match (header.name().to_ascii_lowercase().as_slice(), header.subsection_name()) {
                 (b"core", None) => {
                     self.ignores_case = flag("ignoreCase").unwrap_or(self.ignores_case);
+                    self.is_sparse = flag("sparseCheckout").unwrap_or(self.is_sparse);
                     if let Some(file) = section.value("excludesFile") {
                         self.excludes_file = (!file.is_empty()).then(|| expand(&file));
                     }

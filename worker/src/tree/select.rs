@@ -125,6 +125,31 @@ impl<'a> Selection<'a> {
         }
         level.prefix_len = self.way_to_top.len() + if path.is_empty() { 0 } else { path.len() + 1 };
         self.levels.push(level);
+        let file = join(&self.tree.real_path, path).join(".gitignore");
+        let mut prefix = [&self.way_to_top, path].concat();
+        if !path.is_empty() {
+            prefix.push(b'/');
+        }
+        self.note_if_not_checked_out(&prefix, file)
+    }
+
+    /// In a sparse checkout git reads a `.gitignore` from its objects if the work tree lacks it.
+    /// We do not, and so warn. `directory` is counted from the first level, and ends in `/`.
+    fn note_if_not_checked_out(
+        &mut self,
+        directory: &[u8],
+        file: PathBuf,
+    ) -> Result<(), TreeError> {
+        let path = [directory, b".gitignore"].concat();
+        if let Some(level) = self.levels.iter_mut().rfind(|level| level.repository.is_some())
+            && let relative = level.relative(&path)
+            && let Some(repository) =
+                level.repository.as_mut().filter(|repository| repository.is_sparse)
+            && file.symlink_metadata().is_err()
+            && repository.tracks(relative, &self.tree.roots)?
+        {
+            self.unread_rules.get_or_insert(file);
+        }
         Ok(())
     }
 
@@ -148,6 +173,7 @@ impl<'a> Selection<'a> {
                 repository: repository.take(),
                 ..Level::default()
             });
+            self.note_if_not_checked_out(&self.way_to_top.clone(), file)?;
             self.way_to_top.extend_from_slice(name.as_bytes());
             is_ignored |= name == ".git" || self.git_ignores(&self.way_to_top, true);
             self.way_to_top.push(b'/');
@@ -161,8 +187,9 @@ impl<'a> Selection<'a> {
                 .iter_mut()
                 .for_each(|repository| repository.excludes = Patterns::default());
         }
-        self.unread_rules =
+        let unread =
             self.levels.iter_mut().find_map(|level| level.repository.as_mut()?.unread.take());
+        self.unread_rules = unread.or(self.unread_rules.take());
         Ok(())
     }
 

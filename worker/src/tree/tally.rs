@@ -142,7 +142,7 @@ impl Tally {
             warnings.push(Warning::new(WarningCode::GitOutsideTree, message, dot_git));
         }
         if let Some(file) = &self.unread_rules {
-            let message = "git's rules here lie outside the source roots or could not be judged, so files that git ignores may have travelled; put the whole repository under a source root, or use `exclude`";
+            let message = "git's rules here were not applied, so files that git ignores may have travelled; have them checked out under a source root and outside any `includeIf`, or use `exclude`";
             warnings.push(Warning::new(
                 WarningCode::GitignoreIncomplete,
                 message,

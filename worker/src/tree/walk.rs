@@ -79,6 +79,9 @@ impl<'a> Walk<'a> {
             Walker { walk: self, visit, selection, path: Vec::new(), tally: Tally::default() };
         let top = self.tree.top.as_fd();
         if self.tree.is_directory {
+            if self.tree.real_path.ends_with(".git") {
+                walker.tally.note_git_directory(b"");
+            }
             let listing = Listing::open(&top).map_err(|error| walker.here().io_error(error))?;
             walker.directory(top, listing, GitStatus::Ordinary, 0)?;
         } else {

@@ -47,7 +47,7 @@ fn the_search_for_a_late_container_backs_off() {
         record.decide(failure(), true);
     });
     assert_eq!(ledger.backlog().unwrap().pending_removals, 1);
-    saved(&ledger, "job", |record| record.sweep(&record.holdings[0].resource.clone()));
+    saved(&ledger, "job", |record| record.lower_duty(&record.holdings[0].resource.clone()));
     assert_eq!(ledger.backlog().unwrap().pending_removals, 0);
 
     ledger.connection.execute("UPDATE holdings SET since = since - 300000", []).unwrap();
@@ -111,6 +111,7 @@ fn version_1_keeps_every_duty_and_reading_it_changes_nothing() {
         let copying = [
             "container c1 Held",
             "creation one Held",
+            "directory  Held",
             "exec e1 Held",
             "exec e2 Held",
             "name one Held",

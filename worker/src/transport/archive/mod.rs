@@ -75,7 +75,7 @@ impl Transport for Archive {
         let mut arrived = Arrived { tally: packed.tally, warnings: packed.warnings };
         let (dest, directory) = (&transfer.facts.dest, &layout.0.directory);
         if Path::new(directory) == dest.path
-            && dest.system_directories.is_empty()
+            && dest.goes_to_owner()
             && !belongs_to_owner(transfer, directory).await?
         {
             let message = "on a read-only root this engine does not change the owner of a volume's top directory; its content has the right owner";

@@ -53,9 +53,10 @@ impl Transport for Exec {
                 archive::upload(transfer, directories(placement)).await?;
             }
             Preparation::ByTar(placement) => {
+                let mut packing = directories(placement);
+                packing.unpacker.is_unprivileged = !layout.tar.is_privileged;
                 let streams = Streams { tar: &tar, count: 1, sets_owner: true };
-                let sent =
-                    streams.run(transfer, directories(placement), Existing::default(), journal);
+                let sent = streams.run(transfer, packing, Existing::default(), journal);
                 merge(transfer, sent.await?)?;
             }
         }
@@ -97,7 +98,7 @@ impl Transport for Exec {
         if layout.user.is_privileged {
             // Busybox says nothing when it cannot give files away, as to an id that is not mapped.
             if *owner != (Owner { uid: 0, gid: 0 })
-                && dest.system_directories.is_empty()
+                && dest.goes_to_owner()
                 && !image_tar(transfer, layout.tar).is_owned(&dest.path.to_string_lossy()).await?
             {
                 return Err(TransportError::OwnerNotSet(dest.path.clone(), *owner));

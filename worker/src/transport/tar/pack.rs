@@ -86,7 +86,7 @@ impl Packing {
         progress: &Progress,
     ) -> Result<Packed, TransportError> {
         let mut packer = Packer {
-            tar: TarWriter::new(out, self.owner),
+            tar: TarWriter::new(out),
             packing: self,
             existing,
             first_names: SpillMap::default(),
@@ -162,11 +162,13 @@ impl Packer<'_> {
     ) -> Result<(), TransportError> {
         let Packing { unpacker, directories_only, owner, .. } = self.packing;
         let existing = self.check_existing(path, true)?;
-        if self.packing.dest.system_directories.iter().any(|system| system == path) {
-            if owner.uid != 0 {
-                let message = "this is a system directory, so it keeps its owner; what was copied into it has the right owner";
-                self.warn(WarningCode::OwnerNotSet, message, path);
-            }
+        let exists_for_system =
+            self.packing.dest.system_directories.iter().any(|system| system == path);
+        if owner.uid != 0 && (exists_for_system || self.owner_of(EntryType::Directory) != owner) {
+            let message = "this is a system directory, so it does not go to the owner; what was copied into it has the right owner";
+            self.warn(WarningCode::OwnerNotSet, message, path);
+        }
+        if exists_for_system {
             return Ok(());
         }
         if existing == Some(ExistingEntry::ForeignDirectory) && unpacker.is_unprivileged {
@@ -258,8 +260,18 @@ impl Packer<'_> {
         self.packed.entries += 1;
         self.packed.name_bytes += self.name.len() as u64;
         self.packed.has_newline_in_name |= self.name.contains(&b'\n');
-        let entry = Entry { name: &self.name, kind, mode, mtime, size, link_target };
+        let owner = self.owner_of(kind);
+        let entry = Entry { name: &self.name, kind, mode, mtime, size, link_target, owner };
         self.tar.begin(&entry).map_err(hung_up)
+    }
+
+    /// The owner of the present entry.
+    fn owner_of(&self, kind: EntryType) -> Owner {
+        let Packing { owner, dest, placement, unpacker, .. } = &self.packing;
+        let is_roots = kind == EntryType::Directory
+            && !unpacker.is_unprivileged
+            && dest.is_made_for_root(&tree::join(placement.directory.as_ref(), &self.name));
+        if is_roots { Owner { uid: 0, gid: 0 } } else { *owner }
     }
 
     /// Warns once for each code, at the first path that earns it.

@@ -20,21 +20,21 @@ pub(super) struct Entry<'a> {
     pub mtime: i64,
     pub size: u64,
     pub link_target: &'a [u8],
+    pub owner: Owner,
 }
 
 pub(super) struct TarWriter {
     builder: Builder<ChunkWriter>,
-    owner: Owner,
 }
 
 impl TarWriter {
-    pub fn new(out: ChunkWriter, owner: Owner) -> Self {
-        Self { builder: Builder::new(out), owner }
+    pub fn new(out: ChunkWriter) -> Self {
+        Self { builder: Builder::new(out) }
     }
 
     /// Writes the entry's header. A file's content follows through [`Self::out`] and [`Self::pad`].
     pub fn begin(&mut self, entry: &Entry<'_>) -> io::Result<()> {
-        write_header(&mut self.builder, entry, self.owner)
+        write_header(&mut self.builder, entry)
     }
 
     pub fn out(&mut self) -> &mut ChunkWriter {
@@ -57,19 +57,22 @@ impl TarWriter {
 pub fn file_then_directory(name: &str, owner: Owner) -> Bytes {
     let mut builder = Builder::new(Vec::new());
     for kind in [EntryType::Regular, EntryType::Directory] {
-        let entry =
-            Entry { name: name.as_bytes(), kind, mode: 0o700, mtime: 0, size: 0, link_target: b"" };
+        let entry = Entry {
+            name: name.as_bytes(),
+            kind,
+            mode: 0o700,
+            mtime: 0,
+            size: 0,
+            link_target: b"",
+            owner,
+        };
         // Writing to a vector cannot fail.
-        let _ = write_header(&mut builder, &entry, owner);
+        let _ = write_header(&mut builder, &entry);
     }
     builder.into_inner().unwrap_or_default().into()
 }
 
-fn write_header(
-    builder: &mut Builder<impl Write>,
-    entry: &Entry<'_>,
-    owner: Owner,
-) -> io::Result<()> {
+fn write_header(builder: &mut Builder<impl Write>, entry: &Entry<'_>) -> io::Result<()> {
     // The crate's own setters would tidy names and link targets; ours must keep every byte.
     for (kind, text) in
         [(EntryType::GNULongLink, entry.link_target), (EntryType::GNULongName, entry.name)]
@@ -84,14 +87,15 @@ fn write_header(
                 mtime: 0,
                 size,
                 link_target: b"",
+                owner: entry.owner,
             };
-            builder.append(&header(&long, owner), text.as_slice())?;
+            builder.append(&header(&long), text.as_slice())?;
         }
     }
-    builder.get_mut().write_all(header(entry, owner).as_bytes())
+    builder.get_mut().write_all(header(entry).as_bytes())
 }
 
-fn header(entry: &Entry<'_>, owner: Owner) -> Header {
+fn header(entry: &Entry<'_>) -> Header {
     let mut header = Header::new_gnu();
     let fields = header.as_old_mut();
     for (field, text) in [(&mut fields.name, entry.name), (&mut fields.linkname, entry.link_target)]
@@ -101,8 +105,8 @@ fn header(entry: &Entry<'_>, owner: Owner) -> Header {
     }
     header.set_entry_type(entry.kind);
     header.set_mode(entry.mode);
-    header.set_uid(owner.uid.into());
-    header.set_gid(owner.gid.into());
+    header.set_uid(entry.owner.uid.into());
+    header.set_gid(entry.owner.gid.into());
     header.set_mtime(entry.mtime.clamp(0, LATEST_MTIME).unsigned_abs());
     header.set_size(entry.size);
     header.set_cksum();

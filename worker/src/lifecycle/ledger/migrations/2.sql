@@ -44,6 +44,11 @@ SELECT pool, id, 'creation', requested_name, '',
        updated_at, iif(stage < 2, NULL, updated_at)
 FROM jobs WHERE requested_name IS NOT NULL;
 
+-- An attempt that broke off may have left files, and version 1 did not record where.
+INSERT INTO holdings
+SELECT pool, id, 'directory', '', '', 'held', updated_at, NULL
+FROM jobs WHERE stage = 0 AND container_id IS NOT NULL;
+
 -- The tars of a job that succeeded have ended. Those of any other may still be running.
 INSERT INTO holdings
 SELECT pool, jobs.id, 'exec', exec.value, container_id, iif(stage < 2, 'held', 'watched'),
