@@ -9,7 +9,7 @@ use std::{
 
 use longshore_tests::*;
 
-use super::every_way;
+use super::{every_way, is_gvisor};
 
 /// As the container's root, and as its unprivileged user.
 #[track_caller]
@@ -63,7 +63,9 @@ fn names_are_bytes_of_any_length() {
     for length in [99, 100, 101, 255] {
         tree.file("n".repeat(length), "x").symlink(format!("link-{length}"), "t".repeat(length));
     }
-    tree.symlink("far", "t/".repeat(150)).file("d/".repeat(200) + "deep", "x");
+    // Busybox under gVisor needs more than the stall limit to make 200 levels.
+    let depth = if is_gvisor() { 60 } else { 200 };
+    tree.symlink("far", "t/".repeat(150)).file("d/".repeat(depth) + "deep", "x");
     tree.file("h".repeat(200), "x").hard_link("i".repeat(200), "h".repeat(200));
     // On a volume, since fuse-overlayfs holds no name of more than 251 bytes.
     assert_arrives_in(&["--volume", "/tmp"], &tree);

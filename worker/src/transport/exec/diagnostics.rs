@@ -53,8 +53,13 @@ pub(super) fn write_fault(flavor: Flavor, stderr: &[u8]) -> Option<(WriteFault, 
             lines(stderr).filter_map(GnuMessage::parse).find_map(GnuMessage::write_fault)
         }
         Flavor::Busybox => {
-            let last = String::from_utf8_lossy(lines(stderr).last()?);
-            let (context, cause) = last.rsplit_once(": ")?;
+            // Busybox goes on after a directory that it could not make, and then misses it.
+            let line = match lines(stderr).last()? {
+                last if last.ends_with(b": No such file or directory") => lines(stderr).next()?,
+                last => last,
+            };
+            let line = String::from_utf8_lossy(line);
+            let (context, cause) = line.rsplit_once(": ")?;
             let fault = match cause {
                 "short write" => WriteFault::NoSpace,
                 _ => WriteFault::of_errno(cause)?,
@@ -170,6 +175,11 @@ mod tests {
             (Gnu, "tar: ./a: Cannot create symlink to 'b: Permission denied", None),
             (Busybox, "tar: write error: No space left on device\n", Some((NoSpace, ""))),
             (Busybox, "tar: can't open './a': Permission denied\n", Some((NotWritable, "./a"))),
+            (
+                Busybox,
+                "tar: can't make dir ./a: Permission denied\ntar: can't make dir ./a/b: No such file or directory\n",
+                Some((NotWritable, "./a")),
+            ),
             (Busybox, "tar: can't open './a: File exists\n': Input/output error\n", None),
         ];
         for (flavor, stderr, expected) in cases {
