@@ -80,7 +80,19 @@ pub struct PrivateEngine {
 impl PrivateEngine {
     /// A Docker engine with the test images. `LONGSHORE_TEST_DOCKER` may name another kind of Docker.
     pub fn start(flags: &[&str]) -> Self {
-        let mut private = Self { engine: Engine::default(), directory: Tree::empty() };
+        Self::start_in(Tree::empty(), flags)
+    }
+
+    /// An engine, and the directory in which it alone looks for the sockets of plugins.
+    pub fn start_with_plugins() -> (Self, std::path::PathBuf) {
+        let directory = Tree::empty();
+        let plugins = directory.path().join("plugins");
+        std::fs::create_dir(&plugins).unwrap();
+        (Self::start_in(directory, &[]), plugins)
+    }
+
+    fn start_in(directory: Tree, flags: &[&str]) -> Self {
+        let mut private = Self { engine: Engine::default(), directory };
         let kind = std::env::var("LONGSHORE_TEST_DOCKER").unwrap_or("docker".to_owned());
         let started = private.command("start").arg(kind).args(flags).run();
         private.engine.host = Some(started.ok().to_owned());

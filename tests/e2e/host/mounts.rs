@@ -45,48 +45,31 @@ fn a_read_only_mount_is_read_only_all_the_way_down_or_refused() {
     }
 }
 
-/// A volume plugin whose volumes report a status, as rclone's do. Engines find it by its socket,
-/// and call it only when a volume names it.
-struct Plugin {
-    name: String,
-    socket: PathBuf,
-}
-
-impl Plugin {
-    fn serve(directory: &Tree) -> Self {
-        let name = unique("longshore-test");
-        std::fs::create_dir_all("/run/docker/plugins").unwrap();
-        let socket = PathBuf::from(format!("/run/docker/plugins/{name}.sock"));
-        let listener = UnixListener::bind(&socket).unwrap();
-        let volume =
-            json!({"Name": "remote", "Mountpoint": directory.path(), "Status": {"Mounts": []}});
-        // Each call picks the fields that it needs.
-        let answer = json!({
-            "Implements": ["VolumeDriver"], "Capabilities": {"Scope": "local"},
-            "Mountpoint": directory.path(), "Volume": volume, "Volumes": [volume],
-        });
-        std::thread::spawn(move || {
-            for mut stream in listener.incoming().flatten() {
-                let _ = stream.read(&mut [0; 4096]);
-                let _ = write!(stream, "HTTP/1.0 200 OK\r\n\r\n{answer}");
-            }
-        });
-        Self { name, socket }
-    }
-}
-
-impl Drop for Plugin {
-    fn drop(&mut self) {
-        let _ = std::fs::remove_file(&self.socket);
-    }
+/// Serves a volume plugin whose volumes report a status, as rclone's do.
+fn serve_plugin(socket: &Path, directory: &Tree) {
+    let listener = UnixListener::bind(socket).unwrap();
+    let volume =
+        json!({"Name": "remote", "Mountpoint": directory.path(), "Status": {"Mounts": []}});
+    // Each call picks the fields that it needs.
+    let answer = json!({
+        "Implements": ["VolumeDriver"], "Capabilities": {"Scope": "local"},
+        "Mountpoint": directory.path(), "Volume": volume, "Volumes": [volume],
+    });
+    std::thread::spawn(move || {
+        for mut stream in listener.incoming().flatten() {
+            let _ = stream.read(&mut [0; 4096]);
+            let _ = write!(stream, "HTTP/1.0 200 OK\r\n\r\n{answer}");
+        }
+    });
 }
 
 #[test]
 fn a_plugins_volume_does_not_get_in_the_way() {
     let (tree, remote) = (Tree::small(), Tree::empty());
-    let (plugin, private) = (Plugin::serve(&remote), PrivateEngine::start(&[]));
-    let mount = format!("type=volume,src=remote,dst=/remote,volume-driver={}", plugin.name);
-    let sandbox = private.engine.run(GNU, &["--mount", &mount]);
+    let (private, plugins) = PrivateEngine::start_with_plugins();
+    serve_plugin(&plugins.join("cloud.sock"), &remote);
+    let mount = "type=volume,src=remote,dst=/remote,volume-driver=cloud";
+    let sandbox = private.engine.run(GNU, &["--mount", mount]);
     for dest in ["/app", "/remote/app"] {
         longshore(&["import", ".", &format!("{}:{dest}", sandbox.name)])
             .current_dir(tree.path())
