@@ -1,11 +1,15 @@
 //! The job: what to load into which container.
 
-use std::{collections::BTreeMap, fmt, marker::PhantomData, time::Duration};
+use std::{collections::BTreeMap, fmt, time::Duration};
 
 use schemars::JsonSchema;
-use serde::{Deserialize, Deserializer, Serialize, de};
+use serde::{Deserialize, Serialize};
 
-use crate::{InvalidJob, Timestamp, parse, text, validate};
+use crate::{
+    InvalidJob, Timestamp,
+    lenient::{map_or_empty_list, or_default, whole_number, without_nulls},
+    parse, text, validate,
+};
 
 /// A producer's own data, returned in every event of its job.
 pub type Metadata = serde_json::Map<String, serde_json::Value>;
@@ -212,69 +216,6 @@ pub enum Unreadable {
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
-}
-
-fn or_default<'de, D, T>(deserializer: D) -> Result<T, D::Error>
-where
-    D: Deserializer<'de>,
-    T: Default + Deserialize<'de>,
-{
-    Option::deserialize(deserializer).map(Option::unwrap_or_default)
-}
-
-/// Takes `60.0` too, which is how many languages write a duration's seconds.
-fn whole_number<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {
-    let whole = |number: serde_json::Number| {
-        let float = number.as_f64().filter(|float| float.fract() == 0. && *float >= 0.);
-        number
-            .as_u64()
-            .or(float.map(|float| float as u64))
-            .ok_or_else(|| de::Error::custom("expected a whole number"))
-    };
-    Option::deserialize(deserializer)?.map(whole).transpose()
-}
-
-/// Takes `[]` too, which is how PHP and Lua write an empty map.
-fn map_or_empty_list<'de, D, T>(deserializer: D) -> Result<Option<T>, D::Error>
-where
-    D: Deserializer<'de>,
-    T: Default + Deserialize<'de>,
-{
-    struct Map<T>(PhantomData<T>);
-
-    impl<'de, T: Default + Deserialize<'de>> de::Visitor<'de> for Map<T> {
-        type Value = Option<T>;
-
-        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-            f.write_str("a map")
-        }
-
-        fn visit_unit<E>(self) -> Result<Self::Value, E> {
-            Ok(None)
-        }
-
-        fn visit_map<A: de::MapAccess<'de>>(self, map: A) -> Result<Self::Value, A::Error> {
-            T::deserialize(de::value::MapAccessDeserializer::new(map)).map(Some)
-        }
-
-        fn visit_seq<A: de::SeqAccess<'de>>(self, mut list: A) -> Result<Self::Value, A::Error> {
-            match list.next_element::<de::IgnoredAny>()? {
-                None => Ok(Some(T::default())),
-                Some(_) => Err(de::Error::invalid_type(de::Unexpected::Seq, &self)),
-            }
-        }
-    }
-
-    deserializer.deserialize_any(Map(PhantomData))
-}
-
-fn without_nulls<'de, D>(deserializer: D) -> Result<BTreeMap<String, String>, D::Error>
-where
-    D: Deserializer<'de>,
-{
-    let entries: BTreeMap<String, Option<String>> =
-        map_or_empty_list(deserializer)?.unwrap_or_default();
-    Ok(entries.into_iter().filter_map(|(key, value)| Some((key, value?))).collect())
 }
 
 impl Job {

@@ -23,6 +23,7 @@ mod codes;
 mod event;
 mod invalid;
 mod job;
+mod lenient;
 mod names;
 mod parse;
 mod schema;
