@@ -109,6 +109,10 @@ pub struct Source {
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
     #[schemars(with = "Option<bool>")]
     pub into_directory: bool,
+    /// Make a directory's `dest` equal to the selection, by deleting what it held before.
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    #[schemars(with = "Option<bool>")]
+    pub replace: bool,
     #[serde(skip)]
     pub(crate) dest_ends_in_slash: Spelling,
 }
@@ -325,6 +329,7 @@ impl Source {
             symlinks: Symlinks::default(),
             unreadable: Unreadable::default(),
             into_directory: false,
+            replace: false,
             dest_ends_in_slash: Spelling::default(),
         }
     }
@@ -350,6 +355,13 @@ impl Source {
     #[must_use]
     pub fn gitignore(mut self) -> Self {
         self.gitignore = true;
+        self
+    }
+
+    /// Deletes what `dest` held before.
+    #[must_use]
+    pub fn replace(mut self) -> Self {
+        self.replace = true;
         self
     }
 }

@@ -116,6 +116,8 @@ fn source(source: &Source, field: &dyn Fn(&str) -> String) -> Checked {
             "expected one pattern on one line, of at most 4095 bytes",
         )?;
     }
+    let problem = "only applies to a copy; a mount hides what was at its dest";
+    require(!source.replace || source.method == Method::Copy, &field("replace"), problem)?;
     match source.method {
         Method::Copy => {
             require(!source.writable, &field("writable"), "only applies to `\"method\": \"mount\"`")

@@ -104,8 +104,13 @@ impl Sandbox {
     /// Runs a script as root, with busybox's commands whatever the image has.
     #[track_caller]
     pub fn sh(&self, script: &str) -> String {
+        self.sh_as("0", script)
+    }
+
+    #[track_caller]
+    pub fn sh_as(&self, user: &str, script: &str) -> String {
         self.engine
-            .docker(&["exec", "-u", "0", &self.name, "/opt/busybox", "sh", "-ec", script])
+            .docker(&["exec", "-u", user, &self.name, "/opt/busybox", "sh", "-ec", script])
             .ok()
             .to_owned()
     }

@@ -316,3 +316,27 @@ fn containers_that_are_not_running_take_files_too() {
     created.docker(&["start"]);
     created.listing("/app").assert_is(&tree.expected(0, 0));
 }
+
+#[test]
+fn a_stopped_containers_volumes_hide_nothing_that_arrived() {
+    let (tree, host) = (Tree::small(), Tree::empty());
+    tree.symlink("up", "../../elsewhere");
+    let bind = format!("{}:/srv/bound", host.path().display());
+    let mounts = ["--volume", "/srv/volume", "--volume", "/app/src", "--volume", &bind];
+    let sandbox = Sandbox::run(GNU, &mounts);
+    // An engine may fill an empty volume from what lies beneath it, which would mask the fault.
+    sandbox.sh("touch /srv/volume/.hidden /app/src/main.rs");
+    sandbox.docker(&["stop", "-t", "0"]);
+    for dest in ["/srv/volume", "/srv/bound"] {
+        import(&tree, &sandbox, dest, &[]).assert_succeeded();
+    }
+    if is_podman() {
+        import(&tree, &sandbox, "/app", &[]).assert_failed("dest_not_writable", "kept");
+    }
+    import(&tree, &sandbox, "/app", &["--start"]).assert_succeeded();
+    for dest in ["/srv/volume", "/srv/bound", "/app"] {
+        // The top of a volume may keep its own mtime.
+        let level = |listing: Listing| listing.changed(|entry| entry.mtime = 0);
+        level(sandbox.listing(dest)).assert_is(&level(tree.expected(0, 0)));
+    }
+}

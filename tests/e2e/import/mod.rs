@@ -7,6 +7,7 @@ mod limits;
 mod owners;
 mod random_containers;
 mod random_trees;
+mod replacing;
 mod sandboxes;
 mod selection;
 mod system_directories;

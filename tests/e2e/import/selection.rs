@@ -63,6 +63,8 @@ fn a_repository_that_lands_on_another_earns_a_warning() {
         let again = import(&tree, &sandbox, dest, &[]);
         assert_eq!(again.warning_codes(), ["git_merged"]);
         assert_eq!(again.text("/data/warnings/0/path"), format!("{dest}/src/.git"));
+        assert!(again.text("/data/warnings/0/message").contains("`replace`"));
+        assert!(import(&tree, &sandbox, dest, &["--replace"]).warning_codes().is_empty());
     }
 }
 

@@ -11,6 +11,8 @@ use longshore_messages::ContainerRef;
 use super::{Engine, EngineError, Mount, Reason, usage::ResourceLimits};
 
 const MIN_ID_DIGITS: usize = 12;
+/// Podman gives this as the runtime of every container.
+const PODMAN_RUNTIME: &str = "oci";
 
 #[derive(Clone, Debug)]
 pub struct Container {
@@ -44,6 +46,14 @@ pub enum State {
     Stopped,
 }
 
+/// What the container's user may do to other users' files.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Privilege {
+    Root,
+    RootWithoutCapabilities,
+    User,
+}
+
 impl Engine {
     /// The container with exactly this name, or whose id begins with these 12 or more digits.
     pub async fn inspect(&self, name_or_id: &str) -> Result<Option<Container>, EngineError> {
@@ -71,7 +81,7 @@ impl Engine {
             |text: &str| ["runsc", "gvisor", "kata"].iter().any(|name| text.contains(name));
         let runtime = container.runtime.as_str();
         if container.state == State::Stopped
-            || matches!(runtime, "" | "oci" | "runc" | "crun" | "io.containerd.runc.v2")
+            || matches!(runtime, "" | PODMAN_RUNTIME | "runc" | "crun" | "io.containerd.runc.v2")
         {
             return Ok(false);
         }
@@ -93,6 +103,21 @@ impl Container {
 
     pub fn label(&self, key: &str) -> Option<&str> {
         self.labels.get(key).map(String::as_str)
+    }
+
+    /// Podman mounts nothing for a stopped container. It unpacks a whole upload on the file system
+    /// of the upload's directory, where a volume would later hide some of it.
+    pub fn do_uploads_cross_mounts(&self) -> bool {
+        self.state != State::Stopped || self.runtime != PODMAN_RUNTIME
+    }
+
+    /// This goes by the configured name, so root under another name counts as a plain user.
+    pub fn privilege(&self) -> Privilege {
+        match (self.user.split(':').next(), self.root_has_file_capabilities) {
+            (Some("" | "0" | "root"), true) => Privilege::Root,
+            (Some("" | "0" | "root"), false) => Privilege::RootWithoutCapabilities,
+            _ => Privilege::User,
+        }
     }
 
     /// Whether it has been started, stopped or restarted since it was seen as `earlier`.

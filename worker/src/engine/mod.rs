@@ -20,7 +20,7 @@ use tokio::sync::{Mutex, watch};
 
 use self::endpoint::Endpoint;
 pub use self::{
-    container::{Container, State},
+    container::{Container, Privilege, State},
     create::{Bind, ContainerSpec, InvalidProfile, Profile},
     error::EngineError,
     exec::{Command, Exec, Output},

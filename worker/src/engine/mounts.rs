@@ -1,5 +1,7 @@
 //! The file systems that are mounted in a container.
 
+use std::path::PathBuf;
+
 use bollard::models::{HostConfig, MountPoint};
 
 use super::{Engine, EngineError, error::unless_missing};
@@ -12,6 +14,8 @@ pub struct Mount {
     pub is_writable: bool,
     /// The name of a volume of the `local` driver, whose options may change its kind.
     pub local_volume: Option<String>,
+    /// Where its content lies on the engine's host, if anywhere.
+    pub host_path: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -27,7 +31,7 @@ pub enum MountKind {
 
 impl Mount {
     pub fn new(path: impl Into<String>, kind: MountKind, is_writable: bool) -> Self {
-        Self { path: path.into(), kind, is_writable, local_volume: None }
+        Self { path: path.into(), kind, is_writable, local_volume: None, host_path: None }
     }
 
     /// Whether other containers may see it too. The engine names an anonymous volume with 64 hex digits.
@@ -51,6 +55,7 @@ impl Mount {
             is_writable: point.rw != Some(false),
             // A plugin's options mean what the plugin likes, and bollard cannot parse its status.
             local_volume: point.name.filter(|_| point.driver.as_deref() == Some("local")),
+            host_path: point.source.filter(|path| path.starts_with('/')).map(PathBuf::from),
         });
         let tmpfs = host.tmpfs.iter().flatten().map(|(path, options)| {
             Self::new(path, MountKind::Tmpfs, !options.split(',').any(|option| option == "ro"))
@@ -64,22 +69,23 @@ impl Mount {
 impl Engine {
     /// A local volume may really be a directory of the host, or lie in memory. The engine can
     /// write to one in memory only while a container runs on it.
-    pub async fn kind_of_volume(
+    pub async fn refine_mount(
         &self,
-        volume: &str,
+        mut mount: Mount,
         is_in_use: bool,
-    ) -> Result<MountKind, EngineError> {
+    ) -> Result<Mount, EngineError> {
+        let Some(volume) = &mount.local_volume else { return Ok(mount) };
         let found = unless_missing(self.client().await?.inspect_volume(volume).await)?;
         let options = found.map(|found| found.options).unwrap_or_default();
         let has = |key: &str, words: &[&str]| {
             options.get(key).is_some_and(|list| list.split(',').any(|each| words.contains(&each)))
         };
-        Ok(if has("o", &["bind", "rbind"]) {
-            MountKind::Bind
+        if has("o", &["bind", "rbind"]) {
+            mount.kind = MountKind::Bind;
+            mount.host_path = options.get("device").map(PathBuf::from);
         } else if has("type", &["tmpfs", "ramfs", "hugetlbfs"]) && !is_in_use {
-            MountKind::Tmpfs
-        } else {
-            MountKind::Storage
-        })
+            mount.kind = MountKind::Tmpfs;
+        }
+        Ok(mount)
     }
 }

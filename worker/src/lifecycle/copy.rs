@@ -10,7 +10,7 @@ use crate::{
     plan::{self, Plan, PlanError, Probe},
     printable,
     progress::Progress,
-    transport::{Arrived, Facts, Journal, Obstacle, Transfer, TransportError},
+    transport::{Arrived, Emptying, Facts, Journal, Obstacle, Transfer, TransportError},
     tree::{self, Limits},
 };
 
@@ -90,9 +90,16 @@ impl<'r, 'a> Copying<'r, 'a> {
         };
         let (was_made, was_merged_into) =
             (holds(&path, true), holds(&path, false) || holds("", false));
-        if !facts.dest.is_new() && (was_just_made || was_made || was_merged_into) {
+        if let Some(emptying) = plan.emptying {
+            self.empty(each, &facts, emptying).await?;
+            facts.note_replaced();
+            plan = plan::decide(&facts)?;
+        } else if !facts.replaces
+            && !facts.dest.is_new()
+            && (was_just_made || was_made || was_merged_into)
+        {
             let may_clear = was_just_made || (was_made && self.holds_only_leftovers(&facts).await);
-            if may_clear && self.clear(each, &facts).await? {
+            if may_clear && self.clear_leftovers(each, &facts).await? {
                 facts.dest.forget_content();
                 plan = plan::decide(&facts)?;
             } else {
@@ -141,9 +148,27 @@ impl<'r, 'a> Copying<'r, 'a> {
             && !store.has_other_writer(&self.run.job.id, container_id).await
     }
 
-    async fn clear(&mut self, each: &Surveyed<'_>, facts: &Facts) -> Result<bool, TransportError> {
+    /// Says whether it could.
+    async fn clear_leftovers(
+        &mut self,
+        each: &Surveyed<'_>,
+        facts: &Facts,
+    ) -> Result<bool, TransportError> {
+        let Some(emptying) = Emptying::of_leftovers(facts) else { return Ok(false) };
+        match self.empty(each, facts, emptying).await {
+            Err(TransportError::NotEmptied { .. }) => Ok(false),
+            emptied => emptied.map(|()| true),
+        }
+    }
+
+    async fn empty(
+        &mut self,
+        each: &Surveyed<'_>,
+        facts: &Facts,
+        emptying: Emptying,
+    ) -> Result<(), TransportError> {
         let (transfer, run) = self.transfer(each, facts);
-        transfer.clear_dest(run).await
+        transfer.empty_dest(emptying, run).await
     }
 
     async fn execute(
@@ -221,7 +246,7 @@ fn describe(
     let dest = &facts.dest;
     warnings.splice(0..0, arrived.tally.warnings(tree).into_iter().chain(arrived.warnings));
     if let Some(repository) = &dest.existing_repository {
-        let message = "a repository was here already and the two are now mixed, so git may show the old state; to replace it, remove it first or choose a new dest";
+        let message = "a repository was here already and the two are now mixed, so git may show the old state; set `replace`, or choose a new dest";
         let path = printable::path(tree::join(&dest.path, repository));
         warnings.push(Warning::new(WarningCode::GitMerged, message, path));
     }

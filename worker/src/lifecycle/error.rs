@@ -129,8 +129,10 @@ fn plan_code(cause: &Cause) -> ErrorCode {
     use Cause::*;
     match cause {
         SymlinkLoop | IsDirectory | NotDirectory => ErrorCode::DestConflict,
-        BindMount => ErrorCode::NotAllowed,
-        Root | Provided | ReadOnly | MountedFile | NoTransport(_) => ErrorCode::DestNotWritable,
+        BindMount | SystemDirectory | OverlapsSource => ErrorCode::NotAllowed,
+        Root | Provided | ReadOnly | MountedFile | CannotEmpty(_) | NoTransport(_) => {
+            ErrorCode::DestNotWritable
+        }
     }
 }
 
@@ -146,6 +148,7 @@ fn transport_code(error: &TransportError) -> ErrorCode {
             WriteFault::UnmappedOwner => ErrorCode::OwnerNotFound,
         },
         Conflict(_) => ErrorCode::DestConflict,
+        NotEmptied { .. } => ErrorCode::DestNotWritable,
         ReachedMount(_) => ErrorCode::SourceChanged,
         OwnerNotSet(..) => ErrorCode::OwnerNotFound,
         Spill(_) | DestTooFull(_) | TarTooVerbose(_) => ErrorCode::LimitExceeded,

@@ -175,14 +175,14 @@ impl<'a> Run<'a> {
     }
 
     /// Whether a command that an import started is still running. The ledger knows those of the
-    /// pool's jobs. `longshore import` records nothing, so its tars are known by their words.
+    /// pool's jobs. `longshore import` records nothing, so its commands are known by their words.
     async fn is_being_written(&self, container: &ContainerRef) -> Result<bool, JobError> {
         let recorded = self.lifecycle.store.execs_in(&container.id).await;
         let found = self.lifecycle.engine().inspect(&container.id).await?;
         let listed = found.map(|container| container.exec_ids).unwrap_or_default();
         for id in recorded.iter().chain(listed.iter().filter(|id| !recorded.contains(id))) {
             if let Some(words) = self.lifecycle.engine().running_command(id).await?
-                && (recorded.contains(id) || transport::is_unpacking_command(&words))
+                && (recorded.contains(id) || transport::is_writing_command(&words))
             {
                 return Ok(true);
             }

@@ -4,14 +4,16 @@ use std::{fmt, path::Path};
 
 use longshore_messages::{Route, Transport};
 
-use super::{Cause, Refusal};
+use super::{Cause, Refusal, system_directories};
 use crate::{
     engine::{Mount, MountKind},
-    transport::{self, Facts, Layout, Obstacle, Rank, Reach},
+    transport::{self, Emptying, Facts, Layout, Obstacle, Rank, Reach},
 };
 
 #[derive(Debug)]
 pub struct Plan {
+    /// How `dest` is emptied first, for a source with `replace`.
+    pub emptying: Option<Emptying>,
     pub route: Route,
     pub layout: Layout,
     /// The plain way. It is there if `layout` was chosen for speed alone, and is tried if that fails.
@@ -22,6 +24,7 @@ pub struct Plan {
 
 pub fn decide(facts: &Facts) -> Result<Plan, Refusal> {
     check_mounts(facts)?;
+    let emptying = plan_emptying(facts).map_err(|cause| Refusal::new(&facts.dest.path, cause))?;
     let mut offers = transport::offers(facts);
     offers.retain(|offer| facts.requested == Transport::Auto || facts.requested == offer.name);
     offers.sort_by_key(|offer| offer.rank);
@@ -33,11 +36,21 @@ pub fn decide(facts: &Facts) -> Result<Plan, Refusal> {
             Ok(layout) => {
                 let plain = offers.find(|other| other.rank == Rank::Plain && other.layout.is_ok());
                 let fallback = plain.map(|plain| (plain.route, plain.name));
-                return Ok(Plan { route: offer.route, layout, fallback, passed_over });
+                return Ok(Plan { emptying, route: offer.route, layout, fallback, passed_over });
             }
         }
     }
     Err(Refusal::new(&facts.dest.path, Cause::NoTransport(passed_over)))
+}
+
+fn plan_emptying(facts: &Facts) -> Result<Option<Emptying>, Cause> {
+    if facts.replaces && system_directories::contains(&facts.dest.path) {
+        return Err(Cause::SystemDirectory);
+    }
+    if facts.replaces && facts.dest.overlaps_source {
+        return Err(Cause::OverlapsSource);
+    }
+    Emptying::to_replace(facts).map_err(Cause::CannotEmpty)
 }
 
 /// These refusals hold for every transport.
@@ -53,8 +66,7 @@ fn check_mounts(facts: &Facts) -> Result<(), Refusal> {
         };
         Err(Refusal::new(path, cause))
     };
-    let is_mount_point = dest.path == Path::new(&dest.mount.path);
-    check(&dest.mount, &dest.path, is_mount_point && !facts.tree.is_directory)?;
+    check(&dest.mount, &dest.path, dest.is_mount_point() && !facts.tree.is_directory)?;
     dest.reached_mounts().try_for_each(|below| {
         let path = dest.path.join(&below.mount.path);
         check(&below.mount, &path, below.is_file && below.reach == Reach::Other)
@@ -64,6 +76,9 @@ fn check_mounts(facts: &Facts) -> Result<(), Refusal> {
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "`{}`: {}", self.route, self.layout)?;
+        if let Some(emptying) = &self.emptying {
+            write!(f, "; {emptying} empties it first")?;
+        }
         if let Some((route, _)) = &self.fallback {
             write!(f, "; `{route}` if that fails")?;
         }

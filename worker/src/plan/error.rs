@@ -61,6 +61,18 @@ pub enum Cause {
     ReadOnly,
     #[error("is a mounted file, which cannot be replaced; exclude it, or choose another dest")]
     MountedFile,
+    #[error(
+        "is a system directory, which `replace` never empties; choose a directory of the application's, or leave out `replace`"
+    )]
+    SystemDirectory,
+    #[error(
+        "is mounted from where the source lies, so `replace` would delete the source; choose another dest"
+    )]
+    OverlapsSource,
+    #[error(
+        "is a mount, holds one or lies in one, so only a command in the container can empty it for `replace`, but {0}"
+    )]
+    CannotEmpty(Obstacle),
     /// This lists each transport that the job allows, and what stands in its way.
     #[error("cannot be written {}", describe(.0))]
     NoTransport(Vec<(Route, Obstacle)>),
@@ -77,9 +89,13 @@ impl Refusal {
         Self { path: path.as_ref().to_owned(), cause }
     }
 
-    /// Whether this obstacle is what stops some transport.
+    /// Whether this obstacle is what stops some transport, or the emptying.
     pub fn involves(&self, obstacle: &Obstacle) -> bool {
-        matches!(&self.cause, Cause::NoTransport(all) if all.iter().any(|(_, each)| each == obstacle))
+        match &self.cause {
+            Cause::NoTransport(all) => all.iter().any(|(_, each)| each == obstacle),
+            Cause::CannotEmpty(only) => only == obstacle,
+            _ => false,
+        }
     }
 }
 

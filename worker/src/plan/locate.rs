@@ -46,6 +46,7 @@ pub(super) struct Locator {
     /// The tar looks where the engine cannot. Without it, a tmpfs is taken to be empty.
     tar: Option<ImageTar>,
     has_own_kernel: bool,
+    do_uploads_cross_mounts: bool,
     /// The mounts with their real paths. The first is the root file system.
     mounts: Vec<Mount>,
     mounted_files: Vec<String>,
@@ -68,16 +69,14 @@ impl Locator {
             container_id: container.id.clone(),
             tar,
             has_own_kernel,
+            do_uploads_cross_mounts: container.do_uploads_cross_mounts(),
             mounts,
             mounted_files: Vec::new(),
         };
         let mut configured = container.mounts.clone();
         configured.sort_by_key(|mount| mount.path.len());
-        for mut mount in configured {
-            if let Some(volume) = &mount.local_volume {
-                mount.kind =
-                    engine.kind_of_volume(volume, container.state != State::Stopped).await?;
-            }
+        for mount in configured {
+            let mount = engine.refine_mount(mount, container.state != State::Stopped).await?;
             let resolved = locator.resolve(Path::new(&mount.path)).await?;
             let path = text(&resolved.path());
             if resolved.node == Node::Other {
@@ -114,7 +113,8 @@ impl Locator {
         }?;
         let takes_uploads = |(levels, above): (usize, &Path)| {
             let mount = self.mount_of(above);
-            (mount.is_writable && mount.kind != MountKind::Tmpfs).then_some(levels)
+            let reaches_dest = self.do_uploads_cross_mounts || mount == self.mount_of(&path);
+            (reaches_dest && mount.is_writable && mount.kind != MountKind::Tmpfs).then_some(levels)
         };
         let mut dest = Destination {
             missing_names: resolved.missing.len(),
@@ -125,6 +125,8 @@ impl Locator {
             system_directories: Vec::new(),
             new_system_directories: Vec::new(),
             existing_repository: None,
+            is_known_empty: false,
+            overlaps_source: false,
             path,
         };
         let missing_parents = dest.path.ancestors().take(dest.missing_names).skip(1);
@@ -136,6 +138,7 @@ impl Locator {
                 .map(Path::to_owned),
         );
         if !dest.is_new() {
+            dest.overlaps_source = source.replace && overlaps(&dest, tree.real_path());
             dest.existing_repository = self.existing_repository(&dest.path, tally).await;
         }
         Ok(dest)
@@ -276,6 +279,15 @@ impl Locator {
             None => Node::Other,
         }))
     }
+}
+
+/// Whether a mount shows the source, a part of it, or a directory above it at `dest`.
+fn overlaps(dest: &Destination, source: &Path) -> bool {
+    let on_host = || {
+        let below_mount = dest.path.strip_prefix(&dest.mount.path).ok()?;
+        Some(dest.mount.host_path.as_ref()?.canonicalize().ok()?.join(below_mount))
+    };
+    on_host().is_some_and(|on_host| on_host.starts_with(source) || source.starts_with(on_host))
 }
 
 /// Container paths come from jobs and from the engine as UTF-8, so nothing is lost.

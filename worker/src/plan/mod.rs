@@ -2,6 +2,7 @@
 //! into a plan without any I/O. The transport then carries the plan out.
 
 mod decide;
+mod emptiness;
 mod error;
 mod locate;
 mod probe;

@@ -4,11 +4,13 @@ use std::sync::Arc;
 
 use longshore_messages::{Owner, Source, Transport};
 
-use super::{Plan, PlanError, decide, locate::Locator};
+use super::{Plan, PlanError, decide, emptiness, locate::Locator};
 use crate::{
     engine::{Container, State},
     sandbox::Sandboxes,
-    transport::{ContainerFacts, Destination, Facts, ImageTar, Obstacle, TarProbe, TreeFacts},
+    transport::{
+        ContainerFacts, Destination, Emptying, Facts, ImageTar, Obstacle, TarProbe, TreeFacts,
+    },
     tree::{Tally, Tree},
 };
 
@@ -35,6 +37,11 @@ impl Probe<'_> {
     /// needs it would otherwise be chosen.
     pub async fn plan(&self) -> Result<(Facts, Plan), PlanError> {
         let mut facts = self.cheap_facts().await?;
+        let needs_look = facts.replaces && !facts.dest.is_new() && !facts.is_dest_hidden();
+        if needs_look && !Emptying::can_engine_replace(&facts) {
+            let (engine, id) = (&self.sandboxes.engine, &self.container.id);
+            facts.dest.is_known_empty = emptiness::is_known_empty(engine, id, &facts.dest).await?;
+        }
         let needs_tar =
             |plan: &Plan| plan.passed_over.iter().any(|(_, why)| *why == Obstacle::TarNotAsked);
         facts.tar = match decide(&facts) {
@@ -68,10 +75,17 @@ impl Probe<'_> {
         let has_headroom = tree.is_large() && state == State::Running && self.has_headroom().await;
         Ok(Facts {
             requested: self.requested,
+            replaces: self.source.replace && tree.is_directory,
             may_write_to_host: self.may_write_to_host,
             owner: self.owner,
             tree,
-            container: ContainerFacts { state, has_own_kernel, has_headroom },
+            container: ContainerFacts {
+                state,
+                privilege: self.container.privilege(),
+                has_own_kernel,
+                do_uploads_cross_mounts: self.container.do_uploads_cross_mounts(),
+                has_headroom,
+            },
             dest: self.locate(None, has_own_kernel).await?,
             tar: TarProbe::NotAsked,
         })

@@ -7,10 +7,10 @@ use proptest::{prelude::*, sample::select};
 
 use super::{Cause, decide};
 use crate::{
-    engine::{Mount, MountKind, State},
+    engine::{Mount, MountKind, Privilege, State},
     transport::{
-        self, ContainerFacts, Destination, Facts, Flavor, MountBelow, Obstacle, Reach, TarFacts,
-        TarProbe, TreeFacts,
+        self, ContainerFacts, Destination, Emptying, Facts, Flavor, MountBelow, Obstacle, Reach,
+        TarFacts, TarProbe, TreeFacts,
     },
 };
 
@@ -21,12 +21,15 @@ const AGENT: Owner = Owner { uid: 1000, gid: 1000 };
 fn ordinary() -> Facts {
     Facts {
         requested: Transport::Auto,
+        replaces: false,
         may_write_to_host: false,
         owner: ROOT,
         tree: TreeFacts { is_directory: true, entries: 10, ..TreeFacts::default() },
         container: ContainerFacts {
             state: State::Running,
+            privilege: Privilege::Root,
             has_own_kernel: false,
+            do_uploads_cross_mounts: true,
             has_headroom: true,
         },
         dest: Destination {
@@ -39,6 +42,8 @@ fn ordinary() -> Facts {
             system_directories: Vec::new(),
             new_system_directories: Vec::new(),
             existing_repository: None,
+            is_known_empty: false,
+            overlaps_source: false,
         },
         tar: tar(Flavor::Gnu, ROOT),
     }
@@ -64,6 +69,8 @@ const STOPPED: Change = |facts| facts.container.state = State::Stopped;
 const BUSYBOX: Change = |facts| facts.tar = tar(Flavor::Busybox, ROOT);
 const AS_AGENT: Change = |facts| (facts.tar, facts.owner) = (tar(Flavor::Gnu, AGENT), AGENT);
 const READ_ONLY_DIRECTORIES: Change = |facts| facts.tree.has_read_only_directories = true;
+const REPLACE: Change = |facts| facts.replaces = true;
+const MOUNT_POINT: Change = |facts| facts.dest.mount.path = "/srv/app".into();
 const ASK_ARCHIVE: Change = |facts| facts.requested = Transport::Archive;
 const ASK_EXEC: Change = |facts| facts.requested = Transport::Exec;
 const VOLUME_ON_READ_ONLY_ROOT: Change = |facts| facts.dest.upload_levels = vec![0, 1];
@@ -140,6 +147,17 @@ fn these_facts_are_refused_for_these_reasons() {
         ),
         (&[|facts| facts.dest.mount.is_writable = false], Cause::ReadOnly),
         (&[|facts| facts.dest.mount.kind = MountKind::Provided], Cause::Provided),
+        (&[REPLACE, |facts| facts.dest.path = "/etc/app".into()], Cause::SystemDirectory),
+        (&[REPLACE, EXISTING, |facts| facts.dest.overlaps_source = true], Cause::OverlapsSource),
+        (&[REPLACE, EXISTING, MOUNT_POINT, STOPPED], Cause::CannotEmpty(Obstacle::Stopped)),
+        (&[REPLACE, EXISTING, MOUNT_POINT, ASK_ARCHIVE], Cause::CannotEmpty(Obstacle::RunsNothing)),
+        (
+            &[ASK_ARCHIVE, |facts| {
+                facts.container.do_uploads_cross_mounts = false;
+                facts.dest.mounts_below = below(MountKind::Storage, false, Reach::Directory);
+            }],
+            Cause::NoTransport(vec![(Route::Archive, Obstacle::UnseenMountBelow)]),
+        ),
         (&[TMPFS, ASK_ARCHIVE], Cause::NoTransport(vec![on_tmpfs.clone()])),
         (&[TMPFS, STOPPED], Cause::NoTransport(vec![on_tmpfs, (Route::Exec, Obstacle::Stopped)])),
         (
@@ -149,6 +167,28 @@ fn these_facts_are_refused_for_these_reasons() {
     ];
     for (row, (changes, cause)) in table.into_iter().enumerate() {
         assert_eq!(decide(&changed(changes)).unwrap_err().cause, cause, "row {row}");
+    }
+}
+
+#[test]
+fn these_facts_have_dest_emptied_in_these_ways() {
+    let by = |by_find, by_engine| Some(Emptying { by_find, by_engine });
+    let table: &[(&[Change], Option<Emptying>)] = &[
+        (&[EXISTING], None),
+        (&[REPLACE], None),
+        (&[REPLACE, EXISTING], by(true, true)),
+        (&[REPLACE, EXISTING, STOPPED], by(false, true)),
+        (&[REPLACE, EXISTING, ASK_ARCHIVE], by(false, true)),
+        (&[REPLACE, EXISTING, TMPFS], by(true, false)),
+        (&[REPLACE, EXISTING, BIND, HOST_WRITES], by(true, false)),
+        (&[REPLACE, EXISTING, MOUNT_POINT], by(true, false)),
+        (
+            &[REPLACE, EXISTING, MOUNT_POINT, STOPPED, |facts| facts.dest.is_known_empty = true],
+            None,
+        ),
+    ];
+    for (row, (changes, emptying)) in table.iter().enumerate() {
+        assert_eq!(decide(&changed(changes)).unwrap().emptying, *emptying, "row {row}");
     }
 }
 
@@ -214,18 +254,19 @@ prop_compose! {
         state in select(vec![State::Running, State::Running, State::Paused, State::Stopped]),
         (entries, links_climb) in (select(vec![0, 3999, 4000, u64::MAX]), 0..6_usize),
         (flavor, probe) in (select(vec![Flavor::Gnu, Flavor::Busybox]), 0..5),
-        flags in any::<[bool; 9]>(),
+        flags in any::<[bool; 10]>(),
         dest in any_destination(),
     ) -> Facts {
         let [is_directory, has_symlinks, has_hard_links, has_read_only_directories, rest @ ..] = flags;
-        let [has_own_kernel, has_headroom, may_write_to_host, has_capabilities, has_shell] = rest;
+        let [has_own_kernel, has_headroom, may_write_to_host, has_capabilities, has_shell, replaces] = rest;
         let is_privileged = user == ROOT && has_capabilities;
         Facts {
             requested,
+            replaces: replaces && is_directory,
             may_write_to_host,
             owner,
             tree: TreeFacts { is_directory, entries, has_symlinks, has_hard_links, has_read_only_directories, links_climb },
-            container: ContainerFacts { state, has_own_kernel, has_headroom },
+            container: ContainerFacts { state, has_own_kernel, has_headroom, ..ordinary().container },
             dest,
             tar: match probe {
                 0 => TarProbe::NotAsked,
@@ -270,6 +311,8 @@ proptest! {
             prop_assert!(mount.kind != MountKind::Bind || facts.may_write_to_host);
             prop_assert!(mount.kind != MountKind::Tmpfs || !uses(Route::Archive));
         }
+        prop_assert!(plan.emptying.is_none() || facts.replaces);
+        prop_assert!(plan.emptying.is_none_or(|ways| !ways.by_engine || facts.dest.mounts_below.is_empty()));
         prop_assert!(!(facts.container.has_own_kernel && uses(Route::Archive)));
         prop_assert!(facts.container.state == State::Running || !uses(Route::Exec));
         prop_assert!(facts.tree.is_directory || facts.dest.path != Path::new(&facts.dest.mount.path));

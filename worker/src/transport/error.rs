@@ -25,6 +25,8 @@ pub enum TransportError {
     Write { unpacker: &'static str, path: PathBuf, fault: WriteFault, said: String },
     #[error("{} is a directory in only one of the source and the container; exclude it, or choose another dest", printable::path(.0))]
     Conflict(PathBuf),
+    #[error("{by} could not empty {}: {said}; give the image a `find` and its user the right to delete there, or choose another dest", printable::path(.path))]
+    NotEmptied { by: &'static str, path: PathBuf, said: String },
     #[error("{} is a mount point, and appeared in the source during the copy; exclude it", printable::path(.0))]
     ReachedMount(PathBuf),
     #[error("{} already holds more than --max-files or --max-bytes, too much to check for conflicts; choose a new dest", printable::path(.0))]
@@ -51,6 +53,7 @@ impl TransportError {
         match self {
             Self::Tree(error) => Some(&error.path),
             Self::Write { path, .. }
+            | Self::NotEmptied { path, .. }
             | Self::Conflict(path)
             | Self::ReachedMount(path)
             | Self::DestTooFull(path)
@@ -76,6 +79,7 @@ impl Retryable for TransportError {
                 Retry::Transient
             }
             Self::Write { .. }
+            | Self::NotEmptied { .. }
             | Self::Conflict(_)
             | Self::DestTooFull(_)
             | Self::OwnerNotSet(..)

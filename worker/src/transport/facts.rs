@@ -1,11 +1,15 @@
 //! The plain facts from which a copy is planned. Nothing here does any I/O.
 
-use std::path::{Path, PathBuf};
+use std::{
+    ffi::OsStr,
+    os::unix::ffi::OsStrExt,
+    path::{Path, PathBuf},
+};
 
 use longshore_messages::{Owner, Transport};
 
 use super::{exec::TarFacts, tar::Placement};
-use crate::engine::{Mount, MountKind, State};
+use crate::engine::{Mount, MountKind, Privilege, State};
 
 /// Below this many entries, starting the image's tar takes longer than it saves.
 const LARGE_TREE_ENTRIES: u64 = 4000;
@@ -14,6 +18,8 @@ const LARGE_TREE_ENTRIES: u64 = 4000;
 pub struct Facts {
     /// The job's `transport`.
     pub requested: Transport,
+    /// Whether a directory is to replace what `dest` holds.
+    pub replaces: bool,
     pub may_write_to_host: bool,
     pub owner: Owner,
     pub tree: TreeFacts,
@@ -43,8 +49,11 @@ impl TreeFacts {
 #[derive(Clone, Copy, Debug)]
 pub struct ContainerFacts {
     pub state: State,
+    pub privilege: Privilege,
     /// Whether it runs on a kernel of its own, as under gVisor.
     pub has_own_kernel: bool,
+    /// Whether the engine's unpacker sees the mounts below the directory where it unpacks.
+    pub do_uploads_cross_mounts: bool,
     /// Whether its limits leave room for several tars. It is asked only for a large tree.
     pub has_headroom: bool,
 }
@@ -78,6 +87,10 @@ pub struct Destination {
     pub new_system_directories: Vec<PathBuf>,
     /// A `.git` that exists where the tree has one, relative to `path`.
     pub existing_repository: Option<Vec<u8>>,
+    /// Whether it holds nothing that `replace` would delete. It is asked only where that matters.
+    pub is_known_empty: bool,
+    /// Whether deleting in it would delete in the source. It is asked only for `replace`.
+    pub overlaps_source: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -102,11 +115,38 @@ impl Facts {
     pub fn is_dest_hidden(&self) -> bool {
         self.dest.mount.kind == MountKind::Tmpfs || self.container.has_own_kernel
     }
+
+    /// Notes that `replace` has emptied the destination. It counts as new only if the engine can
+    /// give it to the owner as it would a new one.
+    pub fn note_replaced(&mut self) {
+        if self.dest.is_plain_directory() && !self.is_dest_hidden() {
+            self.dest.forget_content();
+        }
+        let repository = self.dest.existing_repository.take();
+        let stays = |path: &Vec<u8>| self.dest.is_spared(Path::new(OsStr::from_bytes(path)));
+        self.dest.existing_repository = repository.filter(stays);
+    }
 }
 
 impl Destination {
     pub fn is_new(&self) -> bool {
         self.existing_mode.is_none()
+    }
+
+    pub fn is_mount_point(&self) -> bool {
+        self.path == Path::new(&self.mount.path)
+    }
+
+    /// Whether it is no mount point, and holds none.
+    pub fn is_plain_directory(&self) -> bool {
+        !self.is_mount_point() && self.mounts_below.is_empty()
+    }
+
+    /// Whether emptying spares this relative path: the top, a mount below it, or the way to one.
+    pub fn is_spared(&self, relative: &Path) -> bool {
+        let mut mounts = self.mounts_below.iter().map(|below| Path::new(&below.mount.path));
+        relative.as_os_str().is_empty()
+            || mounts.any(|mount| mount.starts_with(relative) || relative.starts_with(mount))
     }
 
     /// From now on the destination counts as new, because it has been emptied.
@@ -141,8 +181,8 @@ impl Destination {
         let least = self.missing_names.max(links_climb).clamp(1, depth.max(1));
         match self.upload_levels.iter().find(|&&levels| levels >= least) {
             Some(&levels) => Some(self.place_from(levels)),
-            // This is the top of a volume on a read-only root. Docker ignores an entry named `.`,
-            // but applies one named `/`.
+            // This is the top of a volume, and nothing above it takes uploads. Docker ignores an
+            // entry named `.`, but applies one named `/`.
             None => (!self.is_new() && links_climb == 0).then(|| self.place_at(&self.path, "/")),
         }
     }

@@ -2,6 +2,7 @@
 //! `tar` holds the stream that they share.
 
 mod archive;
+mod emptying;
 mod error;
 mod exec;
 mod facts;
@@ -16,8 +17,9 @@ use tokio::sync::Semaphore;
 pub use self::exec::{Flavor, TarFacts};
 use self::{archive::Archive, exec::Exec};
 pub use self::{
+    emptying::Emptying,
     error::TransportError,
-    exec::{ImageTar, Node, is_unpacking_command},
+    exec::{ImageTar, Node, is_writing_command},
     facts::{ContainerFacts, Destination, Facts, MountBelow, Reach, TarProbe, TreeFacts},
 };
 use crate::{
@@ -70,6 +72,10 @@ pub enum Obstacle {
     OnTmpfs,
     #[error("it has a tmpfs below it")]
     TmpfsBelow,
+    #[error(
+        "the tree reaches a mount below it, which this engine sees only while the container runs"
+    )]
+    UnseenMountBelow,
     #[error("it is in a running sandbox with a kernel of its own")]
     OwnKernel,
     #[error("a symlink would lead out of its volume on a read-only root")]
@@ -78,6 +84,8 @@ pub enum Obstacle {
     Stopped,
     #[error("the container is paused; unpause it")]
     Paused,
+    #[error("`transport: archive` runs nothing there; use `auto`")]
+    RunsNothing,
     #[error("the image's tar has not been looked at")]
     TarNotAsked,
     #[error("the image has neither GNU nor busybox tar ({0}); add one to it")]
@@ -172,18 +180,5 @@ impl Transfer<'_> {
     ) -> Result<Arrived, TransportError> {
         let sent = T::send(layout, self, journal).await?;
         T::verify(layout, self, sent).await
-    }
-
-    /// Deletes all that the directory `dest` holds, and says whether it could. It never deletes a
-    /// mount point, or anything through one.
-    pub async fn clear_dest(&self, journal: &mut impl Journal) -> Result<bool, TransportError> {
-        let dest = &self.facts.dest;
-        if !dest.mounts_below.is_empty() || dest.path.as_os_str() == dest.mount.path.as_str() {
-            Ok(false)
-        } else if self.facts.is_dest_hidden() {
-            exec::clear_dest(self, journal).await
-        } else {
-            archive::clear_dest(self).await
-        }
     }
 }

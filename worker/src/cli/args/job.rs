@@ -60,6 +60,9 @@ struct FieldArgs {
     /// Leave out what git ignores; tracked files and .git still travel
     #[arg(long)]
     gitignore: bool,
+    /// Delete what a directory's DEST held before, so that it equals the selection
+    #[arg(long)]
+    replace: bool,
     /// Copy symlinks as links, or leave them out [default: preserve]
     #[arg(long, value_name = "ACTION", value_parser = choice::<Symlinks>(["preserve", "skip"]))]
     symlinks: Option<Symlinks>,
@@ -245,6 +248,7 @@ impl FieldArgs {
         for source in job.sources.iter_mut().filter(|source| source.method == Method::Copy) {
             source.exclude.extend(self.exclude.iter().cloned());
             source.gitignore |= self.gitignore;
+            source.replace |= self.replace;
             source.symlinks = self.symlinks.unwrap_or(source.symlinks);
             source.unreadable = self.unreadable.unwrap_or(source.unreadable);
         }

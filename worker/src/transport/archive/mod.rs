@@ -48,7 +48,13 @@ impl Transport for Archive {
         if facts.dest.reached_mounts().any(|below| below.mount.kind == MountKind::Tmpfs) {
             return Err(Obstacle::TmpfsBelow);
         }
-        let placement = facts.dest.place_for_upload(facts.tree.links_climb);
+        let crosses_mounts = facts.container.do_uploads_cross_mounts;
+        if !crosses_mounts && facts.dest.reached_mounts().next().is_some() {
+            return Err(Obstacle::UnseenMountBelow);
+        }
+        // The engine that does not cross mounts is Podman, which lets a symlink lead anywhere.
+        let links_climb = if crosses_mounts { facts.tree.links_climb } else { 0 };
+        let placement = facts.dest.place_for_upload(links_climb);
         placement.map(Layout).ok_or(Obstacle::NoUploadDirectory)
     }
 
@@ -78,7 +84,7 @@ impl Transport for Archive {
             && dest.goes_to_owner()
             && !belongs_to_owner(transfer, directory).await?
         {
-            let message = "on a read-only root this engine does not change the owner of a volume's top directory; its content has the right owner";
+            let message = "this engine could not change the owner of the volume's top directory; its content has the right owner";
             let path = printable::path(directory);
             arrived.warnings.push(Warning::new(WarningCode::OwnerNotSet, message, path));
         }
@@ -128,14 +134,16 @@ async fn belongs_to_owner(transfer: &Transfer<'_>, path: &str) -> Result<bool, T
 
 /// The engine has no call that deletes. But a file that is unpacked over a directory deletes it,
 /// and a directory can then take the file's place.
-pub(super) async fn clear_dest(transfer: &Transfer<'_>) -> Result<bool, TransportError> {
+pub(super) async fn empty_dest(transfer: &Transfer<'_>) -> Result<(), TransportError> {
     let placement = transfer.facts.dest.place_inside(false);
     let archive = tar::file_then_directory(&placement.dest, transfer.facts.owner);
     let (engine, id) = (transfer.engine, transfer.container_id);
     let body = stream::iter([Ok(archive)]);
     match engine.upload(id, &placement.directory, OnConflict::Replace, body).await {
-        Ok(()) => Ok(true),
-        Err(error) if matches!(error.reason(), Some(Reason::Write(..))) => Ok(false),
-        Err(error) => Err(error.into()),
+        Err(EngineError::Refused(refusal)) if matches!(refusal.reason, Reason::Write(..)) => {
+            let path = transfer.facts.dest.path.clone();
+            Err(TransportError::NotEmptied { by: "the engine", path, said: refusal.message })
+        }
+        result => Ok(result?),
     }
 }

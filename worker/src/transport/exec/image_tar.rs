@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// Its messages must be in English, and GNU tar would take further options from the image.
-const ENVIRONMENT: &[&str] = &["LC_ALL=C", "TAR_OPTIONS="];
+pub(super) const ENVIRONMENT: &[&str] = &["LC_ALL=C", "TAR_OPTIONS="];
 /// Unless it is root, busybox tar applies the umask whatever it is told.
 const WITHOUT_UMASK: [&str; 4] = ["sh", "-c", r#"umask 0 && exec "$@""#, "sh"];
 
@@ -111,9 +111,7 @@ impl ImageTar {
                 Ok((transcript, status))
             }
             Err(EngineError::Refused(refusal)) if refusal.reason == Reason::NoSuchProgram => {
-                let mut transcript = Transcript::default();
-                transcript.add_stderr(refusal.message.as_bytes());
-                Ok((transcript, Some(diagnostics::NOT_FOUND_STATUS)))
+                Ok(Transcript::of_missing_program(&refusal.message))
             }
             Err(error) => Err(error),
         }

@@ -1,6 +1,7 @@
 //! The transport `exec`: the image's own tar unpacks the stream.
 
 mod diagnostics;
+mod find;
 mod image_tar;
 mod layout;
 mod listing;
@@ -10,16 +11,15 @@ mod unpack;
 use futures_util::future::try_join_all;
 use longshore_messages::{Owner, Warning, WarningCode};
 
+pub(super) use self::find::empty_dest;
 pub use self::{
     image_tar::{Flavor, ImageTar, TarFacts},
     layout::Layout,
     listing::Node,
-    unpack::is_unpacking_command,
 };
 use self::{layout::Preparation, unpack::Receipt};
 use super::{
-    Arrived, Facts, Journal, Obstacle, Rank, TarProbe, Transfer, Transport, TransportError,
-    archive,
+    Arrived, Facts, Journal, Obstacle, Rank, Transfer, Transport, TransportError, archive,
     tar::{self, Existing, ExistingEntry, Packed, Packing},
 };
 use crate::{printable, tree::Share};
@@ -158,19 +158,7 @@ fn merge(transfer: &Transfer<'_>, sent: Vec<(Packed, Receipt)>) -> Result<Arrive
     Ok(Arrived { tally, warnings })
 }
 
-/// Deletes `dest` with the image's `rm`, if it has one.
-pub(super) async fn clear_dest(
-    transfer: &Transfer<'_>,
-    journal: &mut impl Journal,
-) -> Result<bool, TransportError> {
-    let TarProbe::Found(facts) = transfer.facts.tar else { return Ok(false) };
-    let (tar, path) = (image_tar(transfer, facts), transfer.facts.dest.path.to_string_lossy());
-    let mut status = None;
-    // Without privileges, `rm` cannot empty a read-only directory.
-    for words in [&["chmod", "-R", "u+rwx", &path][..], &["rm", "-rf", &path]] {
-        let exec_id = tar.create_exec(words, false).await?;
-        journal.will_exec(std::slice::from_ref(&exec_id)).await;
-        status = tar.run(&exec_id).await?.1;
-    }
-    Ok(status == Some(0))
+/// Whether these are the words of a command that some import started to change a container's files.
+pub fn is_writing_command(words: &[String]) -> bool {
+    unpack::is_unpacking_command(words) || find::is_deleting_command(words)
 }

@@ -36,19 +36,28 @@ impl Transcript {
         while !transcript.is_too_long
             && let Some(Ok(frame)) = output.next().await
         {
-            match frame {
-                Output::Stderr(bytes) => transcript.add_stderr(&bytes),
-                Output::Stdout(bytes) => {
-                    append_up_to(EXCERPT_BYTES, &mut transcript.stdout_start, &bytes);
-                    transcript.stdout_bytes += bytes.len() as u64;
-                    transcript.stdout_lines +=
-                        bytes.iter().filter(|&&byte| byte == b'\n').count() as u64;
-                    transcript.is_too_long |=
-                        transcript.stdout_bytes > MAX_BYTES as u64 + allowance();
-                }
-            }
+            transcript.add(&frame);
+            transcript.is_too_long |= transcript.stdout_bytes > MAX_BYTES as u64 + allowance();
         }
         transcript
+    }
+
+    /// What a program that the engine could not find would have said, and its exit code.
+    pub fn of_missing_program(message: &str) -> (Self, Option<i64>) {
+        let mut transcript = Self::default();
+        transcript.add_stderr(message.as_bytes());
+        (transcript, Some(diagnostics::NOT_FOUND_STATUS))
+    }
+
+    pub fn add(&mut self, frame: &Output) {
+        match frame {
+            Output::Stderr(bytes) => self.add_stderr(bytes),
+            Output::Stdout(bytes) => {
+                append_up_to(EXCERPT_BYTES, &mut self.stdout_start, bytes);
+                self.stdout_bytes += bytes.len() as u64;
+                self.stdout_lines += bytes.iter().filter(|&&byte| byte == b'\n').count() as u64;
+            }
+        }
     }
 
     pub fn add_stderr(&mut self, bytes: &[u8]) {

@@ -40,7 +40,7 @@ impl Receipt {
 }
 
 /// Whether these are the words of a tar that some import started to unpack a tree.
-pub fn is_unpacking_command(words: &[String]) -> bool {
+pub(super) fn is_unpacking_command(words: &[String]) -> bool {
     let has = |word: &str| words.iter().any(|each| each == word);
     has("--numeric-owner") && words.windows(3).any(|three| three == ["tar", "-x", "-p"])
 }

@@ -49,6 +49,8 @@ pub struct Packing {
     pub owner: Owner,
     pub dest: Destination,
     pub placement: Placement,
+    /// The mode that `dest` keeps, in place of the one that the tree's top has.
+    pub kept_mode: Option<u32>,
     /// Stop after `dest` and its parents, leaving `dest` open for the owner to fill.
     pub directories_only: bool,
     pub unpacker: Unpacker,
@@ -72,6 +74,11 @@ impl Packing {
             owner: facts.owner,
             dest: facts.dest.clone(),
             placement: placement.clone(),
+            // Where the engine cannot reach, the image's tar may be unable to change the mode.
+            kept_mode: facts
+                .dest
+                .existing_mode
+                .filter(|_| !facts.replaces || facts.is_dest_hidden()),
             directories_only: false,
             unpacker: Unpacker::default(),
         }
@@ -177,7 +184,7 @@ impl Packer<'_> {
             return Ok(());
         }
 
-        let kept = self.packing.dest.existing_mode.filter(|_| path.is_empty());
+        let kept = self.packing.kept_mode.filter(|_| path.is_empty());
         let mode = kept.unwrap_or(stat.mode);
         let open = mode | OWNER_ACCESS;
         let is_read_only_now = existing == Some(ExistingEntry::ReadOnlyDirectory);
