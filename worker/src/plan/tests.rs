@@ -298,7 +298,9 @@ proptest! {
     fn auto_refuses_only_what_no_transport_can_serve(facts in any_facts()) {
         let serves = |requested| decide(&Facts { requested, ..facts.clone() }).is_ok();
         let some_transport_serves = transport::offers(&facts).iter().any(|offer| serves(offer.name));
-        prop_assert_eq!(serves(Transport::Auto), some_transport_serves);
+        prop_assert!(serves(Transport::Auto) || !some_transport_serves);
+        // With `replace` it can serve more, since only `auto` pairs `find` with `archive`.
+        prop_assert!(!serves(Transport::Auto) || some_transport_serves || facts.replaces);
     }
 
     #[test]
