@@ -66,6 +66,30 @@ fn a_job_that_follows_a_creating_job_at_once_waits_for_it() {
 }
 
 #[test]
+fn a_job_also_waits_for_a_creating_job_that_a_busy_worker_has_not_begun() {
+    let (rig, made, tree) = (Rig::new(), Sandbox::reserve(), Tree::small());
+    let (pool, link) = (&rig.pool, Proxy::to_broker(&rig.pool.url));
+    let _busy =
+        rig.worker(&["--concurrency", "1", "--allow-image", GNU, "--amqp-url", &link.address]);
+    rig.stall(&rig.job());
+    // On its next connection the worker gets another job, though its one slot is still taken.
+    link.go_down();
+    wait_for("the stalled job's message", || pool.amqp.take(&pool.queue("jobs")));
+    let creator = job(&made.name, &tree, "/app").with("create", json!({"image": GNU}));
+    pool.publish(&creator);
+    link.mend();
+    wait_until("the creating job's record", || pool.status(&creator).is_some());
+
+    let _idle = pool.worker(&["--allow-image", GNU]);
+    let follower = job(&made.name, &tree, "/second");
+    pool.publish(&follower);
+    pool.wait_until_it_waits(&follower, "container_being_created");
+    rig.proxy.mend();
+    pool.result_of(&follower).assert_succeeded();
+    made.sh("test -f /app/README.md -a -f /second/README.md");
+}
+
+#[test]
 fn of_two_jobs_that_create_one_name_one_succeeds_even_after_a_crash() {
     let (rig, made) = (Rig::new(), Sandbox::reserve());
     let doomed = rig.worker(&["--allow-image", GNU]);

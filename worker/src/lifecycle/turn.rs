@@ -3,11 +3,12 @@
 
 use std::time::Duration;
 
-use longshore_messages::ContainerRef;
+use longshore_messages::{ContainerRef, Job};
 use tokio::sync::{RwLockReadGuard, RwLockWriteGuard};
 
 use super::{
-    JobError, Wait, holding::Resource, job::Run, policy::MAX_ATTEMPTS, watchdog::Watchdog,
+    JobError, Lifecycle, Record, Wait, holding::Resource, identity, job::Run, policy::MAX_ATTEMPTS,
+    watchdog::Watchdog,
 };
 use crate::{sandbox::SandboxError, telemetry::Phase, transport};
 
@@ -28,6 +29,21 @@ pub(super) enum Turn<'a> {
 pub(super) enum Admission<'a> {
     Shared { _guard: RwLockReadGuard<'a, ()> },
     Alone { _guard: RwLockWriteGuard<'a, ()> },
+}
+
+impl Lifecycle {
+    /// Makes other jobs wait for a new `create` job that has to wait for a slot. A job that runs
+    /// does this as its first step.
+    pub async fn reserve_name(&self, job: &Job) {
+        if job.create.is_some()
+            && let Some(job_lock) = self.store.lock_job(&job.id).await
+            && self.store.load(&job.id).await.is_none()
+        {
+            let mut record = Record::new(&job.id, identity::fingerprint(job));
+            record.reserve(&job.container);
+            self.store.save(&record, &job_lock).await;
+        }
+    }
 }
 
 impl<'a> Run<'a> {

@@ -33,6 +33,12 @@ pub(super) async fn handle(
     session_over: CancellationToken,
 ) {
     let handler = Handler { worker: &worker, delivery: &delivery, session_over: &session_over };
+    if worker.slots.available_permits() == 0
+        && let Ok(job) = Job::parse(delivery.body())
+    {
+        // The broker has gone on to later jobs, which may be for the container that this one creates.
+        session_over.run_until_cancelled(worker.lifecycle.reserve_name(&job)).await;
+    }
     let Some(slot) = handler.take_slot().await else { return delivery.requeue().await };
     match Job::parse(delivery.body()) {
         Ok(job) => {
