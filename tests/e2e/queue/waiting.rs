@@ -69,8 +69,10 @@ fn a_job_that_follows_a_creating_job_at_once_waits_for_it() {
 fn a_job_also_waits_for_a_creating_job_that_a_busy_worker_has_not_begun() {
     let (rig, made, tree) = (Rig::new(), Sandbox::reserve(), Tree::small());
     let (pool, link) = (&rig.pool, Proxy::to_broker(&rig.pool.url));
+    // The stall limit must not free the slot while the test waits.
+    let one_slot = ["--concurrency", "1", "--stall-timeout", "1h"];
     let _busy =
-        rig.worker(&["--concurrency", "1", "--allow-image", GNU, "--amqp-url", &link.address]);
+        rig.worker(&[one_slot, ["--allow-image", GNU, "--amqp-url", &link.address]].concat());
     rig.stall(&rig.job());
     // On its next connection the worker gets another job, though its one slot is still taken.
     link.go_down();
