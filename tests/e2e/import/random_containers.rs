@@ -58,8 +58,7 @@ fn outcome(case: &Case, trees: &[Tree], transport: &str) -> Result<Listing, Stri
     };
     if let Some(script) = case.content {
         import(&Tree::empty(), "archive").assert_succeeded();
-        let script = format!("cd {}; {script}", case.dest);
-        Engine::default().docker(&["exec", "-u", &owner, &sandbox.name, "sh", "-ec", &script]).ok();
+        sandbox.sh_as(&owner, &format!("cd {}; {script}", case.dest));
     }
     for tree in &trees[..1 + usize::from(case.is_repeated)] {
         if let Some(code) = import(tree, transport)["data"]["error"]["code"].as_str() {

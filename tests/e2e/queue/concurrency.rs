@@ -3,7 +3,6 @@
 use std::collections::HashSet;
 
 use longshore_tests::*;
-use serde_json::Value;
 
 use super::Rig;
 
@@ -104,10 +103,7 @@ fn a_file_of_2_gib_takes_less_than_64_mib() {
         (job(&sandbox.name, tree.hole("huge", 2 << 30), "/data"), pool.subscribe("*"));
     pool.publish(&job);
     // On a busy machine the copy outlasts one wait, so each sign of life starts another.
-    let is_under_way = |event: Value| {
-        event.text("/type").ends_with("started") || event.text("/type").ends_with("progress")
-    };
-    while is_under_way(pool.next_event(&events)) {}
+    while matches!(pool.next_event(&events).kind(), "started" | "progress") {}
     pool.result_of(&job).assert_succeeded();
     assert_eq!(sandbox.sh("stat -c %s /data/huge"), (2u64 << 30).to_string());
     assert!(worker.peak_memory_mib() < 64, "{} MiB", worker.peak_memory_mib());

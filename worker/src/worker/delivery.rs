@@ -33,14 +33,15 @@ pub(super) async fn handle(
     session_over: CancellationToken,
 ) {
     let handler = Handler { worker: &worker, delivery: &delivery, session_over: &session_over };
+    let parsed = Job::parse(delivery.body());
     if worker.slots.available_permits() == 0
-        && let Ok(job) = Job::parse(delivery.body())
+        && let Ok(job) = &parsed
     {
         // The broker has gone on to later jobs, which may be for the container that this one creates.
-        session_over.run_until_cancelled(worker.lifecycle.reserve_name(&job)).await;
+        session_over.run_until_cancelled(worker.lifecycle.reserve_name(job)).await;
     }
     let Some(slot) = handler.take_slot().await else { return delivery.requeue().await };
-    match Job::parse(delivery.body()) {
+    match parsed {
         Ok(job) => {
             let span = tracing::error_span!("job", job_id = job.id);
             handler.carry_out(&job, slot).instrument(span).await;

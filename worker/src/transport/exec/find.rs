@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 use futures_util::TryStreamExt;
 use longshore_messages::Owner;
 
-use super::{diagnostics, image_tar::ENVIRONMENT, output::Transcript};
+use super::{diagnostics, image_tar, output::Transcript};
 use crate::{
-    engine::{Command, EngineError, Privilege, Reason},
+    engine::{EngineError, Privilege, Reason},
     transport::{Destination, Journal, Transfer, TransportError},
 };
 
@@ -78,8 +78,7 @@ impl<J: Journal> Find<'_, J> {
     /// has ended, since one that ran on would delete the new files.
     async fn run(&mut self, words: &[String]) -> Result<(Transcript, Option<i64>), EngineError> {
         let Transfer { engine, container_id, progress, .. } = self.transfer;
-        let user = self.user.map(|user| format!("{}:{}", user.uid, user.gid));
-        let command = Command { words: words.to_vec(), user, env: ENVIRONMENT, reads_input: false };
+        let command = image_tar::command(words, self.user, false);
         let exec_id = engine.create_exec(container_id, command).await?;
         self.journal.will_exec(std::slice::from_ref(&exec_id)).await;
         let mut output = match engine.start_exec(&exec_id).await {

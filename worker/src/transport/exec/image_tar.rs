@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// Its messages must be in English, and GNU tar would take further options from the image.
-pub(super) const ENVIRONMENT: &[&str] = &["LC_ALL=C", "TAR_OPTIONS="];
+const ENVIRONMENT: &[&str] = &["LC_ALL=C", "TAR_OPTIONS="];
 /// Unless it is root, busybox tar applies the umask whatever it is told.
 const WITHOUT_UMASK: [&str; 4] = ["sh", "-c", r#"umask 0 && exec "$@""#, "sh"];
 
@@ -132,12 +132,22 @@ impl ImageTar {
         words: &[&str],
         reads_input: bool,
     ) -> Result<String, EngineError> {
-        let command = Command {
-            words: words.iter().map(|&word| word.to_owned()).collect(),
-            user: self.user.ids.map(|user| format!("{}:{}", user.uid, user.gid)),
-            env: ENVIRONMENT,
-            reads_input,
-        };
-        self.engine.create_exec(&self.container_id, command).await
+        self.engine
+            .create_exec(&self.container_id, command(words, self.user.ids, reads_input))
+            .await
+    }
+}
+
+/// A command for one of the image's programs. A `user` of `None` stands for the container's.
+pub(super) fn command(
+    words: &[impl AsRef<str>],
+    user: Option<Owner>,
+    reads_input: bool,
+) -> Command {
+    Command {
+        words: words.iter().map(|word| word.as_ref().to_owned()).collect(),
+        user: user.map(|user| format!("{}:{}", user.uid, user.gid)),
+        env: ENVIRONMENT,
+        reads_input,
     }
 }
