@@ -13,6 +13,8 @@ use crate::jobs::{self, BATCH, MARKER, Planned};
 
 /// How long the pool may be silent before its missing verdicts count as lost.
 const SILENCE: Duration = Duration::from_secs(120);
+/// An unpause that takes longer than this has deadlocked.
+const DEADLOCK: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Blow {
@@ -140,7 +142,7 @@ impl World {
                 self.docker_on(&["pause"], &running);
                 // This is the blow's length, and not a wait for anything.
                 std::thread::sleep(Duration::from_millis(self.rng.u64(..1500)));
-                self.docker_on(&["unpause"], &running);
+                self.unpause(&running);
             }
             RestartContainers => {
                 self.docker_on(&["restart", "-t", "0"], &self.running_containers_in_use())
@@ -169,6 +171,31 @@ impl World {
     /// It may fail, since a worker can remove a container at any moment.
     fn docker_on(&self, verb: &[&str], containers: &[String]) {
         self.private.engine.command(verb).args(containers).run();
+    }
+
+    /// Docker deadlocks if a pause freezes an exec that is just starting: its unpause waits for
+    /// that exec. Only the kernel's freezer can then let the exec go on.
+    fn unpause(&self, containers: &[String]) {
+        let engine = &self.private.engine;
+        let ids = |status: &str| {
+            let listed = engine.docker(&["ps", "-q", "--no-trunc", "--filter", status]).stdout;
+            listed.lines().map(str::to_owned).collect::<Vec<_>>()
+        };
+        let (mut unpausing, began) =
+            (engine.command(&["unpause"]).args(containers).start(), Instant::now());
+        wait_until("the unpause", || unpausing.has_ended() || began.elapsed() > DEADLOCK);
+        if unpausing.has_ended() {
+            return;
+        }
+        ids("status=paused").iter().for_each(|id| set_frozen(id, false));
+        unpausing.finish();
+        // The engine refuses to unpause a container that the kernel says is running.
+        wait_until("the engine to take the containers for running", || {
+            let paused = ids("status=paused");
+            paused.iter().for_each(|id| set_frozen(id, true));
+            self.docker_on(&["unpause"], &paused);
+            paused.is_empty()
+        });
     }
 
     /// Lets the pool get within a batch or two of the producer.
@@ -247,5 +274,18 @@ impl World {
             self.duplicates,
             self.blows
         )
+    }
+}
+
+/// Sets a container's freezer, in whichever layout of cgroups this host has.
+fn set_frozen(id: &str, is_frozen: bool) {
+    let (word, digit) = if is_frozen { ("FROZEN", "1") } else { ("THAWED", "0") };
+    let files = [
+        (format!("freezer/docker/{id}/freezer.state"), word),
+        (format!("docker/{id}/cgroup.freeze"), digit),
+        (format!("system.slice/docker-{id}.scope/cgroup.freeze"), digit),
+    ];
+    for (file, value) in files {
+        let _ = std::fs::write(format!("/sys/fs/cgroup/{file}"), value);
     }
 }
