@@ -49,12 +49,25 @@ services:
       LONGSHORE_SOURCE_ROOT: ${LONGSHORE_SOURCES:-/srv/repos},/usr/share/doc/longshore
       LONGSHORE_CONCURRENCY: ${LONGSHORE_CONCURRENCY:-8}
       LONGSHORE_ALLOW_IMAGE: ${LONGSHORE_ALLOW_IMAGE:-}
+      LONGSHORE_ALLOW_URL: ${LONGSHORE_ALLOW_URL:-}
+      LONGSHORE_CREDENTIALS: ${LONGSHORE_CREDENTIALS:-}
+      LONGSHORE_CACHE_DIR: /var/cache/longshore
+      LONGSHORE_CACHE_SIZE: ${LONGSHORE_CACHE_SIZE:-20GiB}
       LONGSHORE_SHUTDOWN_GRACE: 30s
+      SSL_CERT_FILE: ${LONGSHORE_CA_FILE:-/etc/ssl/certs/ca-certificates.crt}
+      SSL_CERT_DIR: /etc/ssl/certs
+      HTTP_PROXY: ${HTTP_PROXY:-}
+      HTTPS_PROXY: ${HTTPS_PROXY:-}
+      NO_PROXY: ${NO_PROXY:-}
     volumes:
       - ${DOCKER_SOCKET:-/var/run/docker.sock}:/var/run/docker.sock
       # At the same path, so that a job names a source as the host and the engine do.
       - ${LONGSHORE_SOURCES:-/srv/repos}:${LONGSHORE_SOURCES:-/srv/repos}:ro
+      - ${LONGSHORE_SECRETS:-/dev/null}:/etc/longshore:ro
       - ledger:/var/lib/longshore
+      - cache:/var/cache/longshore
+    # To reap what git leaves when a fetch is cancelled.
+    init: true
     read_only: true
     cap_drop: [ALL]
     # To read sources whoever owns them.
@@ -117,5 +130,6 @@ services:
 
 volumes:
   broker:
+  cache:
   ledger:
   prometheus:

@@ -8,6 +8,10 @@ COPY . .
 RUN cargo build --release --locked --package longshore
 
 FROM ${RUNTIME_IMAGE}
+# These fetch `git` sources. Run the container with an init, which reaps their killed children.
+RUN { command -v git && command -v ssh; } || { apt-get update \
+    && apt-get install -y --no-install-recommends ca-certificates git openssh-client \
+    && rm -rf /var/lib/apt/lists/*; }
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
 COPY --from=build /src/target/release/longshore /usr/local/bin/
 COPY README.md LICENSE-APACHE LICENSE-MIT /usr/share/doc/longshore/

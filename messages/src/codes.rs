@@ -96,11 +96,11 @@ open_enum! {
         InvalidJob = "invalid_job",
         /// A different job has used this id.
         IdConflict = "id_conflict",
-        /// A source's path does not exist.
+        /// A source's path, URL or ref does not exist.
         SourceNotFound = "source_not_found",
-        /// A source's path is outside the source roots.
+        /// A source's path is outside the source roots, or its URL is not allowed.
         SourceNotAllowed = "source_not_allowed",
-        /// An entry of a source cannot be read.
+        /// An entry of a source cannot be read, or its server refused the login.
         SourceUnreadable = "source_unreadable",
         /// An entry of a source changed while it was read.
         SourceChanged = "source_changed",
@@ -136,6 +136,12 @@ open_enum! {
         Cancelled = "cancelled",
         /// Workers kept dying while they ran this job.
         WorkerLost = "worker_lost",
+        /// A repository or a URL could not be fetched.
+        FetchFailed = "fetch_failed",
+        /// An archive or a file does not have the SHA-256 that the job gave.
+        ChecksumMismatch = "checksum_mismatch",
+        /// An archive is damaged, is no archive, or has an entry that leaves its tree.
+        BadArchive = "bad_archive",
     }
 }
 
@@ -186,7 +192,7 @@ open_enum! {
         UnreadableSkipped = "unreadable_skipped",
         /// A repository's `.git` points outside the tree, so git will not work there.
         GitOutsideTree = "git_outside_tree",
-        /// The image's tar cannot keep the modes of some entries.
+        /// The modes of some entries could not be kept.
         ModeNotKept = "mode_not_kept",
         /// A directory that was already in the container could not be given to the owner.
         OwnerNotSet = "owner_not_set",
@@ -200,5 +206,9 @@ open_enum! {
         DestIsFile = "dest_is_file",
         /// Some of git's rules could not be applied, so files that git ignores may have travelled.
         GitignoreIncomplete = "gitignore_incomplete",
+        /// The commit has submodules that were not fetched, so their directories are empty.
+        SubmodulesSkipped = "submodules_skipped",
+        /// The commit has files in Git LFS that were not fetched, so they hold only pointers.
+        LfsSkipped = "lfs_skipped",
     }
 }

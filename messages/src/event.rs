@@ -63,6 +63,9 @@ pub struct EventData {
     /// In `progress`: the bytes of content sent so far.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub bytes: Option<u64>,
+    /// In `progress`: the bytes that have been downloaded so far, if any.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fetched_bytes: Option<u64>,
     /// In `progress`: the files to send, once they are counted.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub total_files: Option<u64>,
@@ -106,7 +109,7 @@ pub struct Owner {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct SourceReport {
-    /// The source's path.
+    /// The source's path; its URL without user, password or query; or `inline`.
     pub path: String,
     /// The source's dest.
     pub dest: String,
@@ -126,13 +129,22 @@ pub struct SourceReport {
     pub skipped: u64,
     /// A sample of the skipped entries.
     pub skipped_paths: Vec<SkippedPath>,
+    /// For `git`: the commit that was loaded.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub commit: Option<String>,
+    /// For `archive` and `file`: the SHA-256 of what was read.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sha256: Option<String>,
+    /// For `git`, `archive` and `file`: whether the cache served it, without a transfer.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cached: Option<bool>,
 }
 
 /// An entry that was left out.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct SkippedPath {
-    /// Its path on the worker's host.
+    /// The source's `path`, followed by the entry's own.
     pub path: String,
     /// Why.
     pub reason: SkipReason,
@@ -258,6 +270,9 @@ impl SourceReport {
             excluded: 0,
             skipped: 0,
             skipped_paths: Vec::new(),
+            commit: None,
+            sha256: None,
+            cached: None,
         }
     }
 }

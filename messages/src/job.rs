@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    InvalidJob, Timestamp,
+    ArchiveOrigin, FileOrigin, GitOrigin, InvalidJob, Timestamp,
     lenient::{map_or_empty_list, or_default, whole_number, without_nulls},
     parse, text, validate,
 };
@@ -70,14 +70,33 @@ pub struct Job {
     pub(crate) states_on_failure: Spelling,
 }
 
-/// A directory or file on the worker's host, and where it goes.
+/// A directory or a file, and where it goes. It has exactly one of `path`, `git`, `archive` and `file`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields, expecting = "an object with `path` and `dest`")]
+#[serde(
+    deny_unknown_fields,
+    expecting = "an object with `dest`, and `path`, `git`, `archive` or `file`"
+)]
+#[schemars(extend("oneOf" = [
+    {"required": ["path"], "properties": {"path": {"type": "string"}}},
+    {"required": ["git"], "properties": {"git": {"type": "object"}}},
+    {"required": ["archive"], "properties": {"archive": {"type": "object"}}},
+    {"required": ["file"], "properties": {"file": {"type": "object"}}},
+]))]
 #[non_exhaustive]
 pub struct Source {
     /// The absolute path of a directory or a file, as the worker sees it.
-    #[schemars(pattern("^/"))]
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    #[schemars(with = "Option<String>", pattern("^/"))]
     pub path: String,
+    /// A commit of a git repository.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub git: Option<GitOrigin>,
+    /// An archive, which is unpacked.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub archive: Option<ArchiveOrigin>,
+    /// A single file, from the job itself or from a URL.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub file: Option<FileOrigin>,
     /// The absolute path that it has in the container; not `/`.
     #[schemars(pattern("^/"))]
     pub dest: String,
@@ -89,7 +108,7 @@ pub struct Source {
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
     #[schemars(with = "Option<bool>")]
     pub writable: bool,
-    /// Patterns in gitignore syntax, relative to `path`.
+    /// Patterns in gitignore syntax, relative to the top of the source.
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
     #[schemars(with = "Option<Vec<String>>")]
     pub exclude: Vec<String>,
@@ -105,7 +124,7 @@ pub struct Source {
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
     #[schemars(with = "Option<Unreadable>")]
     pub unreadable: Unreadable,
-    /// If `path` is a file and `dest` is a directory already, put the file inside it, as `cp` does.
+    /// If the source is a file and `dest` is a directory already, put the file inside it, as `cp` does.
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
     #[schemars(with = "Option<bool>")]
     pub into_directory: bool,
@@ -218,7 +237,7 @@ pub enum Unreadable {
     Skip,
 }
 
-fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
@@ -321,6 +340,9 @@ impl Source {
     pub fn copy(path: impl Into<String>, dest: impl Into<String>) -> Self {
         Self {
             path: path.into(),
+            git: None,
+            archive: None,
+            file: None,
             dest: dest.into(),
             method: Method::Copy,
             writable: false,
@@ -332,6 +354,21 @@ impl Source {
             replace: false,
             dest_ends_in_slash: Spelling::default(),
         }
+    }
+
+    /// Checks a commit out at `dest`.
+    pub fn git(git: GitOrigin, dest: impl Into<String>) -> Self {
+        Self { git: Some(git), ..Self::copy("", dest) }
+    }
+
+    /// Unpacks an archive at `dest`.
+    pub fn archive(archive: ArchiveOrigin, dest: impl Into<String>) -> Self {
+        Self { archive: Some(archive), ..Self::copy("", dest) }
+    }
+
+    /// Writes the file `dest`.
+    pub fn file(file: FileOrigin, dest: impl Into<String>) -> Self {
+        Self { file: Some(file), ..Self::copy("", dest) }
     }
 
     /// Bind-mounts `path` at `dest`, read-only. The job needs [`Job::create`].

@@ -27,6 +27,25 @@ pub(crate) fn whole_number<'de, D: Deserializer<'de>>(
     Option::deserialize(deserializer)?.map(whole).transpose()
 }
 
+/// Like [`whole_number`], for a count that fits 32 bits.
+pub(crate) fn small_number<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<u32>, D::Error> {
+    let narrow = |number| u32::try_from(number).map_err(|_| de::Error::custom("too large"));
+    whole_number(deserializer)?.map(narrow).transpose()
+}
+
+/// Refuses a number with a reason: 644 and 420 are both what some producer means by `rw-r--r--`.
+pub(crate) fn octal_text<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<String>, D::Error> {
+    match Deserialize::deserialize(deserializer)? {
+        serde_json::Value::Null => Ok(None),
+        serde_json::Value::String(digits) => Ok(Some(digits)),
+        _ => Err(de::Error::custom(r#"expected octal digits in a string, such as "755""#)),
+    }
+}
+
 /// Takes `[]` too, which is how PHP and Lua write an empty map.
 pub(crate) fn map_or_empty_list<'de, D, T>(deserializer: D) -> Result<Option<T>, D::Error>
 where

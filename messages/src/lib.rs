@@ -4,10 +4,13 @@
 //! has the types, their validation and the broker's names. It does no I/O: bring an AMQP client.
 //!
 //! ```
-//! use longshore_messages::{Job, Pool, Source};
+//! use longshore_messages::{FileOrigin, GitOrigin, Job, Pool, Source};
 //!
+//! let app = GitOrigin::new("https://git.example/acme/app.git").reference("v2.1");
 //! let job = Job::new("scan-42", "sandbox-42")
-//!     .source(Source::copy("/srv/repos/app", "/workspace/app").exclude("target/"))
+//!     .source(Source::git(app, "/workspace/app").exclude("docs/"))
+//!     .source(Source::file(FileOrigin::text("Find the bug.\n"), "/workspace/task.md"))
+//!     .source(Source::copy("/srv/rules", "/workspace/rules"))
 //!     .owner("agent");
 //!
 //! // Publish `body` to `queue` through the default exchange, with `mandatory` and confirms.
@@ -25,6 +28,7 @@ mod invalid;
 mod job;
 mod lenient;
 mod names;
+mod origin;
 mod parse;
 mod schema;
 mod text;
@@ -39,5 +43,6 @@ pub use event::{
 pub use invalid::InvalidJob;
 pub use job::{Create, Job, Metadata, Method, OnFailure, Source, Symlinks, Transport, Unreadable};
 pub use names::{Cancel, EVENTS_EXCHANGE, InvalidPool, Pool};
+pub use origin::{ArchiveOrigin, FileOrigin, GitOrigin};
 pub use schema::{event_schema, job_schema};
 pub use timestamp::{InvalidTimestamp, Timestamp};

@@ -3,7 +3,7 @@
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
-use crate::{InvalidJob, Job, job::Spelling, text, validate};
+use crate::{FileOrigin, InvalidJob, Job, job::Spelling, text, validate};
 
 pub(crate) fn one(body: &[u8]) -> Result<Job, InvalidJob> {
     // UTF-16 may take twice the room; anything larger is not worth decoding.
@@ -66,6 +66,15 @@ fn typed(text: &str, value: &Value, lines_before: usize) -> Result<Job, InvalidJ
         source.dest_ends_in_slash = Spelling(source.dest.ends_with('/'));
         source.path = tidy(&source.path);
         source.dest = tidy(&source.dest);
+        if let Some(git) = &mut source.git {
+            git.tidy();
+            git.url = tidy(&git.url);
+        }
+        if let Some(archive) = &mut source.archive {
+            archive.tidy();
+            archive.path = archive.path.as_deref().map(tidy);
+        }
+        source.file.iter_mut().for_each(FileOrigin::tidy);
     }
     validate::job(&job)?;
     Ok(job)
@@ -78,8 +87,13 @@ fn refuse_lists_for_objects(value: &Value) -> Result<(), InvalidJob> {
         return Err(InvalidJob::new("", problem));
     }
     let sources = value["sources"].as_array().into_iter().flatten();
-    let field = match sources.enumerate().find(|(_, source)| source.is_array()) {
-        Some((index, _)) => format!("sources[{index}]"),
+    let in_sources = sources.enumerate().find_map(|(index, source)| {
+        let origin = ["git", "archive", "file"].into_iter().find(|name| source[name].is_array());
+        let inner = origin.map(|name| format!("sources[{index}].{name}"));
+        inner.or_else(|| source.is_array().then(|| format!("sources[{index}]")))
+    });
+    let field = match in_sources {
+        Some(field) => field,
         None if value["create"].is_array() => "create".to_owned(),
         None => return Ok(()),
     };

@@ -103,6 +103,49 @@ fn an_error_names_the_field_the_place_and_the_likely_word() {
 }
 
 #[test]
+fn an_error_about_an_origin_names_its_field_and_quotes_no_secret() {
+    let git = |field: &str, value: Value| json!({"git": {"url": "/r", field: value}});
+    let cases = [
+        (json!({}), "exactly one of `path`, `git`, `archive` and `file`"),
+        (json!({"path": "/a", "file": {"text": ""}}), "exactly one of `path`"),
+        (json!({"path": "https://u:s3cret@h/a"}), "for a URL, use `git`"),
+        (json!({"git": "https://u:s3cret@h/a"}), "sources[0].git: invalid type: string"),
+        (json!({"git": ["/r"]}), "sources[0].git: expected an object"),
+        (json!({"git": {"url": "/r"}, "method": "mount"}), "only a `path` can be mounted"),
+        (git("url", json!("file:///s3cret")), "git.url: expected an `https://`"),
+        (git("url", json!("ext::s3cret")), "git.url: expected"),
+        (git("url", json!("ssh://-oProxyCommand=s3cret/a")), "git.url: expected"),
+        (git("url", json!("https://h/a#s3cret")), "as `ref`"),
+        (git("ref", json!("--upload-pack=s3cret")), "git.ref: expected a branch"),
+        (git("ref", json!("main:refs/heads/x")), "git.ref: expected a branch"),
+        (git("depth", json!(-1)), "git.depth: expected a whole number"),
+        (git("submodule", json!(true)), "did you mean `submodules`?"),
+        (json!({"archive": {"url": "http://h/a", "path": "/a"}}), "archive: expected exactly one"),
+        (json!({"archive": {"url": "ssh://h/s3cret"}}), "archive.url: expected an `https://`"),
+        (json!({"archive": {"base64": "s3cret!"}}), "archive.base64: is not valid base64"),
+        (json!({"file": {"text": "s3cret", "sha256": "abc"}}), "file.sha256: expected 64"),
+        (
+            json!({"file": {"text": "", "mode": 644}}),
+            "file.mode: expected octal digits in a string",
+        ),
+        (json!({"file": {"text": "", "mode": "rwx"}}), "file.mode: expected three or four"),
+        (json!({"file": {"text": ""}, "into_directory": true}), "has no name"),
+    ];
+    for (mut source, expected) in cases {
+        source["dest"] = json!("/d");
+        let message =
+            Job::parse(with("/sources", json!([source])).as_bytes()).unwrap_err().to_string();
+        assert!(message.contains(expected) && !message.contains("s3cret"), "{message}");
+    }
+    let sources = json!([
+        {"git": {"url": "git@h:s3cret.git", "depth": 2.0, "ref": null}, "path": null, "dest": "/a"},
+        {"file": {"text": "s3cret"}, "dest": "/b"},
+    ]);
+    let job = Job::parse(with("/sources", sources).as_bytes()).unwrap();
+    assert!(!format!("{job:?}").contains("s3cret"));
+}
+
+#[test]
 fn an_error_in_a_batch_names_its_line() {
     let batch = |last: &str| Job::parse_all(format!("{0}\n\n{0}\n{last}\n", clean()).as_bytes());
     assert_eq!(batch("").unwrap().len(), 2);
@@ -122,7 +165,10 @@ fn any_json() -> impl Strategy<Value = Value> {
         text.prop_map(Value::from)
     ];
     leaf.prop_recursive(3, 12, 3, |inner| {
-        let key = prop_oneof!["image|env|user|path|dest|command|labels", ".{0,4}"];
+        let key = prop_oneof![
+            "image|env|user|path|dest|command|labels|url|ref|text|base64|mode|git|archive|file",
+            ".{0,4}"
+        ];
         prop_oneof![
             prop::collection::vec(inner.clone(), 0..3).prop_map(Value::from),
             prop::collection::btree_map(key, inner, 0..3)

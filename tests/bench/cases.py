@@ -9,7 +9,7 @@ from statistics import median
 from . import contenders as ways
 from . import trees
 from .contenders import Contender
-from .rig import JOBS_QUEUE, Rig, job
+from .rig import DEST, JOBS_QUEUE, Rig, job, shell
 
 Samples = dict[str, list[float]]
 
@@ -159,7 +159,46 @@ def scale(rig: Rig, rounds: int) -> Samples:
     return results
 
 
+def git(rig: Rig, rounds: int) -> Samples:
+    """linux-source-6.1 from a git server: a first job, and one for a cached commit"""
+    bare, clone = trees.repository(trees.linux(rig.scratch)), rig.scratch / "clone"
+    url, commit = f"{rig.web.url}/{bare.name}", shell('git -C "$1" rev-parse HEAD', bare).strip()
+    by_hand = 'git clone -q --depth 1 "$1" "$2"; "$3" import -q "$2" "$4"'
+    from_git = {"git": {"url": url, "ref": commit}}
+    loads: dict[str, Callable[[str], object]] = {
+        "git clone, longshore import": lambda id: shell(by_hand, url, clone, rig.binary, f"{id}:{DEST}"),
+        "a first git job": lambda id: rig.run([job(id, from_git)]),
+        "a job for the clone's path": lambda id: rig.run([job(id, clone)]),
+        "a cached commit": lambda id: rig.run([job(id, from_git)]),
+    }
+    seconds: Samples = {name: [] for name in loads}
+    for _ in range(rounds):
+        rig.empty_cache()
+        shell('rm -rf "$1"', clone)
+        for name, load in loads.items():
+            with rig.containers() as [id]:
+                shell("sync")
+                requests, began = rig.web.request_count(), time.perf_counter()
+                load(id)
+                seconds[name].append(time.perf_counter() - began)
+                assert name != "a cached commit" or rig.web.request_count() == requests
+                trees.verify_checkout(id, clone)
+    report(seconds)
+    return seconds | report_memory(rig, "these jobs")
+
+
+def archive(rig: Rig, rounds: int) -> Samples:
+    """a tar of 2 GiB from a URL, never cached"""
+    source = trees.generated(rig.scratch, 512, 4 << 20)
+    shell('[ -e "$1.tar" ] || tar -C "$1" -cf "$1.tar" .', source)
+    origin = {"archive": {"url": f"{rig.web.url}/{source.name}.tar"}}
+    fetching = Contender("longshore", lambda _, ids, __: rig.run([job(ids[0], origin)]), sets_owner=True)
+    rig.restart_worker()
+    seconds = race(rig, source, [fetching], rounds, prepare=lambda _: rig.empty_cache())
+    return seconds | report_memory(rig, "this archive")
+
+
 CASES: dict[str, Callable[[Rig, int], Samples]] = {
     case.__name__: case
-    for case in (tree, cold, big_file, small_jobs, tiny, per_file, switch, streams, memory, scale)
+    for case in (tree, cold, big_file, small_jobs, tiny, per_file, switch, streams, memory, scale, git, archive)
 }

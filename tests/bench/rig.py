@@ -4,6 +4,7 @@ import json
 import os
 import platform
 import subprocess
+import time
 import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,8 @@ from typing import Any, Self
 
 import docker
 import pika
+
+from .web import WebServer
 
 IMAGE = "longshore-test/gnu"
 USER = "agent"
@@ -28,8 +31,10 @@ def shell(script: str, *arguments: object) -> str:
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-def job(container: str, source: Path, **fields: object) -> Job:
-    sources = [{"path": str(source), "dest": DEST}]
+def job(container: str, source: Path | Job, **fields: object) -> Job:
+    """`source` is a path, or the fields of another origin."""
+    origin = {"path": str(source)} if isinstance(source, Path) else source
+    sources = [{**origin, "dest": DEST}]
     return {"id": str(uuid.uuid4()), "container": container, "sources": sources, **fields}
 
 
@@ -42,6 +47,7 @@ class Rig:
         self.channel = pika.BlockingConnection(pika.URLParameters(url)).channel()
         self.inbox = str(self.channel.queue_declare("", exclusive=True).method.queue)
         self.replies = self.channel.consume(self.inbox, auto_ack=True, inactivity_timeout=1800)
+        self.web = WebServer(scratch)
         self.declare()
 
     def declare(self) -> None:
@@ -56,6 +62,7 @@ class Rig:
 
     def start_worker(self) -> None:
         flags = ["--source-root", self.scratch, "--state-dir", self.scratch / "state"]
+        flags += ["--allow-url", self.web.url]
         quiet = ["--listen", "127.0.0.1:0", "--log-level", "error"]
         self.worker = subprocess.Popen([self.binary, "worker", *map(str, flags), *quiet])
 
@@ -67,6 +74,11 @@ class Rig:
         """Resets its peak memory."""
         self.stop_worker()
         self.start_worker()
+
+    def empty_cache(self) -> None:
+        script = '"$1" cache prune --state-dir "$2"'
+        while "kept 0" not in shell(script, self.binary, self.scratch / "state"):
+            time.sleep(0.1)
 
     def peak_memory_mib(self) -> float:
         status = Path(f"/proc/{self.worker.pid}/status").read_text()

@@ -11,6 +11,8 @@ LINUX_ARCHIVE = "/usr/src/linux-source-6.1.tar.xz"
 # Run by the same busybox on the host and in the container.
 SIZES = "find . ! -type d -exec stat -c '%s %a %Y %n' {} + | sort | md5sum"
 CONTENT = "find . -type f -exec md5sum {} + | sort | md5sum"
+# Two checkouts of one commit differ in their times, and inside `.git`.
+CHECKOUT = "find . -name .git -prune -o ! -type d -exec stat -c '%s %a %n' {} + | sort | md5sum"
 STRANGERS = "find . \\( ! -user 1000 -o ! -group 1000 \\) | head -n 1"
 
 
@@ -34,6 +36,17 @@ def generated(scratch: Path, files: int, size: int) -> Path:
     return tree
 
 
+def repository(tree: Path) -> Path:
+    """A packed, bare repository beside the tree, with the tree as its one commit."""
+    bare = tree.with_name(f"{tree.name}.git")
+    if not bare.exists():
+        script = """git init -q --bare "$2"; export GIT_DIR=$2; cd "$1"
+            git --work-tree . -c core.bigFileThreshold=1 add -f .
+            git --work-tree . -c user.name=bench -c user.email=bench@example.invalid commit -qm tree"""
+        shell(script, tree, bare)
+    return bare
+
+
 @cache
 def on_host(tree: Path, check: str) -> str:
     return shell('cd "$1"; busybox sh -c "$2"', tree, check)
@@ -46,6 +59,11 @@ def verify(container: str, tree: Path, content: bool, owner: bool, empty: bool =
     script += f"; rm -r {DEST}" if empty else ""
     found = shell('docker exec -u 0 "$1" sh -c "$2"', container, script)
     assert found == expected, f"{tree.name} did not arrive whole: {found!r}"
+
+
+def verify_checkout(container: str, clone: Path) -> None:
+    found = shell('docker exec -u 0 "$1" sh -c "$2"', container, f"cd {DEST}; {CHECKOUT}")
+    assert found == on_host(clone, CHECKOUT), f"the checkout did not arrive whole: {found!r}"
 
 
 def warm(tree: Path) -> None:

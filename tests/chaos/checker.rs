@@ -95,10 +95,21 @@ pub fn check(world: &World) -> Violations {
 /// Whether the job's tree was written a second time, and whether it differs from its source.
 fn compare(world: &World, planned: &Planned) -> (bool, bool) {
     let (id, job) = (planned.job.text("/id"), &planned.job);
-    let path = format!("{}:{}", job.text("/container"), job.text("/sources/0/dest"));
-    let archive = world.private.engine.command(&["cp", &path, "-"]).output().unwrap().stdout;
-    let mut listings =
-        [Listing::of_archive(archive.as_slice()), world.trees[planned.tree].expected(1000, 1000)];
+    let archive_of = |dest: &str| {
+        let path = format!("{}:{dest}", job.text("/container"));
+        world.private.engine.command(&["cp", &path, "-"]).output().unwrap().stdout
+    };
+    let found = Listing::of_archive(archive_of(job.text("/sources/0/dest")).as_slice());
+    let mut listings = [found, world.trees[planned.tree].expected(1000, 1000)];
+    let mut lacks_a_part = job["sources"][1]["dest"].as_str().is_some_and(|note| {
+        !archive_of(note).get(512..).is_some_and(|content| content.starts_with(id.as_bytes()))
+    });
+    if job["sources"][0]["git"].is_object() {
+        lacks_a_part |= !listings[0].0.contains_key(Path::new(".git/index"));
+        listings[0].0.retain(|path, _| !path.starts_with(".git"));
+        // A commit has no times.
+        listings = listings.map(|listing| listing.changed(|entry| entry.mtime = 0));
+    }
     let [marker, original] = listings.each_mut().map(|listing| {
         // Writing the marker has touched the top directory.
         listing.0.entry("".into()).and_modify(|top| top.mtime = 0);
@@ -106,5 +117,5 @@ fn compare(world: &World, planned: &Planned) -> (bool, bool) {
     });
     let differences = listings[0].differences(&listings[1]);
     differences.iter().take(3).for_each(|difference| println!("{id}: {difference}"));
-    (marker == original, !differences.is_empty())
+    (marker == original, lacks_a_part || !differences.is_empty())
 }

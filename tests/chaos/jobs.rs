@@ -33,9 +33,46 @@ pub fn trees(rng: &mut Rng) -> Vec<Tree> {
     [(3, 100), (60, 20_000), (12, 600_000), (4000, 50)].map(tree).into()
 }
 
+/// Puts each tree on the server, as the repository `N.git` and the archive `N.tgz`.
+pub fn publish(trees: &[Tree], web: &WebServer) {
+    for (index, tree) in trees.iter().enumerate() {
+        web.root.sh(&format!(
+            "tar -czf {index}.tgz -C {0} .; git init -q --bare {index}.git; export GIT_DIR=$PWD/{index}.git
+             cd {0}; git --work-tree . add .; git --work-tree . commit -qm tree",
+            tree.path().display()
+        ));
+    }
+}
+
+/// Half of the jobs take their tree from the server, and add a file from the job itself.
+fn with_any_origin(mut job: Value, tree: usize, rng: &mut Rng, web: &WebServer) -> Value {
+    let is_missing = job.text("/sources/0/path").ends_with("missing");
+    let url = |ending: &str| {
+        web.at(&format!("{}{tree}.{ending}", if is_missing { "missing-" } else { "" }))
+    };
+    let (origin, fields) = match rng.u8(..6) {
+        0 => ("git", json!({"url": url("git")})),
+        1 => ("archive", json!({"url": url("tgz")})),
+        2 => (
+            "archive",
+            json!({"url": url("tgz"), "sha256": web.root.sha256(&format!("{tree}.tgz"))}),
+        ),
+        _ => return job,
+    };
+    let (dest, id) = (job["sources"][0]["dest"].take(), job.text("/id").to_owned());
+    let note = json!({"file": {"text": id}, "dest": format!("/notes/{id}")});
+    job.with("sources", json!([{origin: fields, "dest": dest}, note]))
+}
+
 /// Two jobs with a container each, and then three that share one. The containers are made here,
 /// unless a job is to create them.
-pub fn batch(first: usize, rng: &mut Rng, trees: &[Tree], engine: &Engine) -> Vec<Planned> {
+pub fn batch(
+    first: usize,
+    rng: &mut Rng,
+    trees: &[Tree],
+    web: &WebServer,
+    engine: &Engine,
+) -> Vec<Planned> {
     let make = |verb: &[&str], name: &str| {
         let flags =
             ["--name", name, "--label", "longshore.managed=true", "--stop-timeout", "0", GNU];
@@ -76,6 +113,7 @@ pub fn batch(first: usize, rng: &mut Rng, trees: &[Tree], engine: &Engine) -> Ve
             2 => (job.with_source("dest", "/etc/passwd"), Some("dest_conflict")),
             _ => (job, None),
         };
+        let job = with_any_origin(job, tree, rng, web);
         Planned { job, tree, doom, follows_a_creator: is_created && place > 2 }
     };
     (0..BATCH).map(plan).collect()

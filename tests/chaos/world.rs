@@ -24,6 +24,8 @@ enum Blow {
     CutEngineConnections,
     PauseContainers,
     RestartContainers,
+    /// The cache is emptied, and the web server then fails some requests.
+    SpoilFetches,
     KillBroker,
     StopBroker,
     KillEngine,
@@ -36,6 +38,7 @@ pub struct World {
     pool: Pool,
     broker_link: Proxy,
     pub engine_link: Proxy,
+    web: WebServer,
     rng: Rng,
     deck: Vec<Blow>,
     blows: BTreeMap<Blow, usize>,
@@ -56,6 +59,7 @@ impl World {
             pool: Pool::on(&broker.url),
             broker_link: Proxy::to_broker(&broker.url),
             engine_link: Proxy::to_engine(&private.engine),
+            web: WebServer::start(),
             trees: jobs::trees(&mut rng),
             rng,
             deck: Vec::new(),
@@ -66,6 +70,7 @@ impl World {
             private,
             broker,
         };
+        jobs::publish(&world.trees, &world.web);
         world.workers = (0..3).map(|_| world.worker()).collect();
         world.workers.iter().for_each(Worker::wait_until_ready);
         world
@@ -79,6 +84,11 @@ impl World {
             "100ms",
             "--allow-image",
             GNU,
+            "--allow-url",
+            &self.web.url,
+            // This holds only some of the trees, so entries are evicted all the while.
+            "--cache-size",
+            "12MiB",
             "--amqp-url",
             &self.broker_link.address,
         ];
@@ -89,7 +99,13 @@ impl World {
     /// New jobs, and duplicates of both new and old ones.
     pub fn publish_batch(&mut self) {
         let first = self.jobs.len();
-        self.jobs.extend(jobs::batch(first, &mut self.rng, &self.trees, &self.private.engine));
+        self.jobs.extend(jobs::batch(
+            first,
+            &mut self.rng,
+            &self.trees,
+            &self.web,
+            &self.private.engine,
+        ));
         let again = [self.rng.usize(first..self.jobs.len()), self.rng.usize(..self.jobs.len())];
         self.duplicates += again.len();
         (first..self.jobs.len())
@@ -110,6 +126,7 @@ impl World {
                 TerminateWorker,
                 CutBrokerConnections,
                 CutEngineConnections,
+                SpoilFetches,
             ];
             self.deck.extend(light.iter().cycle().take(if self.blows.is_empty() {
                 10
@@ -137,6 +154,12 @@ impl World {
             }
             CutBrokerConnections => self.broker_link.cut_all(),
             CutEngineConnections => self.engine_link.cut_all(),
+            SpoilFetches => {
+                self.pool.command(&["cache", "prune"]).run().ok();
+                for answer in [Answer::Cut, Answer::Status(503, ""), Answer::Status(429, "")] {
+                    self.web.inject("", self.rng.usize(1..4), answer);
+                }
+            }
             PauseContainers => {
                 let running = self.running_containers_in_use();
                 self.docker_on(&["pause"], &running);
@@ -216,6 +239,9 @@ impl World {
                     .iter()
                     .all(|group| status[group] == json!([]))
         });
+        wait_until("the cache's leftovers to go", || {
+            self.pool.state.sh("ls cache/v1/scratch").is_empty()
+        });
         self.workers.iter_mut().for_each(Worker::stop);
         self.collect();
     }
@@ -263,7 +289,12 @@ impl World {
         let mut outcomes = BTreeMap::<String, usize>::new();
         for verdicts in self.verdicts.values() {
             let event: Value = serde_json::from_slice(&verdicts[0]).unwrap();
-            let route = || format!("succeeded by {}", event.text("/data/sources/0/transport"));
+            let route = || {
+                let source = &event["data"]["sources"][0];
+                let origin =
+                    ["commit", "sha256"].into_iter().find(|field| source[field].is_string());
+                format!("{} by {}", origin.unwrap_or("path"), source.text("/transport"))
+            };
             let outcome = event["data"]["error"]["code"].as_str().map_or_else(route, str::to_owned);
             *outcomes.entry(outcome).or_default() += 1;
         }

@@ -1,6 +1,7 @@
 //! Tests of the real binary against a real broker and engine. Run them with `scripts/test`.
 //!
 //! - `import`: what arrives in a container. These need no broker, and run on every engine.
+//! - `origins`: sources from git, archives and inline files, and the cache.
 //! - `queue`: the worker's promises.
 //! - `cli`: the commands.
 //! - `host`: tests that start servers of their own, and so need root on Debian.
@@ -10,4 +11,5 @@ mod cli;
 mod host;
 mod import;
 mod large;
+mod origins;
 mod queue;

@@ -2,7 +2,7 @@
 
 use std::process::{Command, Stdio};
 
-use crate::{Listing, Ran, Run, unique};
+use crate::{Listing, Ran, Run, Tree, unique};
 
 /// No `/etc/passwd`, no shell, no tar.
 pub const BARE: &str = "longshore-test/bare";
@@ -125,6 +125,15 @@ impl Sandbox {
     #[track_caller]
     pub fn stat(&self, path: &str) -> String {
         self.sh(&format!("stat -c '%u:%g %a' '{path}'"))
+    }
+
+    /// A copy on the host of a directory in the container, for programs that the image lacks.
+    #[track_caller]
+    pub fn copy_of(&self, directory: &str) -> Tree {
+        let copy = Tree::empty();
+        let source = format!("{}:{directory}/.", self.name);
+        self.engine.command(&["cp", &source]).arg(copy.path()).run().ok();
+        copy
     }
 
     /// What a process in the container sees under `directory`.

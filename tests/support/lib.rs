@@ -9,6 +9,7 @@ mod pool;
 mod proxy;
 mod services;
 mod tree;
+mod web;
 mod worker;
 
 use std::{
@@ -23,8 +24,9 @@ pub use listing::{Entry, Kind, Listing};
 pub use pool::Pool;
 pub use proxy::{Fault, Proxy, UPLOAD};
 pub use serde_json::{Value, json};
-pub use services::{Certificates, PrivateBroker, PrivateEngine, Registry, free_port};
+pub use services::{Certificates, PrivateBroker, PrivateEngine, Registry, SshServer, free_port};
 pub use tree::Tree;
+pub use web::{Answer, Settings, WebServer};
 pub use worker::{Worker, http_get};
 
 /// Generous, since it only ever ends a test that has failed.
@@ -58,6 +60,15 @@ pub fn repository() -> PathBuf {
 /// A job that copies one source.
 pub fn job(container: &str, path: impl AsRef<Path>, dest: &str) -> Value {
     json!({"id": unique("job"), "container": container, "sources": [{"path": path.as_ref(), "dest": dest}]})
+}
+
+/// A job with one source of another origin than `path`.
+pub fn job_from(container: &str, origin: &str, fields: Value, dest: &str) -> Value {
+    json!({"id": unique("job"), "container": container, "sources": [{origin: fields, "dest": dest}]})
+}
+
+pub fn base64(bytes: impl AsRef<[u8]>) -> String {
+    base64::Engine::encode(&base64::engine::general_purpose::STANDARD, bytes)
 }
 
 pub trait Json: Sized {

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use crate::{Engine, Run, Tree, repository};
+use crate::{Engine, Run, Running, Tree, repository};
 
 fn script(name: &str) -> Command {
     Command::new(repository().join("scripts/services").join(name))
@@ -182,6 +182,38 @@ impl Certificates {
 
     pub fn file(&self, name: &str) -> String {
         self.0.path().join(name).display().to_string()
+    }
+}
+
+/// An sshd on loopback that lets root in with the key `key`. Its own key is in `known_hosts`.
+pub struct SshServer {
+    pub port: u16,
+    _process: Running,
+    pub files: Tree,
+}
+
+impl SshServer {
+    /// `settings` are more lines for its config.
+    pub fn start(settings: &str) -> Self {
+        let (files, port) = (Tree::empty(), free_port());
+        files.sh(&format!(
+            "for name in host key other; do ssh-keygen -q -t ed25519 -N '' -f $name; done
+             echo \"[127.0.0.1]:{port} $(cat host.pub)\" > known_hosts
+             echo \"[127.0.0.1]:{port} $(cat other.pub)\" > wrong_hosts
+             mkdir -p /run/sshd"
+        ));
+        let directory = files.path().display();
+        let config = format!(
+            "ListenAddress 127.0.0.1:{port}\nHostKey {directory}/host\nPidFile none\nStrictModes no\n\
+             AuthorizedKeysFile {directory}/key.pub\nPasswordAuthentication no\nUsePAM yes\n{settings}\n"
+        );
+        files.file("config", config);
+        let process = Command::new("/usr/sbin/sshd")
+            .args(["-D", "-e", "-f"])
+            .arg(files.place("config"))
+            .start();
+        process.wait_until_it_says("Server listening");
+        Self { port, _process: process, files }
     }
 }
 

@@ -102,6 +102,11 @@ impl Tree {
         shell.run().ok().to_owned()
     }
 
+    #[track_caller]
+    pub fn sha256(&self, name: &str) -> String {
+        self.sh(&format!("sha256sum '{name}'"))[..64].to_owned()
+    }
+
     pub fn expected(&self, uid: u64, gid: u64) -> Listing {
         Listing::expected(self.path(), (uid, gid))
     }

@@ -17,7 +17,11 @@ impl Backoff {
         Self(pauses.with_jitter().without_max_times().build())
     }
 
+    pub fn next_pause(&mut self) -> Duration {
+        self.0.next().unwrap_or(LONGEST)
+    }
+
     pub async fn pause(&mut self) {
-        tokio::time::sleep(self.0.next().unwrap_or(LONGEST)).await;
+        tokio::time::sleep(self.next_pause()).await;
     }
 }

@@ -1,15 +1,21 @@
 //! What the operator lets jobs do. The default allows nothing, so a forgotten field refuses.
 
-use std::{fmt, str::FromStr};
+use std::{collections::BTreeSet, fmt, str::FromStr};
 
 use gix_ignore::glob::wildmatch;
 
-use crate::{printable, tree::Roots};
+use crate::{
+    printable,
+    remote_url::{RemoteUrl, UrlPrefix},
+    tree::Roots,
+};
 
 #[derive(Clone, Default)]
 pub struct Grants {
     /// The directories that jobs may read and mount.
     pub roots: Roots,
+    /// The URLs that jobs may fetch from.
+    pub urls: Urls,
     /// The existing containers that jobs may write to and remove.
     pub containers: Containers,
     /// Patterns for the images that jobs may create containers of.
@@ -26,11 +32,41 @@ pub enum Containers {
     Any,
 }
 
+#[derive(Clone)]
+pub enum Urls {
+    Under(Vec<UrlPrefix>),
+    Any,
+}
+
+impl Default for Urls {
+    fn default() -> Self {
+        Self::Under(Vec::new())
+    }
+}
+
+impl Urls {
+    pub fn allow(&self, url: &RemoteUrl) -> bool {
+        match self {
+            Self::Under(prefixes) => prefixes.iter().any(|prefix| prefix.covers(url)),
+            Self::Any => true,
+        }
+    }
+
+    /// The prefixes in order, each once.
+    pub fn listed(&self) -> BTreeSet<String> {
+        match self {
+            Self::Under(prefixes) => prefixes.iter().map(ToString::to_string).collect(),
+            Self::Any => ["*".to_owned()].into(),
+        }
+    }
+}
+
 impl Grants {
     /// Allows everything, for a caller that acts on its own authority.
     pub fn unrestricted() -> Self {
         Self {
             roots: Roots::anywhere(),
+            urls: Urls::Any,
             containers: Containers::Any,
             images: vec!["*".to_owned()],
             host_writes: true,
@@ -60,6 +96,7 @@ impl fmt::Display for Grants {
             roots.map(|root| format!("--source-root {}", printable::path(root))).collect();
         let images = self.images.iter().filter(|pattern| !pattern.is_empty());
         flags.extend(images.map(|pattern| format!("--allow-image {pattern}")));
+        flags.extend(self.urls.listed().iter().map(|prefix| format!("--allow-url {prefix}")));
         if let Containers::Labelled(label) = &self.containers {
             flags.push(format!("--require-label {label}"));
         }
@@ -118,6 +155,7 @@ mod tests {
         let grants = Grants::default();
         assert!(grants.roots.directories().is_empty() && !grants.host_writes);
         assert!(matches!(grants.containers, Containers::None) && !grants.allow_image("debian"));
+        assert!(!grants.urls.allow(&RemoteUrl::parse("https://git.example/a").unwrap()));
     }
 
     #[test]

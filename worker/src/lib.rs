@@ -21,10 +21,13 @@ mod worker;
 // What those are built on.
 mod backoff;
 mod blocking;
+mod cache;
 mod engine;
+mod file_lock;
 mod grants;
 mod printable;
 mod progress;
+mod remote_url;
 mod retry;
 mod spill_map;
 mod telemetry;

@@ -12,6 +12,25 @@ pub fn text(text: impl AsRef<[u8]>) -> String {
     escape(text.as_ref(), false)
 }
 
+/// The text with every URL in it cut down to its scheme, its host and its path.
+pub fn without_url_secrets(text: &str) -> String {
+    let (mut shown, mut rest) = (String::new(), text);
+    while let Some((before, after)) = rest.split_once("://") {
+        let (url, tail) = after.split_at(after.find([' ', '\n', '"']).unwrap_or(after.len()));
+        let (address, has_query) =
+            url.split_once('?').map_or((url, false), |(start, _)| (start, true));
+        // A password may hold a `/` that should have been encoded, so the last `@` counts.
+        let is_login = |login: &str| {
+            !login.contains('/') || login.split('/').next().is_some_and(|start| start.contains(':'))
+        };
+        let login = address.rsplit_once('@').filter(|(login, _)| is_login(login));
+        let place = login.map_or(address.to_owned(), |(_, place)| format!("***@{place}"));
+        shown += &format!("{before}://{place}{}", if has_query { "?***" } else { "" });
+        rest = tail;
+    }
+    shown + rest
+}
+
 fn escape(bytes: &[u8], double_backslashes: bool) -> String {
     let mut shown = String::with_capacity(bytes.len());
     for chunk in bytes.utf8_chunks() {
@@ -33,6 +52,13 @@ fn escape(bytes: &[u8], double_backslashes: bool) -> String {
 #[cfg(test)]
 mod tests {
     use std::{ffi::OsStr, os::unix::ffi::OsStrExt};
+
+    #[test]
+    fn a_url_loses_its_login_and_its_query() {
+        let text = r#"see "https://u:a/b@h/x?sig=1", ssh://git@h/y and http://h/@scope/z"#;
+        let shown = r#"see "https://***@h/x?***", ssh://***@h/y and http://h/@scope/z"#;
+        assert_eq!(super::without_url_secrets(text), shown);
+    }
 
     #[test]
     fn odd_bytes_cannot_reach_a_terminal() {

@@ -11,6 +11,7 @@ use longshore_messages::{EventData, Owner};
 pub struct Progress {
     files: AtomicU64,
     bytes: AtomicU64,
+    fetched_bytes: AtomicU64,
     /// This goes up whenever data moves, so that a stall shows.
     heartbeat: AtomicU64,
     copying: AtomicBool,
@@ -25,6 +26,10 @@ impl Progress {
 
     pub fn owned_by(&self, owner: Owner) {
         self.owner.get_or_init(|| owner);
+    }
+
+    pub fn fetched(&self, bytes: u64) {
+        self.fetched_bytes.fetch_add(bytes, Relaxed);
     }
 
     pub fn sent(&self, files: u64, bytes: u64) {
@@ -66,6 +71,7 @@ impl Progress {
         data.owner = self.owner();
         data.files = Some(self.files.load(Relaxed));
         data.bytes = Some(self.bytes.load(Relaxed));
+        data.fetched_bytes = Some(self.fetched_bytes.load(Relaxed)).filter(|bytes| *bytes > 0);
         (data.total_files, data.total_bytes) = self.totals.get().copied().unzip();
         data
     }

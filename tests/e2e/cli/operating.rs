@@ -126,10 +126,7 @@ fn workers_with_different_grants_are_pointed_out() {
 #[test]
 fn a_worker_refuses_settings_that_cannot_work() {
     let (pool, profiles) = (Pool::declared(), Tree::empty());
-    pool.worker_command(&[])
-        .env_remove("LONGSHORE_SOURCE_ROOT")
-        .run()
-        .assert_exit(2, "--source-root");
+    pool.worker_command(&["--source-root", "/no/such/root"]).run().assert_exit(2, "--source-root");
     pool.worker_command(&["--concurrency", "0"]).run().assert_exit(2, "--concurrency");
     pool.worker_command(&["--profiles"])
         .arg(profiles.file("default.json", "{").path())

@@ -1,7 +1,9 @@
+mod archivers;
 mod broker;
 mod engine;
 mod examples;
 mod monitoring;
 mod mounts;
 mod registry;
+mod secure_origins;
 mod security;

@@ -29,6 +29,8 @@ enum Scene {
     Refused,
     /// It asks for a container, never hears back, and times out.
     Unanswered,
+    /// It loads a branch, which moves on after the crash.
+    Cloning,
     /// Its container is not there yet.
     Early,
     /// The engine goes down in mid-upload.
@@ -49,6 +51,7 @@ fn scenes_that_reach(transition: Transition) -> (Scene, Option<Scene>) {
         }
         Transition::Writing | Transition::Executing => (Plain, None),
         Transition::Decided => (Plain, Some(Failing)),
+        Transition::Resolved => (Cloning, None),
         Transition::Removed => (Failing, None),
         Transition::Retrying | Transition::Discarded => (Refused, None),
         Transition::Adopted => (Unanswered, None),
@@ -93,6 +96,7 @@ fn crash_and_resume(pool: &Pool, scene: Scene, moment: Moment) {
     let first_id = sandbox.exists().then(|| sandbox.inspect("{{.Id}}"));
     match scene {
         Scene::Early => sandbox.make(&["run", "-d"], GNU, &[]),
+        Scene::Cloning => drop(tree.sh("echo later > README.md; git commit -qam later")),
         Scene::Failing if recorded_stage > 0 => drop(tree.directory("missing")),
         _ if recorded_stage > 0 => std::fs::remove_dir_all(tree.path()).unwrap(),
         _ => {}
@@ -101,6 +105,13 @@ fn crash_and_resume(pool: &Pool, scene: Scene, moment: Moment) {
     match scene {
         Scene::Failing => verdict.assert_failed("source_not_found", "removed"),
         Scene::Unanswered => verdict.assert_failed("timeout", "removed"),
+        Scene::Cloning => {
+            let name = if matches!(moment, Moment::After(_)) { "HEAD~" } else { "HEAD" };
+            assert_eq!(
+                verdict.assert_succeeded()["commit"],
+                tree.sh(&format!("git rev-parse {name}"))
+            );
+        }
         Scene::Kept => verdict.assert_failed("dest_not_writable", "kept"),
         _ => {
             verdict.assert_succeeded();
@@ -126,6 +137,11 @@ fn stage(scene: Scene, tree: &Tree, sandbox: &Sandbox) -> Value {
         Scene::Creating | Scene::Refused => creating,
         Scene::Unanswered => creating.with("timeout_secs", 3),
         Scene::Early => job,
+        Scene::Cloning => {
+            sandbox.make(&["create"], BARE, &[]);
+            tree.sh("git init -q; git add .; git commit -qm first");
+            job_from(&sandbox.name, "git", json!({"url": tree.path()}), "/app")
+        }
         Scene::Failing => {
             sandbox.make(&["create"], BARE, &[]);
             job.with_source("path", json!(tree.place("missing")))
@@ -228,7 +244,7 @@ fn resume(pool: &Pool, job: &Value) -> Value {
 
 #[test]
 fn a_good_job_succeeds_and_once_filled_is_left_alone() {
-    crash_everywhere_in(&[Scene::Plain]);
+    crash_everywhere_in(&[Scene::Plain, Scene::Cloning]);
 }
 
 #[test]

@@ -9,6 +9,7 @@ use super::output;
 
 const LINE_INTERVAL: Duration = Duration::from_millis(900);
 const BAR: &str = "{wide_bar:.cyan/blue} {msg}, {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left";
+const SPINNER: &str = "{spinner} {msg}";
 
 pub(super) struct Meter {
     bar: ProgressBar,
@@ -19,37 +20,34 @@ pub(super) struct Meter {
 impl Meter {
     /// Shows nothing until the first [`Self::show`].
     pub fn new(is_quiet: bool) -> Self {
-        let style =
-            ProgressStyle::with_template(BAR).unwrap_or_else(|_| ProgressStyle::default_bar());
-        Self {
-            bar: ProgressBar::no_length().with_style(style),
-            is_quiet,
-            last_line: Instant::now(),
-        }
+        Self { bar: ProgressBar::no_length(), is_quiet, last_line: Instant::now() }
     }
 
     /// Takes the data of a `progress` event.
     pub fn show(&mut self, data: &EventData) {
-        let (Some(total_files), Some(total_bytes), false) =
-            (data.total_files, data.total_bytes, self.is_quiet)
-        else {
-            return;
-        };
         let bytes = data.bytes.unwrap_or(0);
-        let files =
-            format!("{}/{} files", HumanCount(data.files.unwrap_or(0)), HumanCount(total_files));
+        let (template, message, amount) =
+            match (data.total_files.zip(data.total_bytes), data.fetched_bytes) {
+                _ if self.is_quiet => return,
+                (Some((total_files, total_bytes)), _) => {
+                    let files = HumanCount(data.files.unwrap_or(0));
+                    let amount = format!(", {}/{}", HumanBytes(bytes), HumanBytes(total_bytes));
+                    (BAR, format!("{files}/{} files", HumanCount(total_files)), amount)
+                }
+                (None, Some(fetched)) => {
+                    (SPINNER, format!("fetching, {} so far", HumanBytes(fetched)), String::new())
+                }
+                (None, None) => return,
+            };
         if !self.bar.is_hidden() {
-            self.bar.set_length(total_bytes);
-            self.bar.set_message(files);
+            let style = ProgressStyle::with_template(template);
+            self.bar.set_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
+            self.bar.set_length(data.total_bytes.unwrap_or(0));
+            self.bar.set_message(message);
             self.bar.set_position(bytes);
         } else if self.last_line.elapsed() >= LINE_INTERVAL {
             self.last_line = Instant::now();
-            output::note(format_args!(
-                "{}: {files}, {}/{}",
-                data.job_id,
-                HumanBytes(bytes),
-                HumanBytes(total_bytes)
-            ));
+            output::note(format_args!("{}: {message}{amount}", data.job_id));
         }
     }
 

@@ -7,6 +7,7 @@ mod meter;
 mod output;
 mod signals;
 mod summary;
+mod temporary_cache;
 
 use std::process::ExitCode;
 
@@ -17,6 +18,7 @@ use self::{
     commands::Command,
     exit::{CliError, Exit},
 };
+use crate::printable;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -59,12 +61,12 @@ pub fn run() -> ExitCode {
 fn report_usage(error: &clap::Error) -> Exit {
     // clap quotes a misplaced argument, which may be a URL with its password.
     let rendered = error.to_string();
-    let mut arguments = std::env::args_os().map(|argument| argument.to_string_lossy().into_owned());
-    match arguments.find(|argument| {
-        argument.contains("://") && argument.contains('@') && rendered.contains(argument)
-    }) {
-        Some(url) => output::note(rendered.replace(&url, "<URL>").trim_end()),
-        None => drop(error.print()),
+    let arguments = std::env::args_os().map(|argument| argument.to_string_lossy().into_owned());
+    let urls = arguments.filter(|argument| argument.contains("://") && argument.contains('@'));
+    let shown = urls.fold(rendered.clone(), |text, url| text.replace(&url, "<URL>"));
+    match printable::without_url_secrets(&shown) {
+        shown if shown != rendered && error.use_stderr() => output::note(shown.trim_end()),
+        _ => drop(error.print()),
     }
     if error.use_stderr() { Exit::Usage } else { Exit::Done }
 }

@@ -46,6 +46,9 @@ pub(super) fn one_line(event: &Event) -> String {
             let seconds = data.duration_ms.unwrap_or(0) as f64 / 1000.;
             format!("{}, into {container} in {seconds:.2} s", totals(sources))
         }
+        (None, None) if data.total_files.is_none() && data.fetched_bytes.is_some() => {
+            format!("fetching, {} so far", HumanBytes(data.fetched_bytes.unwrap_or(0)))
+        }
         (None, None) if kind == EventKind::Progress => {
             format!(
                 "{}, {}",

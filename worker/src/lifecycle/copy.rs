@@ -4,7 +4,7 @@ use std::{path::PathBuf, sync::Arc};
 
 use longshore_messages::{Owner, Route, SourceReport, Transport, Warning, WarningCode};
 
-use super::{JobError, Lifecycle, fill::Surveyed, holding::Resource, job::Run};
+use super::{JobError, Lifecycle, Surveyed, holding::Resource, job::Run};
 use crate::{
     engine::{Container, State},
     plan::{self, Plan, PlanError, Probe},
@@ -189,7 +189,7 @@ impl<'r, 'a> Copying<'r, 'a> {
         let transfer = Transfer {
             engine: lifecycle.engine(),
             container_id: &self.container.id,
-            tree: &each.tree,
+            tree: &each.opened.tree,
             facts,
             limits: self.limits,
             progress: self.progress,
@@ -226,7 +226,7 @@ impl Lifecycle {
             sandboxes: &self.sandboxes,
             container,
             source: each.source,
-            tree: &each.tree,
+            tree: &each.opened.tree,
             tally: &each.tally,
             owner,
             requested,
@@ -237,13 +237,13 @@ impl Lifecycle {
 
 /// What the verdict says about a source that has arrived.
 fn describe(
-    Surveyed { source, tree, .. }: &Surveyed<'_>,
+    Surveyed { source, opened, .. }: &Surveyed<'_>,
     facts: &Facts,
     route: Route,
     arrived: Arrived,
     mut warnings: Vec<Warning>,
 ) -> (SourceReport, Vec<Warning>) {
-    let dest = &facts.dest;
+    let (tree, dest) = (&opened.tree, &facts.dest);
     warnings.splice(0..0, arrived.tally.warnings(tree).into_iter().chain(arrived.warnings));
     if let Some(repository) = &dest.existing_repository {
         let message = "a repository was here already and the two are now mixed, so git may show the old state; set `replace`, or choose a new dest";

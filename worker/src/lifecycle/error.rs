@@ -7,7 +7,7 @@ use longshore_messages::{ErrorCode, ErrorInfo, Timestamp};
 
 use crate::{
     engine::EngineError,
-    origin::OriginError,
+    origin::{Fault, GitCause, OriginError},
     plan::{Cause, PlanError, Refusal},
     printable,
     retry::{Retry, Retryable},
@@ -35,6 +35,8 @@ pub enum JobError {
     Stalled(Duration),
     #[error("an earlier import's tar was still running in the container after {}; unpause or restart the container", format_duration(*.0))]
     StillBeingWritten(Duration),
+    #[error("other jobs were still fetching one of this job's sources after {}; check its server, or raise `timeout_secs`", format_duration(*.0))]
+    StillBeingFetched(Duration),
     #[error(
         "the deadline {0} has passed; if the job is still wanted, send it with a new id and deadline"
     )]
@@ -84,17 +86,23 @@ impl Retryable for JobError {
 }
 
 impl JobError {
+    /// Such an error is no failure: the job waits for that fetch, and then uses its result.
+    pub fn is_another_jobs_fetch(&self) -> bool {
+        matches!(self, Self::Origin(OriginError { fault: Fault::Busy, .. }))
+    }
+
     /// The error as an event reports it.
     pub fn to_wire(&self) -> ErrorInfo {
         let (code, path) = match self {
-            Self::Origin(error) => (origin_code(error), Some(error.path())),
-            Self::Tree(error) => (tree_code(error), Some(error.path.as_path())),
+            Self::Origin(error) => (origin_code(&error.fault), Some(error.label.as_ref())),
+            Self::Tree(error) => (tree_code(&error.kind), Some(error.path.as_path())),
             Self::Plan(refusal) => (plan_code(&refusal.cause), Some(refusal.path.as_path())),
             Self::Transport(error) => (transport_code(error), error.path()),
             Self::Sandbox(error) => (sandbox_code(error), error.path()),
-            Self::TimedOut(_) | Self::Stalled(_) | Self::StillBeingWritten(_) => {
-                (ErrorCode::Timeout, None)
-            }
+            Self::TimedOut(_)
+            | Self::Stalled(_)
+            | Self::StillBeingWritten(_)
+            | Self::StillBeingFetched(_) => (ErrorCode::Timeout, None),
             Self::Expired(_) => (ErrorCode::Expired, None),
             Self::Cancelled | Self::Interrupted => (ErrorCode::Cancelled, None),
             Self::WorkerLost { .. } | Self::Shutdown => (ErrorCode::WorkerLost, None),
@@ -105,17 +113,30 @@ impl JobError {
     }
 }
 
-fn origin_code(error: &OriginError) -> ErrorCode {
-    match error {
-        OriginError::NotFound(_) => ErrorCode::SourceNotFound,
-        OriginError::OutsideRoots(_) => ErrorCode::SourceNotAllowed,
-        OriginError::Tree(error) => tree_code(error),
+fn origin_code(fault: &Fault) -> ErrorCode {
+    use Fault::*;
+    match fault {
+        Behind { fault, .. } | OutOfTime(fault) => origin_code(fault),
+        NoSuchPath | NotFound(_) | NotRepository | NoSuchRef(_) => ErrorCode::SourceNotFound,
+        Git(error) if error.cause == GitCause::UnknownRef => ErrorCode::SourceNotFound,
+        OutsideRoots | UrlNotAllowed | UnusableUrl => ErrorCode::SourceNotAllowed,
+        LoginRefused(_) => ErrorCode::SourceUnreadable,
+        ChecksumMismatch { .. } => ErrorCode::ChecksumMismatch,
+        Archive(_) => ErrorCode::BadArchive,
+        Tree(kind) => tree_code(kind),
+        Unavailable { .. }
+        | Stalled(_)
+        | Failed(_)
+        | Git(_)
+        | Credentials(_)
+        | Storage(_)
+        | Busy => ErrorCode::FetchFailed,
     }
 }
 
-fn tree_code(error: &TreeError) -> ErrorCode {
+fn tree_code(kind: &TreeErrorKind) -> ErrorCode {
     use TreeErrorKind::*;
-    match error.kind {
+    match kind {
         EntryForbidden(_) | Forbidden(_) | Io(_) | SpecialFile | DamagedIndex(_) => {
             ErrorCode::SourceUnreadable
         }
@@ -139,7 +160,7 @@ fn plan_code(cause: &Cause) -> ErrorCode {
 fn transport_code(error: &TransportError) -> ErrorCode {
     use TransportError::*;
     match error {
-        Tree(error) => tree_code(error),
+        Tree(error) => tree_code(&error.kind),
         Write { fault, .. } => match fault {
             WriteFault::NoSpace => ErrorCode::NoSpace,
             WriteFault::Conflict => ErrorCode::DestConflict,

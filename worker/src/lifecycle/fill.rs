@@ -3,26 +3,13 @@
 use std::sync::Arc;
 
 use longshore_messages::{
-    ContainerRef, Create, Job, Method, Route, Source, SourceReport, Warning, WarningCode,
+    ContainerRef, Create, Job, Method, Route, SourceReport, Warning, WarningCode,
 };
 
-use super::{JobError, Lifecycle, Record, copy::Copying, holding::Resource, job::Run};
+use super::{JobError, Lifecycle, Record, Surveyed, copy::Copying, holding::Resource, job::Run};
 use crate::{
-    engine::State,
-    origin, plan,
-    progress::Progress,
-    sandbox::SandboxError,
-    telemetry::Phase,
-    tree::{Tally, Tree},
+    engine::State, plan, progress::Progress, sandbox::SandboxError, telemetry::Phase, tree::Tally,
 };
-
-/// A source as a local tree.
-pub(super) struct Surveyed<'a> {
-    pub source: &'a Source,
-    pub tree: Arc<Tree>,
-    /// It is empty for a mount.
-    pub tally: Tally,
-}
 
 #[derive(Default)]
 pub(super) struct Filled {
@@ -42,7 +29,7 @@ impl Run<'_> {
             self.apply(Record::discard).await;
         }
         sandboxes.check_grants(job)?;
-        let sources = timings.time(Phase::Survey, lifecycle.survey(job)).await?;
+        let sources = self.open_sources(progress).await?;
         let total = |count: fn(&Tally) -> u64| {
             sources.iter().map(|each| count(&each.tally)).fold(0, u64::saturating_add)
         };
@@ -84,7 +71,7 @@ impl Run<'_> {
         let (sandboxes, job) = (&self.lifecycle.sandboxes, self.job);
         let mounts = sources.iter().filter(|each| each.source.method == Method::Mount);
         let spec = sandboxes
-            .spec(job, create, mounts.map(|each| (each.source, &*each.tree)).collect())
+            .spec(job, create, mounts.map(|each| (each.source, &*each.opened.tree)).collect())
             .await?;
 
         let is_only_request =
@@ -109,43 +96,31 @@ async fn copy_all(
 ) -> Result<Filled, JobError> {
     let (mut filled, timings) = (Filled::default(), copying.run.timings);
     for each in sources {
-        let Surveyed { source, tree, .. } = each;
+        let Surveyed { source, opened, .. } = each;
         if source.method == Method::Mount {
-            filled.sources.push(each.tally.report(tree, &source.dest, Route::Mount));
+            filled.sources.push(each.tally.report(&opened.tree, &source.dest, Route::Mount));
             continue;
         }
         let (report, warnings) = timings.time(Phase::Copy, Box::pin(copying.copy(each))).await?;
-        filled.sources.push(report);
-        filled.warnings.extend(warnings);
+        filled.sources.push(opened.complete(report));
+        filled.warnings.extend(opened.warnings.iter().cloned().chain(warnings));
     }
     Ok(filled)
 }
 
 impl Lifecycle {
-    /// Turns every source into a local tree, and checks the limits before anything is written.
-    async fn survey<'a>(&self, job: &'a Job) -> Result<Vec<Surveyed<'a>>, JobError> {
-        let (mut surveyed, mut limits) = (Vec::new(), self.settings.limits);
-        for source in &job.sources {
-            let tree = origin::open(source, &self.settings.grants).await?;
-            let tally = match source.method {
-                Method::Mount => Tally::default(),
-                _ => tree.survey(limits).await?,
-            };
-            limits = limits.after(&tally);
-            surveyed.push(Surveyed { source, tree, tally });
-        }
-        Ok(surveyed)
-    }
-
     /// The plan for each source that is copied into an existing container, as things are now.
-    pub async fn preview(&self, job: &Job) -> Result<Vec<(String, plan::Plan)>, JobError> {
+    pub async fn preview(
+        &self,
+        job: &Job,
+        sources: &[Surveyed<'_>],
+    ) -> Result<Vec<(String, plan::Plan)>, JobError> {
         let Some(container) = self.sandboxes.identify(job).await? else { return Ok(Vec::new()) };
         let container = self.sandboxes.inspect(&container).await?;
         let user = job.owner.as_deref().unwrap_or(&container.user);
         let owner = self.sandboxes.look_up(&container, user, false).await?;
         let mut plans = Vec::new();
-        for each in self.survey(job).await?.iter().filter(|each| each.source.method == Method::Copy)
-        {
+        for each in sources.iter().filter(|each| each.source.method == Method::Copy) {
             let (_, plan) = self.probe(&container, each, owner, job.transport).plan().await?;
             plans.push((each.source.dest.clone(), plan));
         }

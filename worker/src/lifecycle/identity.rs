@@ -35,6 +35,14 @@ fn canonical_form(job: &Job) -> String {
     bare.start.take_if(|start| *start == job.create.is_some());
     // The command line sets this, and must be able to send a released version's job again.
     bare.sources.iter_mut().for_each(|source| source.into_directory = false);
+    // A checksum says what a URL serves, so a link that is signed again makes no other job.
+    for source in &mut bare.sources {
+        let archive = source.archive.iter_mut().map(|archive| (&mut archive.url, &archive.sha256));
+        let file = source.file.iter_mut().map(|file| (&mut file.url, &file.sha256));
+        for (url, _) in archive.chain(file).filter(|(_, sha256)| sha256.is_some()) {
+            url.iter_mut().for_each(|url| url.truncate(url.find('?').unwrap_or(url.len())));
+        }
+    }
     let mut form = String::new();
     write(&serde_json::to_value(bare).unwrap_or_default(), JOB, &mut form);
     form
@@ -106,5 +114,38 @@ mod tests {
         assert_eq!(with(spelt_out, "//d/"), with("", "/d"));
         assert_ne!(with(r#""start": true,"#, "/d"), with("", "/d"));
         assert_ne!(with("", "/e"), with("", "/d"));
+    }
+
+    #[test]
+    fn an_origin_counts_without_its_defaults_and_without_a_signature() {
+        let with = |origin: &str| {
+            let origin = origin.replace("SUM", &format!(r#""sha256": "{}""#, "a".repeat(64)));
+            fingerprint(&job(&format!(
+                r#"{{"sources": [{{{origin}, "dest": "/d"}}], "container": "b", "id": "a"}}"#
+            )))
+        };
+        let cases = [
+            (
+                r#""git": {"url": "/r"}"#,
+                r#""git": {"url": "/r/", "depth": 1, "git_dir": true}"#,
+                true,
+            ),
+            (r#""file": {"text": ""}"#, r#""file": {"text": "", "mode": "0644"}"#, true),
+            (
+                r#""file": {"url": "http://h/a?1", SUM}"#,
+                r#""file": {"url": "http://h/a", SUM}"#,
+                true,
+            ),
+            (
+                r#""archive": {"url": "http://h/?1", SUM}"#,
+                r#""archive": {"url": "http://h/?2", SUM}"#,
+                true,
+            ),
+            (r#""archive": {"url": "http://h/?1"}"#, r#""archive": {"url": "http://h/?2"}"#, false),
+            (r#""git": {"url": "/r"}"#, r#""git": {"url": "/r", "depth": 0}"#, false),
+        ];
+        for (one, other, is_same) in cases {
+            assert_eq!(with(one) == with(other), is_same, "{other}");
+        }
     }
 }

@@ -159,6 +159,15 @@ impl Run<'_> {
         watchdog: Watchdog<'_>,
         observer: &impl Observer,
     ) -> Step {
+        if error.is_another_jobs_fetch() {
+            tracing::info!(
+                waiting_for = Wait::Fetch.as_str(),
+                container = self.job.container,
+                "waiting"
+            );
+            self.apply(|record| record.refund(Some(Wait::Fetch))).await;
+            return Break(Outcome::Waiting(Wait::Fetch));
+        }
         // Without a ledger nothing would remember the attempts, so there is only one.
         let next = if self.lifecycle.store.is_durable() {
             let engine_was_down = watchdog.engine_was_down(&error).await;

@@ -13,6 +13,7 @@ mod ledger;
 mod policy;
 mod record;
 mod report;
+mod sources;
 mod store;
 mod sweep;
 mod transition;
@@ -30,11 +31,14 @@ pub use self::{
     ledger::{Ledger, LedgerError},
     record::{Record, Stage},
     report::Author,
+    sources::Surveyed,
     store::Store,
 };
 use crate::{
+    cache::Cache,
     engine::Engine,
     grants::Grants,
+    origin::{Authority, Credentials, Origins},
     sandbox::{Profiles, Sandboxes},
     tree::Limits,
 };
@@ -43,6 +47,9 @@ pub struct Settings {
     /// The name in events, and in the labels of created containers.
     pub pool: String,
     pub grants: Grants,
+    pub authority: Authority,
+    pub credentials: Credentials,
+    pub cache: Cache,
     pub profiles: Profiles,
     pub limits: Limits,
     /// The most exec streams for one large tree.
@@ -52,11 +59,23 @@ pub struct Settings {
     pub stall_timeout: Duration,
 }
 
+impl Settings {
+    pub fn origins(&self) -> Origins {
+        Origins::new(
+            self.grants.clone(),
+            self.authority,
+            self.credentials.clone(),
+            self.cache.clone(),
+        )
+    }
+}
+
 /// Runs jobs, any number at a time.
 pub struct Lifecycle {
     pub author: Author,
     pub store: Store,
     settings: Settings,
+    origins: Origins,
     sandboxes: Sandboxes,
     /// With a ledger this is a shutdown, and running jobs are requeued. Without one, they fail.
     stop: CancellationToken,
@@ -100,6 +119,8 @@ pub enum Wait {
     ContainerMissing,
     /// A tar of an earlier attempt or job is still running in the container.
     EarlierTransfer,
+    /// Another job is fetching a source that this one needs too.
+    Fetch,
     /// A job that is suspected of killing its workers has this worker to itself, or waits to.
     Isolation,
     /// The engine was down.
@@ -120,6 +141,7 @@ impl Lifecycle {
         let Settings { pool, grants, profiles, streams, .. } = &settings;
         Self {
             author: Author::this_process(pool),
+            origins: settings.origins(),
             sandboxes: Sandboxes::new(engine, pool.clone(), grants.clone(), profiles.clone()),
             spare_streams: Semaphore::new(streams.saturating_sub(1)),
             isolation: RwLock::default(),

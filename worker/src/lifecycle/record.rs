@@ -2,6 +2,7 @@
 //! `&mut self` is one [`Transition`]. Nothing here does any I/O.
 
 use std::{
+    collections::BTreeMap,
     ops::Deref,
     time::{Duration, SystemTime},
 };
@@ -13,6 +14,7 @@ use super::{
     holding::{Duty, Holding, Resource},
     transition::Transition,
 };
+use crate::origin::Pin;
 
 /// A job's state, which can be read freely but changed only by a transition.
 #[derive(Clone, Debug)]
@@ -39,6 +41,10 @@ pub struct State {
     pub saw_running: bool,
     /// What the job last waited for, and since when.
     pub last_wait: Option<(Wait, SystemTime)>,
+    /// When the first attempt that counts began.
+    pub first_attempt_at: Option<SystemTime>,
+    /// The commits that the job's refs named, by the index of each source.
+    pub pins: BTreeMap<usize, Pin>,
     pub holdings: Vec<Holding>,
     pub updated_at: SystemTime,
 }
@@ -81,6 +87,8 @@ impl Record {
             outages: 0,
             saw_running: false,
             last_wait: None,
+            first_attempt_at: None,
+            pins: BTreeMap::new(),
             holdings: Vec::new(),
             updated_at: SystemTime::now(),
         })
@@ -101,6 +109,8 @@ impl Record {
     /// The attempt is counted before it begins, so that one whose worker dies counts too.
     pub(super) fn begin_attempt(&mut self) {
         let state = self.enter(Transition::Attempting);
+        state.first_attempt_at =
+            state.first_attempt_at.filter(|_| state.attempts > 0).or(Some(state.updated_at));
         state.attempts += 1;
         state.open_attempts += 1;
         self.is_attempt_open = true;
@@ -111,6 +121,10 @@ impl Record {
         let state = self.enter(Transition::Discarded);
         state.let_go(|resource| matches!(resource, Resource::Container(_) | Resource::Exec { .. }));
         state.saw_running = false;
+    }
+
+    pub(super) fn resolve(&mut self, source_index: usize, pin: Pin) {
+        self.enter(Transition::Resolved).pins.insert(source_index, pin);
     }
 
     pub(super) fn request_creation(&mut self, name: &str) {
@@ -260,8 +274,11 @@ impl State {
 
     /// How long ago the job began to wait for this. It is zero if it last waited for something else.
     pub fn time_waiting_for(&self, wait: Wait) -> Duration {
-        let since = self.last_wait.filter(|(last, _)| *last == wait).map(|(_, since)| since);
-        since.and_then(|since| since.elapsed().ok()).unwrap_or_default()
+        self.began_waiting_for(wait).and_then(|since| since.elapsed().ok()).unwrap_or_default()
+    }
+
+    pub fn began_waiting_for(&self, wait: Wait) -> Option<SystemTime> {
+        self.last_wait.filter(|(last, _)| *last == wait).map(|(_, since)| since)
     }
 
     fn note_wait(&mut self, wait: Option<Wait>) {

@@ -11,11 +11,8 @@ use std::{
 use longshore_messages::ContainerRef;
 use tokio::sync::oneshot;
 
-use super::{
-    Ledger, LedgerError, Record, Stage,
-    ledger::{Backlog, Lock},
-};
-use crate::backoff::Backoff;
+use super::{Ledger, LedgerError, Record, Stage, ledger::Backlog};
+use crate::{backoff::Backoff, file_lock::Lock};
 
 type Call = Box<dyn FnOnce(&Ledger) + Send>;
 

@@ -16,6 +16,8 @@ pub enum Transition {
     Attempting,
     /// The container that an earlier attempt created is gone.
     Discarded,
+    /// The commit that a ref names is known, and every attempt will load that one.
+    Resolved,
     /// The engine is about to be asked for a container.
     Creating,
     /// The engine has made the container.

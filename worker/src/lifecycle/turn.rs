@@ -1,5 +1,5 @@
-//! Whether a job may use its container now. If it may not, its run ends, so that a job that
-//! waits holds no slot.
+//! Whether a job may use its container and its sources now. If it may not, its run ends, so that
+//! a job that waits holds no slot.
 
 use std::time::Duration;
 
@@ -66,6 +66,10 @@ impl<'a> Run<'a> {
             Wait::EarlierTransfer if self.record.time_waiting_for(wait) >= limit => {
                 return Err(JobError::StillBeingWritten(limit));
             }
+            // One job after another may try a server that is down.
+            Wait::Fetch if self.record.time_waiting_for(wait) >= limit => {
+                return Err(JobError::StillBeingFetched(limit));
+            }
             // Jobs that wait for one tar take the lock in turns to look. That must not restart
             // each other's clocks.
             Wait::ContainerBusy if self.record.waiting_for() == Some(Wait::EarlierTransfer) => {
@@ -117,6 +121,9 @@ impl<'a> Run<'a> {
             && let Some(wait) = self.identify().await?
         {
             return Ok(Some(wait));
+        }
+        if self.is_being_fetched() {
+            return Ok(Some(Wait::Fetch));
         }
         let is_locked = self.lock_container().await;
         let Some(container) = self.record.container() else { return Ok(None) };

@@ -25,6 +25,12 @@ const RETRIES: &str = "longshore_retries_total";
 const COMPENSATIONS: &str = "longshore_compensations_total";
 const PENDING_REMOVALS: &str = "longshore_pending_removals";
 const BACKPRESSURE: &str = "longshore_backpressure_seconds_total";
+const FETCHED_BYTES: &str = "longshore_fetched_bytes_total";
+const CACHE_LOOKUPS: &str = "longshore_cache_lookups_total";
+const CACHE_EVICTIONS: &str = "longshore_cache_evictions_total";
+const CACHE_ENTRIES: &str = "longshore_cache_entries";
+const CACHE_BYTES: &str = "longshore_cache_bytes";
+const CACHE_LIMIT: &str = "longshore_cache_limit_bytes";
 const BROKER_UP: &str = "longshore_broker_up";
 const ENGINE_UP: &str = "longshore_engine_up";
 const READY: &str = "longshore_ready";
@@ -85,6 +91,15 @@ fn describe() {
         PENDING_REMOVALS,
         "Containers that the pool still has to remove. Its workers all report the same."
     );
+    describe_counter!(FETCHED_BYTES, "Bytes downloaded from git servers and URLs.");
+    describe_counter!(
+        CACHE_LOOKUPS,
+        "Sources that the cache served (hit), or that were fetched (miss)."
+    );
+    describe_counter!(CACHE_EVICTIONS, "Entries that this worker removed from the cache.");
+    describe_gauge!(CACHE_ENTRIES, "Entries in the cache. Workers that share it report the same.");
+    describe_gauge!(CACHE_BYTES, "Disk space that the cache's entries take.");
+    describe_gauge!(CACHE_LIMIT, "The size that the cache is kept within.");
     describe_gauge!(BROKER_UP, "1 while the worker is connected to the broker.");
     describe_gauge!(ENGINE_UP, "1 while the container engine answers.");
     describe_gauge!(READY, "1 while /readyz answers 200.");
@@ -103,7 +118,11 @@ fn register_at_zero() {
     for result in Compensation::KNOWN {
         counter!(COMPENSATIONS, "result" => result.as_str()).increment(0);
     }
-    for name in [IMPORTED_BYTES, IMPORTED_FILES, RETRIES] {
+    for result in ["hit", "miss"] {
+        counter!(CACHE_LOOKUPS, "result" => result).increment(0);
+    }
+    cache_tidied(0, 0, 0, 0);
+    for name in [IMPORTED_BYTES, IMPORTED_FILES, RETRIES, FETCHED_BYTES] {
         counter!(name).increment(0);
     }
     for phase in Phase::iter() {
@@ -167,6 +186,21 @@ pub fn compensated(result: &Compensation) {
 
 pub fn retried() {
     counter!(RETRIES).increment(1);
+}
+
+pub fn fetched(bytes: u64) {
+    counter!(FETCHED_BYTES).increment(bytes);
+}
+
+pub fn looked_in_cache(is_hit: bool) {
+    counter!(CACHE_LOOKUPS, "result" => if is_hit { "hit" } else { "miss" }).increment(1);
+}
+
+pub fn cache_tidied(evicted: usize, entries: usize, bytes: u64, max_bytes: u64) {
+    counter!(CACHE_EVICTIONS).increment(evicted as u64);
+    gauge!(CACHE_ENTRIES).set(entries as f64);
+    gauge!(CACHE_BYTES).set(bytes as f64);
+    gauge!(CACHE_LIMIT).set(max_bytes as f64);
 }
 
 pub fn waited_in_queue(time: Duration) {

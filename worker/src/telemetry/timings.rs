@@ -15,6 +15,7 @@ use super::metrics;
 #[strum(serialize_all = "snake_case")]
 pub enum Phase {
     Identify,
+    Fetch,
     Survey,
     Create,
     Owner,

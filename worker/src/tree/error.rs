@@ -52,6 +52,10 @@ pub enum Limit {
     PathLength(usize),
     #[error("is larger than {} KiB; import without `gitignore`", .0 >> 10)]
     GitFile(u64),
+    #[error(
+        "has more than {0} submodules, or more than {1} levels of them; load those that you need as sources of their own"
+    )]
+    Submodules(usize, usize),
 }
 
 impl TreeError {
@@ -71,8 +75,14 @@ impl TreeError {
 
 impl Retryable for TreeError {
     fn retry(&self) -> Retry {
+        self.kind.retry()
+    }
+}
+
+impl Retryable for TreeErrorKind {
+    fn retry(&self) -> Retry {
         use rustix::io::Errno;
-        match &self.kind {
+        match self {
             TreeErrorKind::Changed => Retry::Transient,
             TreeErrorKind::Io(error) if retry::is_shortage(error) => Retry::Shortage,
             // A disk or a network file system may recover from these.

@@ -30,12 +30,12 @@ use longshore_messages::{Source, Symlinks, Unreadable};
 use self::patterns::Excludes;
 pub use self::{
     content::Content,
-    error::{TreeError, TreeErrorKind},
-    roots::{Roots, UnusableRoot, is_missing},
+    error::{Limit, TreeError, TreeErrorKind},
+    roots::{Roots, UnusableRoot, is_missing, open_file},
     share::Share,
     stat::Stat,
     tally::{Limits, Tally},
-    walk::{Flow, Omission, Step, Walk},
+    walk::{Flow, MAX_DEPTH, MAX_PATH_BYTES, Omission, Step, Walk},
 };
 
 /// A directory or a file on this host, held open so that its path cannot be redirected.
@@ -49,6 +49,10 @@ pub struct Tree {
     rules: Rules,
     top: File,
     is_directory: bool,
+    /// Whether the directories above it are ours, and so have nothing to do with it.
+    stands_alone: bool,
+    /// For a single file, the mode that it gets in place of its own.
+    mode: Option<u32>,
 }
 
 /// What a job selects from a tree. These fields of a source mean the same for every origin.
@@ -71,6 +75,10 @@ impl Rules {
             dest_bytes: source.dest.len(),
         }
     }
+
+    pub fn without_gitignore(self) -> Self {
+        Self { gitignore: false, ..self }
+    }
 }
 
 impl Tree {
@@ -84,7 +92,29 @@ impl Tree {
         let (top, stat) = roots::open(&real_path)
             .map_err(|error| TreeError::unreadable(&label, error))?
             .ok_or_else(|| TreeError::new(&label, TreeErrorKind::SpecialFile))?;
-        Ok(Self { label, real_path, roots, rules, top, is_directory: stat.kind.is_dir() })
+        let is_directory = stat.kind.is_dir();
+        Ok(Self {
+            label,
+            real_path,
+            roots,
+            rules,
+            top,
+            is_directory,
+            stands_alone: false,
+            mode: None,
+        })
+    }
+
+    /// A tree that we have made at `path`. Nothing outside it is ever read for it.
+    pub fn fetched(label: String, path: &Path, rules: Rules) -> Result<Self, TreeError> {
+        let real_path =
+            path.canonicalize().map_err(|error| TreeError::unreadable(&label, error))?;
+        let roots = Roots::only(real_path.clone());
+        Ok(Self { stands_alone: true, ..Self::open(label, real_path, roots, rules)? })
+    }
+
+    pub fn with_mode(self, mode: u32) -> Self {
+        Self { mode: Some(mode), ..self }
     }
 
     pub fn label(&self) -> &str {

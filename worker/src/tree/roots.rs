@@ -23,33 +23,31 @@ use crate::printable;
 pub struct Roots(Arc<[PathBuf]>);
 
 #[derive(Debug, thiserror::Error)]
-pub enum UnusableRoot {
-    #[error(
-        "there is no source root; name the directory that jobs may read under with --source-root DIR"
-    )]
-    NoneGiven,
-    #[error("cannot use the source root {}: {cause}; give --source-root a directory that this user can enter", printable::path(.root))]
-    Unreadable { root: PathBuf, cause: io::Error },
+#[error("cannot use the source root {}: {cause}; give --source-root a directory that this user can enter", printable::path(.root))]
+pub struct UnusableRoot {
+    root: PathBuf,
+    cause: io::Error,
 }
 
 impl Roots {
     pub fn new(directories: &[PathBuf]) -> Result<Self, UnusableRoot> {
-        if directories.is_empty() {
-            return Err(UnusableRoot::NoneGiven);
-        }
         let real = |root: &PathBuf| {
             // The `.` fails unless the root is a directory that can be entered.
             root.join(".")
                 .metadata()
                 .and_then(|_| root.canonicalize())
-                .map_err(|cause| UnusableRoot::Unreadable { root: root.clone(), cause })
+                .map_err(|cause| UnusableRoot { root: root.clone(), cause })
         };
         directories.iter().map(real).collect::<Result<_, _>>().map(Self)
     }
 
     /// The whole file system, for a caller that acts on its own authority.
     pub fn anywhere() -> Self {
-        Self(Arc::new([PathBuf::from("/")]))
+        Self::only("/".into())
+    }
+
+    pub(super) fn only(real_path: PathBuf) -> Self {
+        Self(Arc::new([real_path]))
     }
 
     pub fn directories(&self) -> &[PathBuf] {
@@ -81,19 +79,21 @@ impl Roots {
     }
 
     /// The content of a regular file; `None` if there is none at `path` within the roots.
-    pub(super) fn read(&self, path: &Path, limit: u64) -> Result<Option<Vec<u8>>, TreeError> {
+    pub fn read(&self, path: &Path, limit: u64) -> Result<Option<Vec<u8>>, TreeError> {
         let real_path = match self.resolve(path) {
             Ok(Some(real_path)) => real_path,
             Err(error) if !is_missing(&error) => return Err(TreeError::unreadable(path, error)),
             _ => return Ok(None),
         };
-        match open(&real_path).map_err(|error| TreeError::unreadable(path, error))? {
-            Some((file, stat)) if stat.kind.is_file() => {
-                read_whole(file, path, stat, limit).map(Some)
-            }
-            _ => Ok(None),
-        }
+        let opened = open_file(&real_path).map_err(|error| TreeError::new(path, error.kind))?;
+        opened.map(|(file, stat)| read_whole(file, path, stat, limit)).transpose()
     }
+}
+
+/// Opens a resolved path. `None` for anything but a regular file.
+pub fn open_file(real_path: &Path) -> Result<Option<(File, Stat)>, TreeError> {
+    let opened = open(real_path).map_err(|error| TreeError::unreadable(real_path, error))?;
+    Ok(opened.filter(|(_, stat)| stat.kind.is_file()))
 }
 
 pub(super) fn read_whole(

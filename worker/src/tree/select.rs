@@ -116,7 +116,7 @@ impl<'a> Selection<'a> {
             if let Some(repository) = &mut level.repository {
                 level.git_status = GitStatus::Ordinary;
                 self.unread_rules = self.unread_rules.take().or(repository.unread.take());
-            } else if path.is_empty() {
+            } else if path.is_empty() && !self.tree.stands_alone {
                 self.enter_from_above()?;
             }
             if level.git_status == GitStatus::Ordinary {

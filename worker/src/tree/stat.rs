@@ -1,5 +1,7 @@
 //! What the walk needs to know about an entry.
 
+use std::{fs::File, io};
+
 use rustix::fs::FileType;
 
 #[derive(Clone, Copy, Debug)]
@@ -20,6 +22,12 @@ pub struct Version([u64; 7]);
 impl Version {
     pub fn to_bytes(self) -> Vec<u8> {
         self.0.iter().flat_map(|part| part.to_be_bytes()).collect()
+    }
+}
+
+impl Stat {
+    pub fn of(file: &File) -> io::Result<Self> {
+        Ok(rustix::fs::fstat(file)?.into())
     }
 }
 

@@ -25,9 +25,9 @@ use super::{
 };
 
 /// Each level holds descriptors, a batch of names and some stack.
-const MAX_DEPTH: usize = 256;
+pub const MAX_DEPTH: usize = 256;
 /// No unpacker can name a longer path.
-const MAX_PATH_BYTES: usize = 4095;
+pub const MAX_PATH_BYTES: usize = 4095;
 
 /// One pass over a tree.
 pub struct Walk<'a> {
@@ -256,7 +256,8 @@ impl<E: From<TreeError>, V: FnMut(&[u8], Step<'_>) -> Result<Flow, E>> Walker<'_
 
     fn open_file(&mut self, file: BorrowedFd<'_>) -> Result<(), E> {
         let stat = rustix::fs::fstat(file).map_err(|error| self.here().io_error(error))?;
-        self.file(stat.into(), Some(file))
+        let stat = Stat::from(stat);
+        self.file(Stat { mode: self.walk.tree.mode.unwrap_or(stat.mode), ..stat }, Some(file))
     }
 
     fn file(&mut self, stat: Stat, file: Option<BorrowedFd<'_>>) -> Result<(), E> {

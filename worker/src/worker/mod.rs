@@ -18,6 +18,7 @@ use crate::{
     broker::{Address, BrokerError, Publisher},
     engine::Engine,
     lifecycle::{self, Ledger, LedgerError, Lifecycle, Store},
+    printable,
     telemetry::metrics,
 };
 
@@ -52,6 +53,8 @@ pub enum StartError {
     Broker(#[from] BrokerError),
     #[error("cannot listen on {0}: {1}; give each worker on a host its own --listen address")]
     Listen(SocketAddr, io::Error),
+    #[error("cannot use the cache directory {}: {}; give --cache-dir a writable directory on a local disk", printable::path(.0), .1)]
+    Cache(PathBuf, io::Error),
     #[error("cannot start the ledger's thread: {0}; raise the limit on processes")]
     Thread(io::Error),
     #[error("cannot set up metrics: {0}")]
@@ -86,6 +89,8 @@ pub async fn run(settings: Settings, shutdown: Shutdown) -> Result<(), StartErro
         shutdown_grace,
     } = settings;
     let ledger = Ledger::open(&state_dir, &pool)?;
+    let cache = lifecycle.cache.clone();
+    cache.prepare().map_err(|error| StartError::Cache(cache.directory().to_owned(), error))?;
     let (identity, grants) = (ledger.identity()?, lifecycle.grants.to_string());
     let _registration = ledger.register_worker(&grants)?;
     let other_grants = ledger.grants_in_use().into_iter().find(|other| *other != grants);
@@ -118,6 +123,7 @@ pub async fn run(settings: Settings, shutdown: Shutdown) -> Result<(), StartErro
     });
     tokio::spawn(http::serve(listener, Arc::clone(&worker), exporter));
     tokio::spawn(health::watch_engine(Arc::clone(&worker)));
+    tokio::spawn(cache.keep_tidy());
     let sweeper = Arc::clone(&worker);
     tokio::spawn(async move { sweeper.lifecycle.keep_sweeping().await });
 

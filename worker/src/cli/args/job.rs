@@ -9,26 +9,24 @@ use std::{
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use longshore_messages::{
-    Create, InvalidJob, Job, Metadata, Method, OnFailure, Source, Symlinks, Timestamp, Transport,
+    Create, InvalidJob, Job, Metadata, Method, OnFailure, Symlinks, Timestamp, Transport,
     Unreadable,
 };
 use serde::de::DeserializeOwned;
 
-use super::time_limit;
+use super::{Reader, source::OriginArgs, time_limit};
 use crate::{cli::exit::CliError, printable};
 
 const MAX_BATCH_BYTES: u64 = 64 << 20;
 
 #[derive(clap::Args)]
 pub struct JobArgs {
-    /// A directory or a file
-    #[arg(value_name = "SRC", required_unless_present = "job", requires = "target")]
-    source: Option<PathBuf>,
-    /// The container, and the absolute path that SRC gets in it
-    #[arg(value_name = "CONTAINER:DEST")]
-    target: Option<String>,
+    /// What to load, and the absolute path that it gets in the container; one or more such pairs.
+    /// SRC is a directory, a file, a git repository as URL#REF, or - for a tar on stdin
+    #[arg(value_name = "SRC CONTAINER:DEST", required_unless_present = "job")]
+    pairs: Vec<PathBuf>,
     /// Read a job, or several as JSON Lines, from a file; - is stdin. Flags override its fields
-    #[arg(long, value_name = "FILE", conflicts_with = "source")]
+    #[arg(long, value_name = "FILE", conflicts_with = "pairs")]
     job: Option<PathBuf>,
     /// List what would be sent, and what left out and why; send nothing
     #[arg(long)]
@@ -41,6 +39,8 @@ pub struct JobArgs {
     pub quiet: bool,
     #[command(flatten)]
     fields: FieldArgs,
+    #[command(flatten)]
+    origin: OriginArgs,
     #[command(flatten)]
     create: CreateArgs,
 }
@@ -128,19 +128,20 @@ where
 
 impl JobArgs {
     /// At least one job, and all of them valid.
-    pub fn jobs(&self) -> Result<Vec<Job>, CliError> {
-        let jobs = match (&self.job, &self.source, &self.target) {
-            (Some(file), ..) => Job::parse_all(&read_batch(file)?)?,
-            (None, Some(source), Some(target)) => vec![self.plain_job(source, target)?],
-            _ => return Err(CliError::usage("give SRC and CONTAINER:DEST, or --job FILE")),
+    pub fn jobs(&self, reader: Reader) -> Result<Vec<Job>, CliError> {
+        let jobs = match &self.job {
+            Some(file) => Job::parse_all(&read_batch(file)?)?,
+            None => self.plain_jobs(reader)?,
         };
+        self.origin.check_use(&jobs)?;
         if jobs.len() > 1 && self.fields.id.is_some() {
             return Err(CliError::usage(
-                "--id would give every job of the batch one id; leave it out",
+                "--id would give every job of the batch one id, and each container has a job of its own; leave it out",
             ));
         }
         let finish = |job| {
             let mut job = self.fields.applied_to(job);
+            job.sources.iter_mut().for_each(|source| self.origin.apply_to(source));
             job.create = self.create.applied_to(job.create)?;
             // The job goes through JSON, so that flags are checked and tidied as a message is.
             body_of(&job)
@@ -161,7 +162,8 @@ impl JobArgs {
             return invalid.clone().into();
         };
         let typed = match field.rsplit('.').next().unwrap_or(field) {
-            "path" => "SRC".to_owned(),
+            "path" | "url" => "SRC".to_owned(),
+            "ref" => "REF".to_owned(),
             "dest" => "DEST".to_owned(),
             "container" => "CONTAINER".to_owned(),
             "command" => "COMMAND".to_owned(),
@@ -172,34 +174,42 @@ impl JobArgs {
         CliError::Usage(invalid.to_string().replacen(field, &typed, 1))
     }
 
-    fn plain_job(&self, source: &Path, target: &str) -> Result<Job, CliError> {
-        let (container, dest) = target.split_once(':').ok_or_else(|| {
-            CliError::Usage(format!(
-                "`{}` is not CONTAINER:DEST, such as sandbox:/workspace",
-                printable::text(target)
-            ))
-        })?;
-        let path = std::path::absolute(source)
-            .map_err(CliError::usage)?
-            .into_os_string()
-            .into_string()
-            .map_err(|path| {
+    /// One job for each container, with its sources in the order given.
+    fn plain_jobs(&self, reader: Reader) -> Result<Vec<Job>, CliError> {
+        let (pairs, []) = self.pairs.as_chunks::<2>() else {
+            return Err(CliError::usage(
+                "each SRC needs a CONTAINER:DEST after it, such as sandbox:/workspace",
+            ));
+        };
+        if pairs.iter().filter(|[src, _]| src.as_os_str() == "-").count() > 1 {
+            return Err(CliError::usage(
+                "only one SRC can be `-`, since stdin can be read only once",
+            ));
+        }
+        let mut jobs: Vec<Job> = Vec::new();
+        for [src, target] in pairs {
+            let split = target.to_str().and_then(|target| target.split_once(':'));
+            let (container, dest) = split.ok_or_else(|| {
                 CliError::Usage(format!(
-                    "{} is not UTF-8, which a job cannot hold; make a symlink to it",
-                    printable::path(path)
+                    "`{}` is not CONTAINER:DEST, such as sandbox:/workspace",
+                    printable::path(target)
                 ))
             })?;
-        // As with `cp`, a file goes inside a DEST that ends in a slash or is a directory already.
-        let mut copy = Source::copy(path, dest);
-        match source.file_name().filter(|_| source.is_file()) {
-            Some(name) if dest.ends_with('/') || dest.ends_with("/.") => {
-                copy.dest = format!("{dest}/{}", name.to_string_lossy());
+            let source = self.origin.source(src, dest, reader)?;
+            match jobs.iter_mut().find(|job| job.container == container) {
+                Some(job) => job.sources.push(source),
+                None => {
+                    let job = Job::new(uuid::Uuid::new_v4().to_string(), container).source(source);
+                    // A typing error must not cost a person a container that they had before.
+                    jobs.push(if self.create.image.is_some() {
+                        job
+                    } else {
+                        job.keep_on_failure()
+                    });
+                }
             }
-            name => copy.into_directory = name.is_some(),
         }
-        let job = Job::new(uuid::Uuid::new_v4().to_string(), container).source(copy);
-        // A typing error must not cost a person a container that they had before.
-        Ok(if self.create.image.is_some() { job } else { job.keep_on_failure() })
+        Ok(jobs)
     }
 }
 

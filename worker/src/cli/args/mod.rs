@@ -2,6 +2,7 @@
 
 mod broker;
 mod job;
+mod source;
 mod worker;
 
 use std::time::Duration;
@@ -9,7 +10,8 @@ use std::time::Duration;
 pub(super) use self::{
     broker::BrokerArgs,
     job::{JobArgs, body_of},
-    worker::{ImportLimitArgs, ListenArgs, StateArgs, WorkerArgs},
+    source::Reader,
+    worker::{CacheArgs, ImportLimitArgs, ListenArgs, StateArgs, WorkerArgs, size},
 };
 
 /// Seconds, or a time with units.

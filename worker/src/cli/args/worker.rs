@@ -1,14 +1,25 @@
 //! A worker's settings. `doctor` takes them all; other commands take a part.
 
-use std::{env, net::SocketAddr, path::PathBuf, time::Duration};
+use std::{
+    env,
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
-use clap::{builder::BoolishValueParser, value_parser};
+use clap::{
+    builder::{BoolishValueParser, OsStringValueParser, TypedValueParser},
+    value_parser,
+};
 use tracing::level_filters::LevelFilter;
 
 use super::{BrokerArgs, duration, time_limit};
 use crate::{
-    grants::{Containers, Grants, RequiredLabel},
+    cache::Cache,
+    grants::{Containers, Grants, RequiredLabel, Urls},
     lifecycle::Settings,
+    origin::{Authority, Credentials},
+    remote_url::UrlPrefix,
     sandbox::Profiles,
     telemetry::logs,
     tree::{Limits, Roots, UnusableRoot},
@@ -37,16 +48,33 @@ pub struct WorkerArgs {
     pub log_level: LevelFilter,
     #[command(flatten)]
     pub import: ImportLimitArgs,
+    #[command(flatten)]
+    cache: CacheArgs,
+    /// A JSON file of logins for git servers and URLs, by URL prefix
+    #[arg(long, env = "LONGSHORE_CREDENTIALS", value_name = "FILE", value_parser = path_or_empty())]
+    credentials: Option<PathBuf>,
 
-    /// A directory that jobs may read under; repeatable, and at least one is needed
+    /// A directory that jobs may read under; repeatable
     #[arg(
         long,
         env = "LONGSHORE_SOURCE_ROOT",
         value_name = "DIR",
         value_delimiter = ',',
+        value_parser = path_or_empty(),
         help_heading = "Grants"
     )]
-    pub source_root: Vec<PathBuf>,
+    source_root: Vec<PathBuf>,
+    /// URLs that jobs may fetch from, such as https://git.example/acme; repeatable
+    #[arg(
+        long,
+        env = "LONGSHORE_ALLOW_URL",
+        value_name = "PREFIX",
+        value_delimiter = ',',
+        value_parser = url_prefix,
+        hide_env_values = true,
+        help_heading = "Grants"
+    )]
+    allow_url: Vec<AllowedUrl>,
     /// The label by which a container opts in to being filled and removed
     #[arg(
         long,
@@ -82,7 +110,7 @@ pub struct ImportLimitArgs {
     /// The most bytes in one job
     #[arg(long, env = "LONGSHORE_MAX_BYTES", value_name = "SIZE", default_value = "100GiB", value_parser = size)]
     max_bytes: u64,
-    /// Fail an upload that has not moved for this long
+    /// Give up on an upload or a download that has not moved for this long
     #[arg(long, env = "LONGSHORE_STALL_TIMEOUT", value_name = "TIME", default_value = "60s", value_parser = time_limit)]
     stall_timeout: Duration,
     /// The most tars that unpack one large tree side by side [default: two for each core, up to 8]
@@ -102,6 +130,17 @@ pub struct StateArgs {
 }
 
 #[derive(clap::Args)]
+pub struct CacheArgs {
+    /// Holds fetched repositories, archives and files [default: `cache` in the state directory;
+    /// for `import`, a temporary one]
+    #[arg(long, env = "LONGSHORE_CACHE_DIR", value_name = "DIR")]
+    cache_dir: Option<PathBuf>,
+    /// Past this size, the least recently used entries of the cache are deleted
+    #[arg(long, env = "LONGSHORE_CACHE_SIZE", value_name = "SIZE", default_value = "20GiB", value_parser = size)]
+    cache_size: u64,
+}
+
+#[derive(clap::Args)]
 pub struct ListenArgs {
     /// Where the worker serves /metrics, /healthz and /readyz
     #[arg(
@@ -118,14 +157,27 @@ fn default_streams() -> usize {
     (2 * std::thread::available_parallelism().map_or(1, usize::from)).min(8)
 }
 
-fn size(text: &str) -> Result<u64, &'static str> {
+/// An empty value counts as none, since that is what Compose passes on for a variable that is not set.
+fn path_or_empty() -> impl TypedValueParser<Value = PathBuf> {
+    OsStringValueParser::new().map(PathBuf::from)
+}
+
+/// It is `None` for an empty value.
+type AllowedUrl = Option<UrlPrefix>;
+
+fn url_prefix(text: &str) -> Result<AllowedUrl, &'static str> {
+    Some(text.trim()).filter(|text| !text.is_empty()).map(str::parse).transpose()
+}
+
+pub fn size(text: &str) -> Result<u64, &'static str> {
     parse_size::parse_size(text).map_err(|_| "expected bytes, or a size such as 500MB or 20GiB")
 }
 
 impl WorkerArgs {
     pub fn grants(&self) -> Result<Grants, UnusableRoot> {
         Ok(Grants {
-            roots: Roots::new(&self.source_root)?,
+            roots: Roots::new(&self.source_roots())?,
+            urls: Urls::Under(self.allow_url.iter().flatten().cloned().collect()),
             containers: Containers::Labelled(self.require_label.clone()),
             images: self.allow_image.clone(),
             host_writes: self.allow_host_writes,
@@ -133,7 +185,41 @@ impl WorkerArgs {
     }
 
     pub fn settings(&self) -> Result<Settings, UnusableRoot> {
-        Ok(self.import.settings(self.broker.pool.as_str(), self.grants()?, self.job_timeout))
+        Ok(Settings {
+            pool: self.broker.pool.to_string(),
+            grants: self.grants()?,
+            authority: Authority::Operator,
+            credentials: self.credentials(),
+            cache: self.cache(),
+            profiles: self.import.profiles(),
+            limits: self.import.limits(),
+            streams: self.import.streams(),
+            job_timeout: self.job_timeout,
+            stall_timeout: self.import.stall_timeout,
+        })
+    }
+
+    pub fn source_roots(&self) -> Vec<PathBuf> {
+        self.source_root.iter().filter(|root| !root.as_os_str().is_empty()).cloned().collect()
+    }
+
+    pub fn credentials(&self) -> Credentials {
+        Credentials(self.credentials.clone().filter(|file| !file.as_os_str().is_empty()))
+    }
+
+    pub fn cache(&self) -> Cache {
+        self.cache.in_state_directory(&self.state)
+    }
+}
+
+impl CacheArgs {
+    pub fn in_state_directory(&self, state: &StateArgs) -> Cache {
+        self.or_in(&state.directory().join("cache"))
+    }
+
+    /// The cache in `--cache-dir`, or else in `default`.
+    pub fn or_in(&self, default: &Path) -> Cache {
+        Cache::new(self.cache_dir.as_deref().unwrap_or(default), self.cache_size)
     }
 }
 
@@ -142,18 +228,27 @@ impl ImportLimitArgs {
         Profiles(self.profiles.clone())
     }
 
-    pub fn limits(&self) -> Limits {
+    fn limits(&self) -> Limits {
         Limits { files: self.max_files, bytes: self.max_bytes }
     }
 
-    pub fn settings(&self, pool: &str, grants: Grants, job_timeout: Duration) -> Settings {
+    fn streams(&self) -> usize {
+        self.streams.map_or_else(default_streams, usize::from)
+    }
+
+    /// The settings of `import`, which acts on its caller's own authority.
+    pub fn callers_settings(&self, cache: Cache) -> Settings {
         Settings {
-            pool: pool.to_owned(),
-            grants,
+            // This stands in events and labels where a worker's pool would.
+            pool: "local".to_owned(),
+            grants: Grants::unrestricted(),
+            authority: Authority::Caller,
+            credentials: Credentials::default(),
+            cache,
             profiles: self.profiles(),
             limits: self.limits(),
-            streams: self.streams.map_or_else(default_streams, usize::from),
-            job_timeout,
+            streams: self.streams(),
+            job_timeout: Duration::MAX,
             stall_timeout: self.stall_timeout,
         }
     }

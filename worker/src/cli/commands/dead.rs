@@ -19,6 +19,9 @@ Examples:
   longshore dead purge";
 
 const MASK: &str = "***";
+/// A field whose name has one of these in it is hidden, wherever it stands.
+const SECRET_NAMES: [&str; 9] =
+    ["env", "text", "base64", "content", "password", "bearer", "token", "credential", "auth"];
 const SHOWN_CHARACTERS: usize = 4000;
 
 #[derive(clap::Args)]
@@ -113,8 +116,9 @@ fn as_text(letter: &Value) -> String {
     )
 }
 
-/// The start of the body, without the values of `create.env`. These messages are the misspelt and
-/// the broken ones, so anything that looks like it is hidden.
+/// The start of the body, without the values of `create.env`, inline content, and the logins and
+/// queries of URLs. These messages are the misspelt and the broken ones, so anything that looks like
+/// those is hidden.
 fn masked(body: &[u8]) -> String {
     let text = match serde_json::from_slice(body) {
         Ok(mut json) => {
@@ -134,8 +138,10 @@ fn masked(body: &[u8]) -> String {
 
 fn cut_at_secrets(text: &str) -> String {
     let lowercase = text.to_ascii_lowercase();
-    let first =
-        ["env", "create"].iter().filter_map(|word| Some(lowercase.find(word)? + word.len())).min();
+    let first = ["env", "create", "url", "file", "archive", "text", "base64", "password", "://"]
+        .iter()
+        .filter_map(|word| Some(lowercase.find(word)? + word.len()))
+        .min();
     first
         .and_then(|end| text.get(..end))
         .map_or_else(|| text.to_owned(), |start| format!("{start} {MASK}"))
@@ -145,6 +151,8 @@ fn cut_at_secrets(text: &str) -> String {
 enum Zone {
     Open,
     Create,
+    /// Inside `git`, `archive` or `file`.
+    Origin,
     Secret,
 }
 
@@ -157,9 +165,17 @@ fn mask(value: &mut Value, zone: Zone) {
                         Zone::Create,
                         "image" | "profile" | "command" | "user" | "workdir" | "labels",
                     ) => Zone::Open,
-                    (Zone::Create | Zone::Secret, _) => Zone::Secret,
+                    (
+                        Zone::Origin,
+                        "url" | "path" | "ref" | "depth" | "git_dir" | "submodules" | "lfs"
+                        | "sha256" | "strip_components" | "mode",
+                    ) => Zone::Open,
+                    (Zone::Create | Zone::Origin | Zone::Secret, _) => Zone::Secret,
+                    (Zone::Open, "git" | "archive" | "file") => Zone::Origin,
                     (Zone::Open, "create") => Zone::Create,
-                    (Zone::Open, name) if name.contains("env") => Zone::Secret,
+                    (Zone::Open, name) if SECRET_NAMES.iter().any(|word| name.contains(word)) => {
+                        Zone::Secret
+                    }
                     (Zone::Open, _) => Zone::Open,
                 };
                 mask(inner, zone);
@@ -169,6 +185,7 @@ fn mask(value: &mut Value, zone: Zone) {
         _ if zone != Zone::Open => *value = MASK.into(),
         // A job that was encoded twice.
         Value::String(text) if text.contains('{') => *text = cut_at_secrets(text),
+        Value::String(text) => *text = printable::without_url_secrets(text),
         _ => {}
     }
 }

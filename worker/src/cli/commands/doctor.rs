@@ -2,6 +2,7 @@
 
 use std::{fmt::Display, path::Path};
 
+use indicatif::HumanBytes;
 use rustix::fs::Access;
 use serde_json::json;
 
@@ -14,6 +15,7 @@ use crate::{
     },
     engine::{Engine, EngineError},
     lifecycle::{Ledger, LedgerError},
+    origin::git_version,
     printable,
 };
 
@@ -49,6 +51,16 @@ pub async fn run(args: Args) -> CommandResult {
             profiles.map(|count| summary::count(count as u64, "profile")).map_err(problem),
         ),
         ("grants", grants(worker)),
+        ("git", git(worker).await),
+        (
+            "credentials",
+            worker
+                .credentials()
+                .check()
+                .map(|count| summary::count(count as u64, "login"))
+                .map_err(problem),
+        ),
+        ("cache", cache(worker)),
     ];
     let is_well = findings.iter().all(|(_, finding)| finding.is_ok());
     let (mut checks, mut lines) = (Vec::new(), Vec::new());
@@ -98,12 +110,15 @@ async fn engine() -> Result<String, EngineError> {
 
 fn source_roots(args: &WorkerArgs) -> Finding {
     args.grants().map_err(problem)?;
-    Ok(args.source_root.iter().map(printable::path).collect::<Vec<_>>().join(", "))
+    if args.source_roots().is_empty() {
+        return Ok("none, so no job can name a path; add --source-root if one should".to_owned());
+    }
+    Ok(args.source_roots().iter().map(printable::path).collect::<Vec<_>>().join(", "))
 }
 
 fn grants(args: &WorkerArgs) -> Finding {
     let Ok(own) = args.grants().map(|grants| grants.to_string()) else {
-        return Ok("not compared, for lack of source roots".to_owned());
+        return Ok("not compared, since a source root is unusable".to_owned());
     };
     let in_use = open_ledger(args, false).map(|ledger| ledger.grants_in_use()).unwrap_or_default();
     match in_use.into_iter().find(|other| *other != own) {
@@ -114,18 +129,68 @@ fn grants(args: &WorkerArgs) -> Finding {
     }
 }
 
+/// A pool that may fetch no URL can do without git, unless its jobs name local repositories.
+async fn git(args: &WorkerArgs) -> Finding {
+    let prefixes = args.grants().map(|grants| grants.urls.listed()).unwrap_or_default();
+    let version = match git_version().await {
+        Err(lack) if prefixes.is_empty() => {
+            return Ok(format!("needed only for `git` sources: {lack}"));
+        }
+        version => version?,
+    };
+    let directories =
+        std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).collect::<Vec<_>>();
+    for prefix in prefixes.iter().filter(|prefix| prefix.starts_with("ssh:")) {
+        if !directories.iter().any(|directory| directory.join("ssh").is_file()) {
+            return Err(format!(
+                "{prefix} is allowed, but ssh is not on the PATH; install OpenSSH's client"
+            ));
+        } else if args.credentials().0.is_none() {
+            return Err(format!(
+                "{prefix} is allowed, but ssh needs a key; give one in --credentials"
+            ));
+        }
+    }
+    Ok(version)
+}
+
+fn cache(args: &WorkerArgs) -> Finding {
+    let cache = args.cache();
+    let directory = printable::path(cache.directory());
+    let unusable = |cause: String| {
+        format!(
+            "cannot use {directory}: {cause}; give --cache-dir a writable directory with free space"
+        )
+    };
+    let free = free_bytes(cache.directory()).map_err(unusable)?;
+    let used = cache
+        .list()
+        .map_err(|error| unusable(error.to_string()))?
+        .iter()
+        .map(|entry| entry.bytes)
+        .sum();
+    let (limit, room) = (cache.max_bytes(), free.saturating_add(used));
+    let note = if room < limit {
+        format!(", but its disk has room for only {}; lower --cache-size", HumanBytes(room))
+    } else {
+        String::new()
+    };
+    Ok(format!("{directory}; {} of {} used{note}", HumanBytes(used), HumanBytes(limit)))
+}
+
+/// The free space for a directory that can be written, or can be made.
+fn free_bytes(directory: &Path) -> Result<u64, String> {
+    let nearest = directory.ancestors().find(|above| above.exists()).unwrap_or(Path::new("."));
+    rustix::fs::access(nearest.join("."), Access::WRITE_OK | Access::EXEC_OK).map_err(problem)?;
+    let space = rustix::fs::statvfs(nearest).map_err(problem)?;
+    let free = space.f_bavail.saturating_mul(space.f_frsize);
+    if free < MIN_FREE_BYTES { Err("less than 16 MiB are free".to_owned()) } else { Ok(free) }
+}
+
 fn state_directory(args: &WorkerArgs) -> Finding {
     let directory = args.state.directory();
-    let unusable = |cause: &dyn Display| {
-        problem(LedgerError::Unusable { directory: directory.clone(), cause: cause.to_string() })
-    };
-    let nearest = directory.ancestors().find(|above| above.exists()).unwrap_or(Path::new("."));
-    rustix::fs::access(nearest.join("."), Access::WRITE_OK | Access::EXEC_OK)
-        .map_err(|error| unusable(&error))?;
-    let space = rustix::fs::statvfs(nearest).map_err(|error| unusable(&error))?;
-    if space.f_bavail.saturating_mul(space.f_frsize) < MIN_FREE_BYTES {
-        return Err(unusable(&"less than 16 MiB are free"));
-    }
+    free_bytes(&directory)
+        .map_err(|cause| problem(LedgerError::Unusable { directory: directory.clone(), cause }))?;
     let state = match open_ledger(args, true).and_then(|ledger| ledger.owed_removals()) {
         Ok(owed) => format!(
             "the ledger is sound, with {}",

@@ -1,33 +1,34 @@
-//! `--dry-run`: the same walk as an import's, listed instead of packed.
+//! `--dry-run`: the same fetch and the same walk as an import's, listed instead of packed.
 
-use longshore_messages::{Job, Method, Route, Source, SourceReport};
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use longshore_messages::{Job, Method, Route, Source};
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
     cli::{
         exit::{CliError, CommandResult, Exit},
-        output, summary,
+        output, signals, summary,
     },
-    grants::Grants,
-    lifecycle::JobError,
-    origin, printable,
+    lifecycle::{JobError, Lifecycle, Surveyed},
+    origin::{Fault, Fetch, Opened, OriginError, Origins, Patience},
+    printable,
     tree::{self, Flow, Limits, Omission, Step, Tally, Tree, TreeError, Walk},
 };
 
-pub async fn list(jobs: &[Job], limits: Limits, as_json: bool) -> CommandResult {
-    let mut exit = Exit::Done;
-    for job in jobs {
-        match list_job(job, limits, as_json).await {
-            Ok(reports) => output::note(format_args!("would send {}", summary::totals(&reports))),
-            Err(ListError::Output(error)) => return Err(error),
-            Err(ListError::Job(error)) => {
-                output::note(format_args!("would fail: {}", error.to_wire()));
-                exit = Exit::Failed;
-            }
-        }
-    }
-    Ok(exit)
+const STALL_TIMEOUT: Duration = Duration::from_secs(60);
+const BUSY_POLL: Duration = Duration::from_millis(100);
+
+pub struct DryRun {
+    pub origins: Origins,
+    pub limits: Limits,
+    pub as_json: bool,
+    /// With this, it shows the plan for each existing container too.
+    pub lifecycle: Option<Lifecycle>,
 }
 
 enum ListError {
@@ -41,23 +42,68 @@ impl From<TreeError> for ListError {
     }
 }
 
-async fn list_job(
-    job: &Job,
-    mut limits: Limits,
-    as_json: bool,
-) -> Result<Vec<SourceReport>, ListError> {
-    let mut reports = Vec::new();
-    for source in &job.sources {
-        let tree = origin::open(source, &Grants::unrestricted()).await;
-        let tree = tree.map_err(|error| ListError::Job(error.into()))?;
-        let tally = list_source(source, &tree, limits, as_json)?;
-        if source.method == Method::Copy {
-            tally.warnings(&tree).iter().map(summary::warning).for_each(output::note);
+impl DryRun {
+    pub async fn run(&self, jobs: &[Job]) -> CommandResult {
+        // An interruption must unwind, so that what was fetched is deleted.
+        let (interrupted, mut exit) = (signals::interruption()?, Exit::Done);
+        for job in jobs {
+            match interrupted.run_until_cancelled(self.show(job, &interrupted)).await {
+                _ if interrupted.is_cancelled() => {
+                    return Err(CliError::unavailable("interrupted"));
+                }
+                Some(Err(ListError::Output(error))) => return Err(error),
+                Some(Err(ListError::Job(error))) => {
+                    output::note(format_args!("would fail: {}", error.to_wire()));
+                    exit = Exit::Failed;
+                }
+                _ => {}
+            }
         }
-        limits = limits.after(&tally);
-        reports.push(tally.report(&tree, &source.dest, Route::Archive));
+        Ok(exit)
     }
-    Ok(reports)
+
+    async fn show(&self, job: &Job, stop: &CancellationToken) -> Result<(), ListError> {
+        let (mut sources, mut reports, mut limits) = (Vec::new(), Vec::new(), self.limits);
+        for source in &job.sources {
+            let opened =
+                self.open(source, limits).await.map_err(|error| ListError::Job(error.into()))?;
+            let tally = list_source(source, &opened.tree, limits, self.as_json, stop)?;
+            if source.method == Method::Copy {
+                let warnings = opened.warnings.iter().cloned().chain(tally.warnings(&opened.tree));
+                warnings.for_each(|warning| output::note(summary::warning(&warning)));
+            }
+            limits = limits.after(&tally);
+            reports.push(tally.report(&opened.tree, &source.dest, Route::Archive));
+            sources.push(Surveyed { source, opened, tally });
+        }
+        output::note(format_args!("would send {}", summary::totals(&reports)));
+
+        let Some(lifecycle) = self.lifecycle.as_ref().filter(|_| job.create.is_none()) else {
+            return Ok(());
+        };
+        match lifecycle.preview(job, &sources).await {
+            Ok(plans) => plans.iter().for_each(|(dest, plan)| {
+                output::note(printable::text(format!("plan for {dest}: {plan}")));
+            }),
+            Err(error) => {
+                output::note(format_args!("no plan as things are now: {}", error.to_wire()))
+            }
+        }
+        Ok(())
+    }
+
+    async fn open(&self, source: &Source, limits: Limits) -> Result<Opened, OriginError> {
+        let (now, progress) = (SystemTime::now(), &Arc::default());
+        let patience = Patience::new(STALL_TIMEOUT, Duration::MAX, now);
+        let fetch = Fetch { origins: &self.origins, limits, progress, patience, wanted_since: now };
+        let pin = fetch.resolve(source).await?;
+        loop {
+            match fetch.open(source, pin.as_ref()).await {
+                Err(OriginError { fault: Fault::Busy, .. }) => tokio::time::sleep(BUSY_POLL).await,
+                opened => return opened,
+            }
+        }
+    }
 }
 
 fn list_source(
@@ -65,6 +111,7 @@ fn list_source(
     tree: &Tree,
     limits: Limits,
     as_json: bool,
+    stop: &CancellationToken,
 ) -> Result<Tally, ListError> {
     let show = |action: &str, path: &[u8], suffix: &str, reason: Option<&str>| {
         let dest = printable::path(tree::join(source.dest.as_ref(), path));
@@ -76,8 +123,7 @@ fn list_source(
     if source.method == Method::Mount {
         return show("mount", b"", "", None).map(|()| Tally::default());
     }
-    let stop = CancellationToken::new();
-    Walk { opens_files: true, ..Walk::counting(tree, limits, &stop) }.run(|path, step| {
+    Walk { opens_files: true, ..Walk::counting(tree, limits, stop) }.run(|path, step| {
         match step {
             Step::Enter(_) => show("send", path, "/", None)?,
             Step::File(..) | Step::Symlink(..) => show("send", path, "", None)?,

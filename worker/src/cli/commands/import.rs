@@ -8,18 +8,17 @@ use std::{
 use longshore_messages::{Compensation, Event, Job, OnFailure};
 use tokio_util::sync::CancellationToken;
 
-use super::dry_run;
+use super::dry_run::DryRun;
 use crate::{
     cli::{
-        args::{ImportLimitArgs, JobArgs},
+        args::{CacheArgs, ImportLimitArgs, JobArgs, Reader},
         exit::{CliError, CommandResult, Exit},
         meter::Meter,
         output, signals, summary,
+        temporary_cache::TemporaryCache,
     },
     engine::Engine,
-    grants::Grants,
-    lifecycle::{Lifecycle, Observer, Outcome, Store},
-    printable,
+    lifecycle::{Lifecycle, Observer, Outcome, Settings, Store, Wait},
     sandbox::MANAGED_LABEL,
 };
 
@@ -27,11 +26,12 @@ pub const EXAMPLES: &str = "\
 Examples:
   longshore import . sandbox:/workspace --gitignore
   longshore import . sandbox:/workspace --exclude node_modules/ --dry-run
+  longshore import 'https://git.example/acme/app.git#v2.1' sandbox:/work fix.patch sandbox:/tmp/
+  longshore import --unpack https://files.example/app.tar.gz sandbox:/app --strip-components 1
+  git archive HEAD | longshore import - sandbox:/workspace --replace
   longshore import ./app new-box:/app --image debian:12 --user 1000 -- sleep infinity
   longshore import --job job.json --json";
 
-/// This stands in events and labels where a worker's pool would.
-const POOL: &str = "local";
 const WAIT_POLL: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
@@ -40,19 +40,22 @@ pub struct Args {
     job: JobArgs,
     #[command(flatten, next_help_heading = "Limits and profiles")]
     settings: ImportLimitArgs,
+    #[command(flatten)]
+    cache: CacheArgs,
 }
 
 pub async fn run(args: Args) -> CommandResult {
-    let jobs = args.job.jobs()?;
+    let (jobs, temporary) = (args.job.jobs(Reader::ThisProcess)?, TemporaryCache::new());
+    let cache = args.cache.or_in(temporary.directory());
+    let settings = args.settings.callers_settings(cache.clone());
     if args.job.dry_run {
-        let exit = dry_run::list(&jobs, args.settings.limits(), args.job.json).await?;
-        if exit == Exit::Done {
-            show_plans(&args, &jobs).await;
-        }
-        return Ok(exit);
+        let (origins, limits) = (settings.origins(), settings.limits);
+        // A dry run needs no engine. If there is one, it shows the plans too.
+        let lifecycle = connect(settings, CancellationToken::new()).await.ok();
+        return DryRun { origins, limits, as_json: args.job.json, lifecycle }.run(&jobs).await;
     }
     let interrupted = signals::interruption()?;
-    let lifecycle = connect(&args, interrupted.clone()).await?;
+    let lifecycle = connect(settings, interrupted.clone()).await?;
     let mut exit = Exit::Done;
     for mut job in jobs {
         if interrupted.is_cancelled() {
@@ -74,14 +77,19 @@ pub async fn run(args: Args) -> CommandResult {
                 job.container
             ));
         }
+        if let Err(error) = cache.tidy() {
+            output::note(format_args!("warning: cannot tidy the cache: {error}"));
+        }
     }
     Ok(exit)
 }
 
-async fn connect(args: &Args, interrupted: CancellationToken) -> Result<Lifecycle, CliError> {
+async fn connect(
+    settings: Settings,
+    interrupted: CancellationToken,
+) -> Result<Lifecycle, CliError> {
     let engine = Engine::from_environment()?;
     engine.ping().await?;
-    let settings = args.settings.settings(POOL, Grants::unrestricted(), Duration::MAX);
     Ok(Lifecycle::new(engine, settings, Store::default(), interrupted))
 }
 
@@ -100,9 +108,12 @@ async fn carry_out(lifecycle: &Lifecycle, job: &Job, is_quiet: bool) -> Result<V
     loop {
         match lifecycle.run(job, None, &meter).await {
             Outcome::Verdict { event, .. } => return Ok(event),
-            Outcome::Waiting(_) => {
+            Outcome::Waiting(wait) => {
                 if !std::mem::replace(&mut has_waited, true) && !is_quiet {
-                    output::note("waiting for an earlier import's tar to end in the container");
+                    output::note(match wait {
+                        Wait::Fetch => "waiting for another import to fetch the same source",
+                        _ => "waiting for an earlier import's tar to end in the container",
+                    });
                 }
                 tokio::time::sleep(WAIT_POLL).await;
             }
@@ -117,20 +128,5 @@ impl Observer for Mutex<Meter> {
 
     async fn notify(&self, event: &Event) {
         self.lock().unwrap_or_else(PoisonError::into_inner).show(&event.data);
-    }
-}
-
-/// A dry run needs no engine and no container, so it only notes what it can find out about them.
-async fn show_plans(args: &Args, jobs: &[Job]) {
-    let Ok(lifecycle) = connect(args, CancellationToken::new()).await else { return };
-    for job in jobs.iter().filter(|job| job.create.is_none()) {
-        match lifecycle.preview(job).await {
-            Ok(plans) => plans.iter().for_each(|(dest, plan)| {
-                output::note(printable::text(format!("plan for {dest}: {plan}")));
-            }),
-            Err(error) => {
-                output::note(format_args!("no plan as things are now: {}", error.to_wire()))
-            }
-        }
     }
 }

@@ -1,5 +1,6 @@
 //! One module for each command. Its `Args` are its flags, and its doc comment here is its help.
 
+mod cache;
 mod cancel;
 mod dead;
 mod declare;
@@ -43,6 +44,9 @@ pub(super) enum Command {
     /// List, replay or purge rejected messages
     #[command(after_help = dead::EXAMPLES)]
     Dead(dead::Args),
+    /// List or prune what the workers have fetched
+    #[command(after_help = cache::EXAMPLES)]
+    Cache(cache::Args),
     /// Check all that a worker needs, and say how to mend it
     Doctor(doctor::Args),
     /// Ask a running worker whether it is ready
@@ -73,6 +77,7 @@ impl Command {
             Self::Events(args) => events::run(args).await,
             Self::Status(args) => status::run(args).await,
             Self::Dead(args) => dead::run(args).await,
+            Self::Cache(args) => cache::run(&args),
             Self::Doctor(args) => doctor::run(args).await,
             Self::Health(args) => health::run(args).await,
             Self::Declare(args) => declare::run(args).await,

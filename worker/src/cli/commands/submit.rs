@@ -5,21 +5,27 @@ use std::{collections::HashMap, time::Duration};
 use longshore_messages::{Event, EventKind, Job, Pool};
 use serde_json::json;
 
-use super::dry_run;
+use super::dry_run::DryRun;
 use crate::{
     broker::{Client, Inbox},
+    cache::Cache,
     cli::{
-        args::{BrokerArgs, JobArgs, body_of, time_limit},
+        args::{BrokerArgs, JobArgs, Reader, body_of, time_limit},
         exit::{CliError, CommandResult, Exit},
         meter::Meter,
         output, signals, summary,
+        temporary_cache::TemporaryCache,
     },
+    grants::Grants,
+    origin::{Authority, Credentials, Origins},
     tree::Limits,
 };
 
 pub const EXAMPLES: &str = "\
 Examples:
   longshore submit /srv/repos/app sandbox:/workspace --owner agent
+  longshore submit 'https://git.example/acme/app.git#main' sandbox:/work fix.patch sandbox:/tmp/ --as-file
+  tar -cz src | longshore submit - sandbox:/workspace
   longshore submit --job job.json --json
   generate-jobs | longshore submit --job - --no-wait
 
@@ -40,9 +46,15 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> CommandResult {
-    let jobs = args.job.jobs()?;
+    let jobs = args.job.jobs(Reader::Worker)?;
     if args.job.dry_run {
-        return dry_run::list(&jobs, Limits::NONE, args.job.json).await;
+        let temporary = TemporaryCache::new();
+        let cache = Cache::new(temporary.directory(), 0);
+        let origins =
+            Origins::new(Grants::unrestricted(), Authority::Caller, Credentials::default(), cache);
+        let listing =
+            DryRun { origins, limits: Limits::NONE, as_json: args.job.json, lifecycle: None };
+        return listing.run(&jobs).await;
     }
     let (client, pool) = (args.broker.connect("submit").await?, &args.broker.pool);
     let has_workers = match client.depth(&pool.jobs_queue()).await {

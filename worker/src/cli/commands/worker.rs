@@ -14,11 +14,13 @@ use crate::{
 pub const EXAMPLES: &str = "\
 Examples:
   longshore worker --source-root /srv/repos
+  longshore worker --allow-url https://git.example/acme --credentials /etc/longshore/logins.json
   longshore worker --source-root /srv/repos --allow-image 'sandbox/*' --profiles ./profiles";
 
 pub async fn run(args: WorkerArgs) -> CommandResult {
     let lifecycle = args.settings().map_err(CliError::usage)?;
     lifecycle.profiles.check().map_err(CliError::usage)?;
+    lifecycle.credentials.check().map_err(CliError::usage)?;
     let settings = Settings {
         broker: args.broker.address()?,
         engine: Engine::from_environment()?,

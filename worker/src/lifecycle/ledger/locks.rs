@@ -1,21 +1,12 @@
 //! Locks on jobs and containers, and the list of live workers. Each is a locked file in the state
 //! directory, which the kernel unlocks when its worker dies.
 
-use std::{
-    fs::{self, File, TryLockError},
-    io::{self, Write},
-    os::unix::fs::MetadataExt,
-    path::{Path, PathBuf},
-};
+use std::{fs, path::PathBuf};
 
 use super::{Ledger, LedgerError};
+use crate::file_lock::{Lock, is_locked};
 
 pub(super) const DIRECTORY: &str = "locks";
-
-pub struct Lock {
-    path: PathBuf,
-    file: File,
-}
 
 impl Ledger {
     /// `None` if someone else holds it. Valid job ids are safe as file names.
@@ -40,9 +31,9 @@ impl Ledger {
     /// Lists this worker's grants for as long as the lock is held.
     pub fn register_worker(&self, grants: &str) -> Result<Option<Lock>, LedgerError> {
         // What killed workers have left is deleted by locking it and letting go.
-        self.worker_files().for_each(|stale| drop(try_lock(stale)));
+        self.worker_files().for_each(|stale| drop(Lock::try_take(stale)));
         let mut lock = self.lock(&format!("worker.{}.{}", self.pool, uuid::Uuid::new_v4()))?;
-        let written = lock.iter_mut().try_for_each(|lock| lock.file.write_all(grants.as_bytes()));
+        let written = lock.iter_mut().try_for_each(|lock| lock.write(grants));
         written.map(|()| lock).map_err(|error| LedgerError::from_io(&self.directory, &error))
     }
 
@@ -75,30 +66,7 @@ impl Ledger {
     }
 
     fn lock(&self, name: &str) -> Result<Option<Lock>, LedgerError> {
-        try_lock(self.lock_path(name))
+        Lock::try_take(self.lock_path(name))
             .map_err(|error| LedgerError::from_io(&self.directory, &error))
-    }
-}
-
-fn is_locked(path: &Path) -> bool {
-    File::open(path)
-        .is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
-}
-
-fn try_lock(path: PathBuf) -> io::Result<Option<Lock>> {
-    let file = File::options().append(true).create(true).open(&path)?;
-    match file.try_lock() {
-        Err(TryLockError::WouldBlock) => return Ok(None),
-        locked => locked?,
-    }
-    // The last holder deletes the file as it lets go, and a lock on a deleted file excludes nobody.
-    let inode = file.metadata()?.ino();
-    let is_current = fs::metadata(&path).is_ok_and(|current| current.ino() == inode);
-    Ok(is_current.then(|| Lock { path, file }))
-}
-
-impl Drop for Lock {
-    fn drop(&mut self) {
-        let _ = fs::remove_file(&self.path);
     }
 }

@@ -19,10 +19,7 @@ use std::{
 use longshore_messages::Pool;
 use rusqlite::{Connection, ErrorCode, Params, Row, params};
 
-pub use self::{
-    holdings::{Backlog, WAIT_REFRESH},
-    locks::Lock,
-};
+pub use self::holdings::{Backlog, WAIT_REFRESH};
 use crate::printable;
 
 const FILE_NAME: &str = "ledger.db";

@@ -119,6 +119,8 @@ fn read(db: &Connection, row: &Row<'_>) -> rusqlite::Result<Record> {
         outages: row.get("outages")?,
         saw_running: row.get("saw_running")?,
         last_wait: wait.zip(row.get::<_, Option<i64>>("waiting_since")?.map(time)),
+        first_attempt_at: row.get::<_, Option<i64>>("first_attempt_at")?.map(time),
+        pins: serde_json::from_str(&row.get::<_, String>("pins")?).map_err(damaged)?,
         holdings: read_holdings(db, &pool, &job_id)?,
         updated_at: time(row.get("updated_at")?),
         job_id,
@@ -140,26 +142,30 @@ fn read_holdings(db: &Connection, pool: &str, job_id: &str) -> rusqlite::Result<
     holdings?.collect()
 }
 
+fn json(value: &impl serde::Serialize) -> rusqlite::Result<String> {
+    serde_json::to_string(value)
+        .map_err(|error| rusqlite::Error::ToSqlConversionFailure(error.into()))
+}
+
 fn write_job(db: &Connection, pool: &str, record: &Record) -> rusqlite::Result<()> {
-    let json = |data| {
-        serde_json::to_vec(data)
-            .map_err(|error| rusqlite::Error::ToSqlConversionFailure(error.into()))
-    };
     let (stage, report) = match &record.stage {
         Stage::Attempting => (0, Vec::new()),
-        Stage::Filled(data) => (1, json(data)?),
-        Stage::Decided(data) => (2, json(data)?),
+        Stage::Filled(data) => (1, json(data)?.into_bytes()),
+        Stage::Decided(data) => (2, json(data)?.into_bytes()),
         Stage::Sealed(event) => (3, event.clone()),
     };
     let mut upsert = db.prepare_cached(
         "INSERT INTO jobs (pool, id, fingerprint, stage, report, transition, attempts, open_attempts,
-                           outages, saw_running, waiting_for, waiting_since, updated_at)
+                           outages, saw_running, waiting_for, waiting_since, first_attempt_at, pins,
+                           updated_at)
          VALUES (:pool, :id, :fingerprint, :stage, :report, :transition, :attempts, :open_attempts,
-                 :outages, :saw_running, :waiting_for, :waiting_since, :updated_at)
+                 :outages, :saw_running, :waiting_for, :waiting_since, :first_attempt_at, :pins,
+                 :updated_at)
          ON CONFLICT DO UPDATE SET
             stage = :stage, report = :report, transition = :transition, attempts = :attempts,
             open_attempts = :open_attempts, outages = :outages, saw_running = :saw_running,
-            waiting_for = :waiting_for, waiting_since = :waiting_since, updated_at = :updated_at",
+            waiting_for = :waiting_for, waiting_since = :waiting_since,
+            first_attempt_at = :first_attempt_at, pins = :pins, updated_at = :updated_at",
     )?;
     let written = upsert.execute(named_params! {
         ":pool": pool,
@@ -174,6 +180,8 @@ fn write_job(db: &Connection, pool: &str, record: &Record) -> rusqlite::Result<(
         ":saw_running": record.saw_running,
         ":waiting_for": record.last_wait.map(|(wait, _)| wait.as_str()),
         ":waiting_since": record.last_wait.map(|(_, since)| milliseconds(since)),
+        ":first_attempt_at": record.first_attempt_at.map(milliseconds),
+        ":pins": json(&record.pins)?,
         ":updated_at": milliseconds(record.updated_at),
     });
     written.map(drop)

@@ -7,7 +7,11 @@ use rusqlite::{Connection, OpenFlags, backup::Backup};
 use super::{FILE_NAME, LedgerError};
 
 /// A ledger's version is the number of these that it has had. Append; never edit one.
-const MIGRATIONS: &[&str] = &[include_str!("migrations/1.sql"), include_str!("migrations/2.sql")];
+const MIGRATIONS: &[&str] = &[
+    include_str!("migrations/1.sql"),
+    include_str!("migrations/2.sql"),
+    include_str!("migrations/3.sql"),
+];
 /// "LONG", which marks the file as ours.
 const APPLICATION_ID: u32 = 0x4c4f_4e47;
 const BUSY_TIMEOUT: Duration = Duration::from_secs(10);

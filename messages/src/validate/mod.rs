@@ -1,5 +1,7 @@
 //! The rules that a job's values must keep.
 
+mod origin;
+
 use std::collections::HashSet;
 
 use serde_json::Value;
@@ -52,7 +54,11 @@ pub(crate) fn job(job: &Job) -> Checked {
 }
 
 pub(crate) fn size(bytes: usize, limit: usize) -> Checked {
-    require(bytes <= limit, "", "a job is at most 1 MiB; split it into several")
+    require(
+        bytes <= limit,
+        "",
+        "a job is at most 1 MiB; split it into several, or give large content by `url`",
+    )
 }
 
 pub(crate) fn patterns(count: usize) -> Checked {
@@ -96,7 +102,7 @@ fn nests_within(value: &Value, levels: usize) -> bool {
 }
 
 fn source(source: &Source, field: &dyn Fn(&str) -> String) -> Checked {
-    absolute_path(&field("path"), &source.path)?;
+    origin::origin(source, field)?;
     absolute_path(&field("dest"), &source.dest)?;
     let mut names = source.dest.split('/');
     require(

@@ -1,0 +1,132 @@
+//! The rules for where a source comes from. No message here quotes a value, which may be a secret.
+
+use url::Url;
+
+use super::{Checked, absolute_path, require};
+use crate::{ArchiveOrigin, FileOrigin, GitOrigin, Method, Source, origin};
+
+/// Presigned links with a session token take a few thousand bytes.
+const MAX_URL_BYTES: usize = 16 << 10;
+const MAX_REF_BYTES: usize = 1000;
+
+/// Gives the full name of a source's field.
+type Field<'a> = &'a dyn Fn(&str) -> String;
+
+pub(super) fn origin(source: &Source, field: Field<'_>) -> Checked {
+    let Source { path, git, archive, file, .. } = source;
+    require(
+        is_one_of(&[!path.is_empty(), git.is_some(), archive.is_some(), file.is_some()]),
+        &field("path"),
+        "expected exactly one of `path`, `git`, `archive` and `file`",
+    )?;
+    if !path.is_empty() {
+        let problem = "expected an absolute path; for a URL, use `git`, `archive` or `file`";
+        require(path.starts_with('/') || !path.contains("://"), &field("path"), problem)?;
+        return absolute_path(&field("path"), path);
+    }
+    require(source.method != Method::Mount, &field("method"), "only a `path` can be mounted")?;
+    require(
+        !source.into_directory || file.iter().all(|file| file.url.is_some()),
+        &field("into_directory"),
+        "an inline file has no name of its own; end `dest` with one",
+    )?;
+    git.iter().try_for_each(|git| repository(git, field))?;
+    archive.iter().try_for_each(|archive| packed(archive, field))?;
+    file.iter().try_for_each(|file| single(file, field))
+}
+
+fn is_one_of(choices: &[bool]) -> bool {
+    choices.iter().filter(|is_given| **is_given).count() == 1
+}
+
+fn repository(git: &GitOrigin, field: Field<'_>) -> Checked {
+    let (url, url_field) = (&git.url, &field("git.url"));
+    if url.starts_with('/') {
+        absolute_path(url_field, url)?;
+    } else {
+        // `git@host:path` is git's short form of an ssh URL.
+        let short_form = url.split_once(':').filter(|(login, path)| {
+            login.contains('@') && !login.contains('/') && !path.contains('@')
+        });
+        let full = short_form.map_or(url.clone(), |(login, path)| format!("ssh://{login}/{path}"));
+        let problem = "expected an `https://`, `http://` or `ssh://` URL, or an absolute path";
+        require(is_url(&full, &["https", "http", "ssh"]), url_field, problem)?;
+        let problem = "cannot hold `?` or `#`; give a branch, a tag or a commit as `ref`";
+        require(!url.contains(['?', '#']), url_field, problem)?;
+    }
+    require(
+        git.reference.iter().all(|name| is_ref_name(name)),
+        &field("git.ref"),
+        "expected a branch, a tag, a name such as `refs/pull/7/head`, or a full commit id",
+    )?;
+    require(git.depth <= Some(i32::MAX as u32), &field("git.depth"), "too large; 0 is all history")
+}
+
+/// These are git's own rules. A leading `-` or `+` would be read as an option or a flag.
+fn is_ref_name(name: &str) -> bool {
+    let is_plain =
+        |part: &str| !part.is_empty() && !part.starts_with('.') && !part.ends_with(".lock");
+    name.len() <= MAX_REF_BYTES
+        && name.split('/').all(is_plain)
+        && !name.starts_with(['-', '+'])
+        && !name.ends_with('.')
+        && !name.contains("..")
+        && !name.contains("@{")
+        && !name.contains(|c: char| c.is_control() || " ~^:?*[\\".contains(c))
+}
+
+fn packed(archive: &ArchiveOrigin, field: Field<'_>) -> Checked {
+    let ArchiveOrigin { url, path, base64, sha256, .. } = archive;
+    require(
+        is_one_of(&[url, path, base64].map(Option::is_some)),
+        &field("archive"),
+        "expected exactly one of `url`, `path` and `base64`",
+    )?;
+    path.iter().try_for_each(|path| absolute_path(&field("archive.path"), path))?;
+    content(url, base64, sha256, &|name| field(&format!("archive.{name}")))
+}
+
+fn single(file: &FileOrigin, field: Field<'_>) -> Checked {
+    let FileOrigin { text, base64, url, sha256, .. } = file;
+    require(
+        is_one_of(&[text, base64, url].map(Option::is_some)),
+        &field("file"),
+        "expected exactly one of `text`, `base64` and `url`",
+    )?;
+    let problem = r#"expected three or four octal digits, such as "755""#;
+    require(file.mode_bits().is_some(), &field("file.mode"), problem)?;
+    content(url, base64, sha256, &|name| field(&format!("file.{name}")))
+}
+
+/// The fields that an archive and a file have in common.
+fn content(
+    url: &Option<String>,
+    base64: &Option<String>,
+    sha256: &Option<String>,
+    field: Field<'_>,
+) -> Checked {
+    require(
+        url.iter().all(|url| is_url(url, &["https", "http"])),
+        &field("url"),
+        "expected an `https://` or `http://` URL of at most 16 KiB",
+    )?;
+    let is_base64 = base64.iter().all(|text| origin::decode(text).is_some());
+    require(is_base64, &field("base64"), "is not valid base64")?;
+    let is_digest =
+        |digits: &String| digits.len() == 64 && digits.bytes().all(|byte| byte.is_ascii_hexdigit());
+    require(sha256.iter().all(is_digest), &field("sha256"), "expected 64 hexadecimal digits")
+}
+
+fn is_url(text: &str, schemes: &[&str]) -> bool {
+    let is_usable = |url: Url| {
+        let has_slashes = text.split_once(':').is_some_and(|(_, rest)| rest.starts_with("//"));
+        // ssh would take a leading `-` for an option.
+        has_slashes
+            && schemes.contains(&url.scheme())
+            && url.host_str().is_some_and(|host| !host.starts_with('-'))
+            && !url.username().starts_with('-')
+    };
+    text.len() <= MAX_URL_BYTES
+        && !text.contains(char::is_control)
+        && Url::parse(text).is_ok_and(is_usable)
+}

@@ -1,0 +1,96 @@
+//! Servers that misbehave.
+
+use std::process::Command;
+
+use longshore_tests::*;
+
+use super::Rig;
+
+/// Whether some process has this server in its command line.
+pub fn has_process_for(web: &WebServer) -> bool {
+    Command::new("pgrep").args(["-f", &web.at("")]).run().code == Some(0)
+}
+
+fn both_origins(rig: &Rig) -> [(Value, &'static str); 2] {
+    [
+        (
+            rig.job("git", json!({"url": rig.web.at("app"), "ref": rig.commit("main")})),
+            "app/git-upload-pack",
+        ),
+        (rig.job("archive", json!({"url": rig.web.at("app.tgz")})), "app.tgz"),
+    ]
+}
+
+#[test]
+fn a_fault_that_passes_is_tried_again() {
+    let rig = Rig::new();
+    let _worker = rig.worker(&["--stall-timeout", "4s"]);
+    for (job, request) in both_origins(&rig) {
+        for answer in [Answer::Status(429, "Retry-After: 1\r\n"), Answer::Cut, Answer::Hold] {
+            rig.web.inject(request, 1, answer);
+        }
+        // These are more than one attempt bears with.
+        rig.web.inject(request, 2, Answer::Status(503, ""));
+        let verdict = rig.pool.run(&job);
+        assert_eq!(
+            (&*rig.inside(&verdict, "cat src/n"), &verdict["data"]["attempt"]),
+            ("3", &json!(2))
+        );
+    }
+}
+
+#[test]
+fn the_time_limit_bounds_all_tries_together() {
+    let rig = Rig::new();
+    let _worker = rig.worker(&[]);
+    rig.web.inject("", usize::MAX, Answer::Status(503, "Retry-After: 120\r\n"));
+    let [(git, _), (archive, _)] = both_origins(&rig);
+    rig.pool.run(&archive.with("timeout_secs", 100)).assert_failed("fetch_failed", "kept");
+    assert_eq!(rig.web.take_traffic().0.len(), 1);
+    let verdict = rig.pool.run(&git.with("timeout_secs", 3));
+    // On a slow machine the last try may itself run out of time.
+    assert!(["fetch_failed", "timeout"].contains(&verdict.text("/data/error/code")), "{verdict}");
+    assert!(verdict["data"]["attempt"].as_u64() <= Some(2), "{verdict}");
+}
+
+#[test]
+fn a_fetch_shows_its_progress_and_a_cancel_ends_it_with_its_processes() {
+    let rig = Rig::new();
+    rig.web.root.sh("cd app; head -c 2000000 /dev/urandom > bulk; git add .; git commit -qm bulk; tar -cf ../app.tgz bulk");
+    let (_worker, progress) = (rig.worker(&[]), rig.pool.subscribe("progress"));
+    // With the old protocol and all history, git's first such request is already the one for the pack.
+    rig.web.set(Settings { is_old: true, ..Settings::default() });
+    for (job, request) in both_origins(&rig) {
+        rig.web.inject(request, usize::MAX, Answer::Hold);
+        let job = if job["sources"][0]["git"].is_object() {
+            job.with_source("git", json!({"url": rig.web.at("app"), "depth": 0}))
+        } else {
+            job
+        };
+        rig.pool.publish(&job);
+        wait_until("progress", || {
+            let event = rig.pool.next_event(&progress);
+            event["subject"] == job["id"] && event["data"]["fetched_bytes"].as_u64() > Some(500_000)
+        });
+        rig.pool.command(&["cancel", job.text("/id")]).run().ok();
+        rig.pool.result_of(&job).assert_failed("cancelled", "kept");
+        wait_until("git to end", || !has_process_for(&rig.web));
+    }
+}
+
+#[test]
+fn a_proxy_is_used_and_the_workers_own_git_settings_are_not() {
+    let (rig, home) = (Rig::new(), Tree::empty());
+    home.file(
+        ".gitconfig",
+        "[core]\nautocrlf = true\n[url \"http://127.0.0.1:1/\"]\ninsteadOf = http://git.invalid/\n",
+    );
+    let mut command = rig.worker_command(&["--allow-url", "http://git.invalid"]);
+    let _worker = Worker::ready(
+        command.env("http_proxy", &rig.web.url).env("HOME", home.path()).env("GIT_DIR", "/"),
+    );
+    for (origin, name) in [("git", "app"), ("archive", "app.tgz")] {
+        let verdict = rig.run(origin, json!({"url": format!("http://git.invalid/{name}")}));
+        assert_eq!(rig.inside(&verdict, "wc -c < src/n"), "2");
+    }
+}

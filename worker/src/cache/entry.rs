@@ -1,0 +1,152 @@
+//! A directory of the cache that is in use, and what is known about an entry.
+
+use std::{
+    fs::{self, File, TryLockError},
+    io,
+    path::{Path, PathBuf},
+    sync::{Arc, LazyLock},
+    time::{Duration, SystemTime},
+};
+
+use longshore_messages::Warning;
+use serde::{Deserialize, Serialize};
+
+use super::{Chores, disk};
+use crate::file_lock;
+
+const MANIFEST: &str = "manifest.json";
+const CONTENT: &str = "content";
+
+static BOOT_ID: LazyLock<String> =
+    LazyLock::new(|| fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default());
+
+/// A directory that is not deleted while this is held.
+pub struct Lease {
+    path: PathBuf,
+    directory: File,
+    chores: Arc<Chores>,
+}
+
+impl Lease {
+    /// `None` if the directory is missing, or is being deleted.
+    pub(super) fn take(path: PathBuf, chores: &Arc<Chores>) -> io::Result<Option<Self>> {
+        let directory = match File::open(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            opened => opened?,
+        };
+        loop {
+            let locked = directory.try_lock_shared();
+            match locked {
+                _ if !file_lock::is_still_at(&directory, &path)? => return Ok(None),
+                Ok(()) => return Ok(Some(Self { path, directory, chores: Arc::clone(chores) })),
+                // Whoever has it now is about to move it away, or to let go.
+                Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(1)),
+                Err(TryLockError::Error(error)) => return Err(error),
+            }
+        }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Where the tree or the file lies, or is to be made.
+    pub fn content(&self) -> PathBuf {
+        self.path.join(CONTENT)
+    }
+
+    pub(super) fn move_unless_taken(&mut self, path: PathBuf) -> io::Result<()> {
+        match fs::rename(&self.path, &path) {
+            Err(_) if path.exists() => Ok(()),
+            moved => moved.map(|()| self.path = path),
+        }
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let _ = self.directory.unlock();
+        self.chores.wake.notify_one();
+    }
+}
+
+/// Takes a directory for deleting. `None` if someone is using it, or it is gone.
+pub(super) fn take_if_unused(path: &Path) -> io::Result<Option<File>> {
+    let Ok(directory) = File::open(path) else { return Ok(None) };
+    match directory.try_lock() {
+        Err(TryLockError::WouldBlock) => return Ok(None),
+        locked => locked?,
+    }
+    Ok(file_lock::is_still_at(&directory, path)?.then_some(directory))
+}
+
+pub struct Entry {
+    pub lease: Lease,
+    pub manifest: Manifest,
+}
+
+impl Entry {
+    /// `None` if the entry cannot be trusted.
+    pub(super) fn open(lease: Lease) -> io::Result<Option<Self>> {
+        let manifest = Manifest::read(&lease.path)?.filter(Manifest::is_sound);
+        // The directory's mtime says when the entry was last used.
+        lease.directory.set_modified(SystemTime::now())?;
+        Ok(manifest.filter(|_| lease.content().exists()).map(|manifest| Self { lease, manifest }))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, strum::IntoStaticStr)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Kind {
+    /// The objects that have been fetched from one git repository.
+    Repository,
+    Checkout,
+    Archive,
+    File,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Manifest {
+    pub kind: Kind,
+    /// Where it came from, with no secret in it.
+    pub source: String,
+    /// Its commit or its SHA-256. A repository has neither.
+    pub version: Option<String>,
+    /// What every job that uses it is to be told.
+    pub warnings: Vec<Warning>,
+    /// The space that it takes on the disk.
+    pub(super) bytes: u64,
+    /// The boot in which it was written, until it is known to be on the disk.
+    pub(super) unflushed_in: Option<String>,
+}
+
+impl Manifest {
+    pub fn new(kind: Kind, source: &str, version: Option<&str>, warnings: Vec<Warning>) -> Self {
+        let (source, version) = (source.to_owned(), version.map(str::to_owned));
+        Self { kind, source, version, warnings, bytes: 0, unflushed_in: None }
+    }
+
+    /// After a power cut, files that were never flushed may be empty.
+    pub(super) fn is_sound(&self) -> bool {
+        self.unflushed_in.as_ref().is_none_or(|boot| *boot == *BOOT_ID)
+    }
+
+    /// `None` if it is missing or damaged.
+    pub(super) fn read(directory: &Path) -> io::Result<Option<Self>> {
+        disk::read_json(&directory.join(MANIFEST))
+    }
+
+    pub(super) fn written_at(directory: &Path) -> Option<SystemTime> {
+        directory.join(MANIFEST).metadata().and_then(|file| file.modified()).ok()
+    }
+
+    pub(super) fn write(&self, directory: &Path) -> io::Result<()> {
+        disk::write_json(&directory.join(MANIFEST), self)
+    }
+
+    pub(super) fn measure_and_write(mut self, directory: &Path) -> io::Result<Self> {
+        (self.bytes, self.unflushed_in) = (disk::disk_usage(directory), Some(BOOT_ID.clone()));
+        self.write(directory).map(|()| self)
+    }
+}

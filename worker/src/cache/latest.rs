@@ -1,0 +1,35 @@
+//! What a URL last served. A job that gives no checksum finds its entry through this.
+
+use std::{fs, io, time::SystemTime};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Cache, Key, LATEST, disk};
+
+#[derive(Serialize, Deserialize)]
+pub struct Latest {
+    pub entry: Key,
+    /// The server's name for this content, with which it can confirm that nothing has changed.
+    pub etag: Option<String>,
+    pub arrived_at: SystemTime,
+}
+
+impl Cache {
+    pub fn latest(&self, url: &Key) -> io::Result<Option<Latest>> {
+        disk::read_json(&self.path(LATEST, url))
+    }
+
+    pub fn note_latest(&self, url: &Key, latest: &Latest) -> io::Result<()> {
+        disk::write_json(&self.path(LATEST, url), latest)
+    }
+
+    /// Deletes the notes whose entries are gone.
+    pub(super) fn forget_evicted(&self) -> io::Result<()> {
+        for url in self.keys(LATEST)? {
+            if self.latest(&url)?.is_none_or(|latest| !self.has(&latest.entry)) {
+                let _ = fs::remove_file(self.path(LATEST, &url));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,71 @@
+//! The cache on a real disk. Two values on one directory stand for two workers.
+
+use std::os::unix::fs::PermissionsExt;
+
+use tempfile::TempDir;
+
+use super::*;
+
+const MIB: u64 = 1 << 20;
+
+fn key(name: &str) -> Key {
+    Key::of(&[&name])
+}
+
+fn insert(cache: &Cache, name: &str) -> Entry {
+    let built = cache.scratch().unwrap();
+    fs::write(built.content(), vec![1; MIB as usize]).unwrap();
+    cache.insert(&key(name), built, Manifest::new(Kind::File, name, None, Vec::new())).unwrap()
+}
+
+fn sources(cache: &Cache) -> Vec<String> {
+    cache.list().unwrap().into_iter().map(|entry| entry.manifest.source).collect()
+}
+
+#[test]
+fn the_least_recently_used_entry_that_is_not_in_use_goes_first() {
+    let directory = TempDir::new().unwrap();
+    let [cache, other] = [(); 2].map(|()| Cache::new(directory.path(), 2 * MIB + MIB / 2));
+    let held = insert(&other, "held");
+    ["a", "b"].into_iter().for_each(|name| drop(insert(&cache, name)));
+    for (name, seconds) in [("held", 1), ("a", 2), ("b", 3)] {
+        let time = filetime::FileTime::from_unix_time(seconds, 0);
+        filetime::set_file_mtime(cache.path(ENTRIES, &key(name)), time).unwrap();
+    }
+    drop(cache.get(&key("a")).unwrap());
+    cache.tidy().unwrap();
+    assert_eq!(sources(&cache), ["held", "a"]);
+
+    cache.shrink_to(0).unwrap();
+    assert!(held.lease.content().exists() && cache.is_in_use(&key("held")));
+    drop(held);
+    cache.shrink_to(0).unwrap();
+    assert!(sources(&cache).is_empty());
+}
+
+#[test]
+fn a_sweep_deletes_only_our_own_directories_that_nobody_holds() {
+    let directory = TempDir::new().unwrap();
+    let cache = Cache::new(directory.path(), MIB);
+    let [held, left] = [(); 2].map(|()| cache.scratch().unwrap());
+    let (leftover, stranger) = (left.content(), cache.root.join(SCRATCH).join("notes"));
+    fs::create_dir_all(leftover.join("inner")).unwrap();
+    fs::set_permissions(&leftover, fs::Permissions::from_mode(0o500)).unwrap();
+    fs::create_dir(&stranger).unwrap();
+    drop(left);
+    cache.sweep().unwrap();
+    assert!(held.path().exists() && stranger.exists() && !leftover.exists());
+}
+
+#[test]
+fn an_entry_that_a_power_cut_may_have_spoilt_is_not_used() {
+    let directory = TempDir::new().unwrap();
+    let cache = Cache::new(directory.path(), 10 * MIB);
+    for (name, unflushed_in) in [("flushed", None), ("spoilt", Some("another boot".to_owned()))] {
+        let Entry { lease, manifest } = insert(&cache, name);
+        Manifest { unflushed_in, ..manifest }.write(lease.path()).unwrap();
+    }
+    assert!(cache.get(&key("flushed")).unwrap().is_some());
+    assert!(cache.get(&key("spoilt")).unwrap().is_none());
+    assert_eq!(sources(&cache), ["flushed"]);
+}

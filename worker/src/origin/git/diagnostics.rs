@@ -1,0 +1,208 @@
+//! The one place where the texts of git and ssh are read. What they quote, which is a name or a
+//! URL, is never looked at.
+
+use std::io;
+
+use super::Fault;
+use crate::{
+    origin::{http, trust},
+    printable,
+    retry::{Retry, Retryable},
+};
+
+const SHOWN_LINES: usize = 3;
+const SHOWN_CHARACTERS: usize = 500;
+/// The shell's status for a program that it cannot find.
+const NOT_FOUND: i32 = 127;
+
+#[derive(Debug, thiserror::Error)]
+#[error("could not be fetched: {text}; {}", .cause.advice())]
+pub struct GitError {
+    pub cause: GitCause,
+    text: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum GitCause {
+    Redirected,
+    /// The server has no such commit or ref.
+    UnknownRef,
+    /// The server hands out only what its refs name, or only whole histories.
+    OldServer,
+    UntrustedCertificate,
+    UntrustedHostKey,
+    /// The commit has a file that cannot be checked out.
+    BadTree,
+    /// Objects are missing or damaged, at either end.
+    Corrupt,
+    NotInstalled,
+    Other,
+}
+
+impl GitCause {
+    fn advice(self) -> &'static str {
+        match self {
+            Self::Redirected => "give the URL that it redirects to",
+            Self::UnknownRef => "check `ref`",
+            Self::OldServer => "give a branch or a tag as `ref`, or a `depth` of 0",
+            Self::UntrustedCertificate => trust::ADVICE,
+            Self::UntrustedHostKey => "check the server's key, and put it into `known_hosts`",
+            Self::BadTree => "choose a commit without that file",
+            Self::Corrupt => "check that the repository is whole, and no partial clone",
+            Self::NotInstalled => "install git and ssh on the host that runs the import",
+            Self::Other => "check the server and the way to it",
+        }
+    }
+}
+
+impl GitError {
+    /// Whether the same command may work in a moment.
+    pub(in crate::origin) fn is_about_the_server(&self) -> bool {
+        self.cause == GitCause::Other
+    }
+}
+
+impl Retryable for GitError {
+    fn retry(&self) -> Retry {
+        match self.cause {
+            GitCause::Corrupt | GitCause::Other => Retry::Transient,
+            _ => Retry::Permanent,
+        }
+    }
+}
+
+/// Whether git failed for this cause.
+pub(super) fn is(fault: &Fault, cause: GitCause) -> bool {
+    matches!(fault.cause(), Fault::Git(error) if error.cause == cause)
+}
+
+pub(super) fn read(status: Option<i32>, stderr: &[u8]) -> Fault {
+    let stderr = String::from_utf8_lossy(stderr);
+    let lines: Vec<_> =
+        stderr.split(['\n', '\r']).map(str::trim).filter(|line| is_news(line)).collect();
+    let last = lines[lines.len().saturating_sub(SHOWN_LINES)..].join(" ");
+    let text: String =
+        printable::without_url_secrets(&last).chars().take(SHOWN_CHARACTERS).collect();
+    let text = match text.trim_end_matches('.') {
+        "" => "git ended without a word".to_owned(),
+        text => text.to_owned(),
+    };
+    let words = lines.iter().map(|line| unquoted(line)).collect::<Vec<_>>().join("\n");
+    let says = |phrases: &[&str]| phrases.iter().any(|phrase| words.contains(phrase));
+
+    let cause = match http_status(&words) {
+        _ if status == Some(NOT_FOUND) || says(&["ssh: not found"]) => GitCause::NotInstalled,
+        Some(300..=399) => GitCause::Redirected,
+        Some(status @ 400..) => return http::fault_of_status(status, text, None),
+        _ if says(&["host key verification failed"]) => GitCause::UntrustedHostKey,
+        _ if says(&[
+            "authentication failed",
+            "could not read username",
+            "could not read password",
+        ]) || says(&[
+            "unable to get password",
+            "permission denied (",
+            "too many authentication",
+        ]) =>
+        {
+            return Fault::LoginRefused(text);
+        }
+        _ if says(&["repository  not found", "repository not found", "could not be found"])
+            || says(&["does not appear to be a git repository", "is this a git repository?"]) =>
+        {
+            return Fault::NotFound(text);
+        }
+        _ if says(&["no space left on device", "disk quota exceeded", "out of diskspace"]) => {
+            return io::Error::new(io::ErrorKind::StorageFull, text).into();
+        }
+        _ if says(&["certificate"]) => GitCause::UntrustedCertificate,
+        _ if says(&["unadvertised object", "does not support shallow"]) => GitCause::OldServer,
+        _ if says(&[
+            "not our ref",
+            "find remote ref",
+            "no such remote ref",
+            "cannot obtain needed",
+        ]) || says(&["mismatched algorithms", "expected commit type"]) =>
+        {
+            GitCause::UnknownRef
+        }
+        _ if says(&[
+            "invalid path",
+            "file name too long",
+            "exceeded maximum allowed tree depth",
+        ]) =>
+        {
+            GitCause::BadTree
+        }
+        _ if says(&[
+            "corrupt",
+            "bad object",
+            "bad tree",
+            "not send all necessary",
+            "unresolved delta",
+        ]) =>
+        {
+            GitCause::Corrupt
+        }
+        _ => GitCause::Other,
+    };
+    GitError { cause, text }.into()
+}
+
+/// A local command that fails for no reason that we know has met a damaged store.
+pub(super) fn blame_store(fault: Fault) -> Fault {
+    match fault {
+        Fault::Git(GitError { cause: GitCause::Other, text }) => {
+            GitError { cause: GitCause::Corrupt, text }.into()
+        }
+        other => other,
+    }
+}
+
+/// Leaves out progress, and the lines that git adds to every failure of ssh.
+fn is_news(line: &str) -> bool {
+    let is_progress = line.contains("% (") || line.ends_with(", done.") || line.contains("Total ");
+    let is_filler =
+        ["Please make sure you", "and the repository exists", "fatal: Could not read from"]
+            .iter()
+            .any(|start| line.starts_with(start));
+    !(line.is_empty() || is_progress || is_filler)
+}
+
+/// The line in lowercase, without what it quotes and without its URLs.
+fn unquoted(line: &str) -> String {
+    let line = line.replace("n't", "nt");
+    let outside = match (line.split_once('\''), line.rsplit_once('\'')) {
+        (Some((before, rest)), Some((_, after))) if rest.contains('\'') => {
+            format!("{before}{after}")
+        }
+        _ => line,
+    };
+    let words: Vec<_> = outside.split(' ').filter(|word| !word.contains("://")).collect();
+    words.join(" ").to_lowercase()
+}
+
+fn http_status(words: &str) -> Option<u16> {
+    let after = ["returned error: ", "rpc failed; http "].map(|lead| words.split_once(lead));
+    after.into_iter().flatten().find_map(|(_, rest)| rest.get(..3)?.parse().ok())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_quoted_name_does_not_steer_the_cause() {
+        let line =
+            "fatal: unable to access 'http://h/certificate/returned error: 404/': Empty reply";
+        assert!(is(&read(Some(128), line.as_bytes()), GitCause::Other));
+    }
+
+    #[test]
+    fn no_secret_and_no_progress_is_shown() {
+        let said = "Receiving objects:  5% (1/20)\rfatal: Unsupported proxy 'http://u:s3cret@p/'\n";
+        let message = read(Some(128), said.as_bytes()).to_string();
+        assert!(!message.contains("s3cret") && !message.contains("Receiving"), "{message}");
+        assert!(message.contains("Unsupported proxy"), "{message}");
+    }
+}

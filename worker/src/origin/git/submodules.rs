@@ -1,0 +1,82 @@
+//! What a commit says about its submodules, in `.gitmodules`.
+
+use std::{collections::BTreeMap, path::Path, sync::atomic::AtomicU64};
+
+use super::{Fault, Location, Pin, local::without_dots, program::Program};
+use crate::remote_url::RemoteUrl;
+
+const MAX_SETTINGS_BYTES: usize = 1 << 20;
+
+/// A directory that stands for a commit of another repository.
+pub(super) struct Gitlink {
+    pub path: Vec<u8>,
+    pub pin: Pin,
+}
+
+pub(super) struct Submodule {
+    pub name: String,
+    pub path: Vec<u8>,
+    url: String,
+    /// Whether `git clone --recurse-submodules` would check it out.
+    pub is_wanted: bool,
+}
+
+impl Submodule {
+    /// The grants are still to be checked.
+    pub fn location(&self, parent: &Location) -> Result<Location, Fault> {
+        let is_relative = self.url.starts_with("./") || self.url.starts_with("../");
+        let path = self.url.strip_prefix("file://").unwrap_or(&self.url);
+        let url = match parent {
+            Location::Local(parent) if is_relative || path.starts_with('/') => {
+                return Ok(Location::Local(without_dots(&parent.join(path))));
+            }
+            Location::Remote(parent) if is_relative => parent.below(&self.url),
+            // A repository from elsewhere never gets to name a path on this host.
+            _ => RemoteUrl::parse(&self.url),
+        };
+        url.map(|url| Location::Remote(url.without_query())).ok_or(Fault::UnusableUrl)
+    }
+}
+
+pub(super) async fn declared(git_dir: &Path, pin: &Pin) -> Result<Vec<Submodule>, Fault> {
+    let settings = settings_in(git_dir, pin, ".gitmodules").await?;
+    let submodules = settings.iter().filter_map(|(key, path)| {
+        let name = key.strip_prefix("submodule.")?.strip_suffix(".path")?;
+        let setting = |key| settings.get(&format!("submodule.{name}.{key}"));
+        Some(Submodule {
+            name: name.to_owned(),
+            path: path.clone(),
+            url: String::from_utf8_lossy(setting("url")?).into_owned(),
+            is_wanted: setting("update").is_none_or(|how| how != b"none"),
+        })
+    });
+    Ok(submodules.collect())
+}
+
+/// The settings in a file of the commit that has the form of git's config. It may be missing.
+pub(super) async fn settings_in(
+    git_dir: &Path,
+    pin: &Pin,
+    file: &str,
+) -> Result<BTreeMap<String, Vec<u8>>, Fault> {
+    let (mut settings, mut bytes) = (BTreeMap::new(), 0);
+    if !git_dir.with_file_name(file).symlink_metadata().is_ok_and(|found| found.is_file()) {
+        return Ok(settings);
+    }
+    let unusable = || Fault::Failed(format!("its `{file}` is malformed or larger than 1 MiB"));
+    let note = |record: &[u8]| {
+        let mut halves = record.splitn(2, |&byte| byte == b'\n');
+        let key = String::from_utf8_lossy(halves.next().unwrap_or_default()).into_owned();
+        settings.insert(key, halves.next().unwrap_or_default().to_vec());
+        bytes += record.len();
+        if bytes > MAX_SETTINGS_BYTES { Err(unusable()) } else { Ok(()) }
+    };
+    let blob = format!("{}:{file}", pin.commit);
+    let git =
+        Program::git(git_dir).args(["config", "--no-includes", "-z", "--list", "--blob", &blob]);
+    git.records(0, &AtomicU64::default(), note).await.map_err(|fault| match fault {
+        Fault::Git(_) => unusable(),
+        other => other,
+    })?;
+    Ok(settings)
+}
