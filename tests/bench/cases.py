@@ -166,7 +166,9 @@ def git(rig: Rig, rounds: int) -> Samples:
     by_hand = 'git clone -q --depth 1 "$1" "$2"; "$3" import -q "$2" "$4"'
     from_git = {"git": {"url": url, "ref": commit}}
     loads: dict[str, Callable[[str], object]] = {
-        "git clone, longshore import": lambda id: shell(by_hand, url, clone, rig.binary, f"{id}:{DEST}"),
+        "git clone, longshore import": lambda id: shell(
+            by_hand, url, clone, rig.binary, f"{id}:{DEST}"
+        ),
         "a first git job": lambda id: rig.run([job(id, from_git)]),
         "a job for the clone's path": lambda id: rig.run([job(id, clone)]),
         "a cached commit": lambda id: rig.run([job(id, from_git)]),
@@ -192,7 +194,9 @@ def archive(rig: Rig, rounds: int) -> Samples:
     source = trees.generated(rig.scratch, 512, 4 << 20)
     shell('[ -e "$1.tar" ] || tar -C "$1" -cf "$1.tar" .', source)
     origin = {"archive": {"url": f"{rig.web.url}/{source.name}.tar"}}
-    fetching = Contender("longshore", lambda _, ids, __: rig.run([job(ids[0], origin)]), sets_owner=True)
+    fetching = Contender(
+        "longshore", lambda _, ids, __: rig.run([job(ids[0], origin)]), sets_owner=True
+    )
     rig.restart_worker()
     seconds = race(rig, source, [fetching], rounds, prepare=lambda _: rig.empty_cache())
     return seconds | report_memory(rig, "this archive")
@@ -200,5 +204,18 @@ def archive(rig: Rig, rounds: int) -> Samples:
 
 CASES: dict[str, Callable[[Rig, int], Samples]] = {
     case.__name__: case
-    for case in (tree, cold, big_file, small_jobs, tiny, per_file, switch, streams, memory, scale, git, archive)
+    for case in (
+        tree,
+        cold,
+        big_file,
+        small_jobs,
+        tiny,
+        per_file,
+        switch,
+        streams,
+        memory,
+        scale,
+        git,
+        archive,
+    )
 }

@@ -35,7 +35,9 @@ class Handler(SimpleHTTPRequestHandler):
             "HTTP_CONTENT_ENCODING": self.headers.get("Content-Encoding", ""),
         }
         pipe = subprocess.PIPE
-        with subprocess.Popen(["git", "http-backend"], env=variables, stdin=pipe, stdout=pipe) as git:
+        with subprocess.Popen(
+            ["git", "http-backend"], env=variables, stdin=pipe, stdout=pipe
+        ) as git:
             assert git.stdin and git.stdout
             git.stdin.write(self.rfile.read(int(self.headers.get("Content-Length", 0))))
             git.stdin.close()
