@@ -210,5 +210,7 @@ open_enum! {
         SubmodulesSkipped = "submodules_skipped",
         /// The commit has files in Git LFS that were not fetched, so they hold only pointers.
         LfsSkipped = "lfs_skipped",
+        /// The repository is shallow itself, so less history arrived than the job asked for.
+        HistoryIncomplete = "history_incomplete",
     }
 }

@@ -38,7 +38,9 @@ impl RemoteUrl {
                 };
                 let host = url.host_str()?.to_ascii_lowercase();
                 url.set_host(Some(&host)).ok()?;
-                is_plain(&host) && is_plain(url.username())
+                // Git takes `@[` for the start of the host, wherever in the URL it stands.
+                let has_bracket = percent_decode_str(url.path()).any(|byte| byte == b'[');
+                is_plain(&host) && is_plain(url.username()) && !has_bracket
             }
             _ => false,
         };
@@ -247,7 +249,15 @@ mod tests {
 
     #[test]
     fn only_plain_urls_are_taken() {
-        for url in ["file:///a", "ext::sh", "ssh://-oX/a", "ssh://%2doX@h/a", "ssh://a$(x)@h/a"] {
+        for url in [
+            "file:///a",
+            "ext::sh",
+            "ssh://-oX/a",
+            "ssh://%2doX@h/a",
+            "ssh://a$(x)@h/a",
+            "ssh://h/a@[other]:22/b",
+            "git@h:a%40%5bother]:b",
+        ] {
             assert_eq!(RemoteUrl::parse(url), None, "{url}");
         }
     }

@@ -154,3 +154,18 @@ fn a_damaged_repository_in_the_cache_is_fetched_anew() {
         rig.pool.command(&["cache", "prune", "--json"]).run().json()["kept"] == 0
     });
 }
+
+#[test]
+fn an_etag_counts_only_for_the_url_that_gave_it() {
+    let rig = Rig::new();
+    let _worker = rig.worker(&[]);
+    rig.web.set(Settings { has_etags: true, ..Settings::default() });
+    rig.web.root.file("v1", "one").file("v2", "two");
+    rig.web.inject("latest", 1, Answer::Redirect("v1".to_owned()));
+    rig.run("file", json!({"url": rig.web.at("latest")})).assert_succeeded();
+    rig.web.inject("latest", usize::MAX, Answer::Redirect("v2".to_owned()));
+    // This is how a server answers whose two files happen to have one ETag.
+    rig.web.inject("v2", 1, Answer::Status(304, ""));
+    let verdict = rig.run("file", json!({"url": rig.web.at("latest")}));
+    assert_eq!(verdict.assert_succeeded()["sha256"], rig.web.root.sha256("v2"));
+}

@@ -70,6 +70,12 @@ fn import_uses_its_callers_git_settings_for_the_server_but_not_for_the_files() {
         .run()
         .ok();
     assert_eq!(rig.sandbox.sh("cd /top/lib; stat -c %s big.bin deep*/app/src/n"), "100000\n2");
+
+    home.file("logins", json!({&rig.web.url: {"username": "me", "password": "word"}}).to_string());
+    let mut download =
+        longshore(&["import", "--dry-run", "--unpack", &rig.web.at("app.tgz"), "box:/app"]);
+    download.run().assert_exit(1, "source_unreadable");
+    download.arg("--credentials").arg(home.place("logins")).run().ok();
 }
 
 #[test]
@@ -90,6 +96,8 @@ fn submit_sends_content_inside_the_job_as_far_as_it_fits() {
         rig.sandbox.sh("echo $(cat /[abc]/src/n /tmp/note) $(stat -c %a /tmp/run)"),
         "2 3 3 piped 755"
     );
+    submit("WEB/app# BOX:/e app.tgz BOX:/f app/answer BOX:/f/ --unpack --as-file").run().ok();
+    rig.sandbox.sh("test -d /e/.git -a -f /f/run -a -f /f/answer");
     submit("- BOX:/d").run_with(vec![0; 1 << 20]).assert_exit(2, "1 MiB");
 }
 

@@ -139,6 +139,9 @@ fn servers_that_hand_out_only_tips_or_only_files_work_too() {
         let verdict = rig.run("git", json!({"url": rig.web.at(name), "ref": reference}));
         assert_eq!(rig.with_git(&verdict, AUDIT), commits, "{name} {reference}");
     }
+    rig.web.set(Settings { is_dumb: true, ..Settings::default() });
+    let whole = rig.run("git", json!({"url": rig.web.at("dumb.git"), "depth": 0}));
+    assert_eq!(rig.with_git(&whole, AUDIT), "3");
     rig.web.set(old());
     rig.run("git", json!({"url": rig.web.at("app"), "ref": "1".repeat(40)}))
         .assert_failed("source_not_found", "kept");

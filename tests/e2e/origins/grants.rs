@@ -87,6 +87,8 @@ fn a_login_goes_only_to_its_server_and_no_secret_shows_anywhere() {
     for source in [
         json!({"git": url}),
         json!({"path": url}),
+        json!({"git": {"url": "bot:s3cret@host/x"}}),
+        json!({"git": {"url": "https://bot:s3cret?s3cret x@host/x"}}),
         json!({"fiel": {"text": "s3cret"}}),
         json!({"file": {"txt": "s3cret"}}),
     ] {
@@ -94,7 +96,7 @@ fn a_login_goes_only_to_its_server_and_no_secret_shows_anywhere() {
         rig.pool.publish_raw(&invalid.to_string().as_bytes()[1..], Default::default());
         assert_eq!(rig.pool.run(&invalid).kind(), "rejected");
     }
-    wait_until("the dead letters", || rig.pool.waiting("dead") == 8);
+    wait_until("the dead letters", || rig.pool.waiting("dead") == 12);
     let mut shown = [["dead", "list"], ["cache", "list"], ["status", "--json"]]
         .map(|command| rig.pool.command(&command).run().ok().to_owned())
         .concat();

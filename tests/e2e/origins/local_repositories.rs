@@ -51,3 +51,34 @@ fn nothing_that_a_repository_names_leads_out_of_the_roots() {
             .assert_failed("source_not_found", "kept");
     }
 }
+
+#[test]
+fn a_line_break_in_a_real_path_names_no_second_repository() {
+    let (rig, inside) = (Rig::new(), Tree::empty());
+    let outside = rig.web.root.place("app");
+    inside.sh(&format!(
+        "git init -q 'x\n{0}'; mkdir plain; ln -s \"$PWD/x\n{0}/.git\" plain/.git",
+        outside.display()
+    ));
+    let _worker = rig.worker(&["--source-root", inside.path().to_str().unwrap()]);
+    let verdict = rig.run("git", json!({"url": inside.place("plain"), "ref": rig.commit("main")}));
+    verdict.assert_failed("fetch_failed", "kept");
+}
+
+#[test]
+fn a_clone_finds_its_submodules_by_its_origin_and_its_history_once_it_has_it() {
+    let (rig, inside) = (Rig::new(), Tree::empty());
+    rig.web.root.sh(NESTED);
+    inside.sh(&format!("git clone -q {0}/top; git clone -q --depth 1 {0}/app", rig.web.url));
+    let _worker = rig.worker(&["--source-root", inside.path().to_str().unwrap()]);
+    let nested = rig.run("git", json!({"url": inside.place("top"), "submodules": true}));
+    assert_eq!(rig.inside(&nested, "cat lib/deep*/app/src/n"), "2");
+
+    let load = |depth| {
+        let verdict = rig.run("git", json!({"url": inside.place("app"), "depth": depth}));
+        (rig.with_git(&verdict, AUDIT), verdict.warning_codes() == ["history_incomplete"])
+    };
+    assert_eq!([0, 2].map(load), [("1".into(), true), ("1".into(), true)]);
+    inside.sh("git -C app fetch -q --unshallow");
+    assert_eq!([0, 2].map(load), [("3".into(), false), ("2".into(), false)]);
+}

@@ -15,7 +15,7 @@ use super::{Chores, disk};
 use crate::file_lock;
 
 const MANIFEST: &str = "manifest.json";
-const CONTENT: &str = "content";
+pub(super) const CONTENT: &str = "content";
 
 static BOOT_ID: LazyLock<String> =
     LazyLock::new(|| fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default());

@@ -9,9 +9,16 @@ use super::{Cache, Key, LATEST, disk};
 #[derive(Serialize, Deserialize)]
 pub struct Latest {
     pub entry: Key,
-    /// The server's name for this content, with which it can confirm that nothing has changed.
-    pub etag: Option<String>,
+    pub etag: Option<Etag>,
     pub arrived_at: SystemTime,
+}
+
+/// A server's name for some content, with which it can confirm that nothing has changed.
+#[derive(Serialize, Deserialize)]
+pub struct Etag {
+    pub value: String,
+    /// The URL that answered, after any redirects. The name means nothing for another.
+    pub url: Key,
 }
 
 impl Cache {

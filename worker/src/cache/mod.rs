@@ -33,7 +33,7 @@ use tokio::sync::Notify;
 pub use self::{
     disk::{disk_usage, remove_tree},
     entry::{Entry, Kind, Lease, Manifest},
-    latest::Latest,
+    latest::{Etag, Latest},
     upkeep::Listed,
 };
 use crate::file_lock::{self, Lock};
@@ -118,6 +118,11 @@ impl Cache {
     /// Whether an entry is there, without taking it into use.
     pub fn has(&self, key: &Key) -> bool {
         self.path(ENTRIES, key).exists()
+    }
+
+    /// The same for one file in an entry's content.
+    pub fn has_file(&self, key: &Key, file: &Path) -> bool {
+        self.path(ENTRIES, key).join(entry::CONTENT).join(file).exists()
     }
 
     /// The right to fetch one thing. `None` while another job has it.

@@ -68,4 +68,8 @@ fn an_entry_that_a_power_cut_may_have_spoilt_is_not_used() {
     assert!(cache.get(&key("flushed")).unwrap().is_some());
     assert!(cache.get(&key("spoilt")).unwrap().is_none());
     assert_eq!(sources(&cache), ["flushed"]);
+
+    fs::write(cache.path(ENTRIES, &key("flushed")).join("manifest.json"), "").unwrap();
+    cache.shrink_to(u64::MAX).unwrap();
+    assert!(!cache.has(&key("flushed")));
 }

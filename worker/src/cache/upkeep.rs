@@ -2,6 +2,7 @@
 
 use std::{
     fs, io,
+    path::Path,
     sync::atomic::Ordering::Relaxed,
     time::{Duration, Instant, SystemTime},
 };
@@ -55,6 +56,12 @@ impl Cache {
     /// Evicts the least recently used entries until the rest take at most `max_bytes`, or are in
     /// use. Gives those that went, and those that stay.
     pub fn shrink_to(&self, max_bytes: u64) -> io::Result<(Vec<Listed>, Vec<Listed>)> {
+        for key in self.keys(ENTRIES)? {
+            // A power cut can leave a manifest empty, and such an entry is never listed.
+            if Manifest::read(&self.path(ENTRIES, &key))?.is_none() {
+                self.evict(&key);
+            }
+        }
         let listed = self.list()?;
         let mut total: u64 = listed.iter().map(|entry| entry.bytes).sum();
         let (evicted, kept): (Vec<_>, Vec<_>) = listed.into_iter().partition(|entry| {
@@ -120,12 +127,14 @@ impl Cache {
 
     /// Makes sure that older entries are on the disk, so that they can be trusted after a reboot.
     fn flush(&self) -> io::Result<()> {
+        let is_old = |path: &Path| {
+            Manifest::written_at(path).and_then(|time| time.elapsed().ok()) > Some(FLUSH_AGE)
+        };
         let mut due = Vec::new();
         for Listed { key, manifest, last_used, .. } in self.list()? {
             let path = self.path(ENTRIES, &key);
-            let age = Manifest::written_at(&path).and_then(|time| time.elapsed().ok());
             let is_pending = manifest.unflushed_in.is_some() && manifest.is_sound();
-            if is_pending && age > Some(FLUSH_AGE) && due.len() < MAX_FLUSHED_AT_ONCE {
+            if is_pending && is_old(&path) && due.len() < MAX_FLUSHED_AT_ONCE {
                 due.extend(Lease::take(path, &self.chores)?.map(|lease| (lease, last_used)));
             }
         }
@@ -133,7 +142,8 @@ impl Cache {
             disk::flush_file_system(&self.root)?;
         }
         for (lease, last_used) in due {
-            if let Some(manifest) = Manifest::read(lease.path())? {
+            // A repository that has grown meanwhile has a new manifest, and waits for a later round.
+            if let Some(manifest) = Manifest::read(lease.path())?.filter(|_| is_old(lease.path())) {
                 Manifest { unflushed_in: None, ..manifest }.write(lease.path())?;
                 fs::File::open(lease.path())?.set_modified(last_used)?;
             }

@@ -35,8 +35,6 @@ pub enum JobError {
     Stalled(Duration),
     #[error("an earlier import's tar was still running in the container after {}; unpause or restart the container", format_duration(*.0))]
     StillBeingWritten(Duration),
-    #[error("other jobs were still fetching one of this job's sources after {}; check its server, or raise `timeout_secs`", format_duration(*.0))]
-    StillBeingFetched(Duration),
     #[error(
         "the deadline {0} has passed; if the job is still wanted, send it with a new id and deadline"
     )]
@@ -99,10 +97,9 @@ impl JobError {
             Self::Plan(refusal) => (plan_code(&refusal.cause), Some(refusal.path.as_path())),
             Self::Transport(error) => (transport_code(error), error.path()),
             Self::Sandbox(error) => (sandbox_code(error), error.path()),
-            Self::TimedOut(_)
-            | Self::Stalled(_)
-            | Self::StillBeingWritten(_)
-            | Self::StillBeingFetched(_) => (ErrorCode::Timeout, None),
+            Self::TimedOut(_) | Self::Stalled(_) | Self::StillBeingWritten(_) => {
+                (ErrorCode::Timeout, None)
+            }
             Self::Expired(_) => (ErrorCode::Expired, None),
             Self::Cancelled | Self::Interrupted => (ErrorCode::Cancelled, None),
             Self::WorkerLost { .. } | Self::Shutdown => (ErrorCode::WorkerLost, None),
@@ -117,12 +114,15 @@ fn origin_code(fault: &Fault) -> ErrorCode {
     use Fault::*;
     match fault {
         Behind { fault, .. } | OutOfTime(fault) => origin_code(fault),
-        NoSuchPath | NotFound(_) | NotRepository | NoSuchRef(_) => ErrorCode::SourceNotFound,
+        NoSuchPath | NotFound(_) | NotRepository | NoCommits | NoSuchRef(_) => {
+            ErrorCode::SourceNotFound
+        }
         Git(error) if error.cause == GitCause::UnknownRef => ErrorCode::SourceNotFound,
         OutsideRoots | UrlNotAllowed | UnusableUrl => ErrorCode::SourceNotAllowed,
         LoginRefused(_) => ErrorCode::SourceUnreadable,
         ChecksumMismatch { .. } => ErrorCode::ChecksumMismatch,
         Archive(_) => ErrorCode::BadArchive,
+        TooLarge(_) => ErrorCode::LimitExceeded,
         Tree(kind) => tree_code(kind),
         Unavailable { .. }
         | Stalled(_)

@@ -66,10 +66,6 @@ impl<'a> Run<'a> {
             Wait::EarlierTransfer if self.record.time_waiting_for(wait) >= limit => {
                 return Err(JobError::StillBeingWritten(limit));
             }
-            // One job after another may try a server that is down.
-            Wait::Fetch if self.record.time_waiting_for(wait) >= limit => {
-                return Err(JobError::StillBeingFetched(limit));
-            }
             // Jobs that wait for one tar take the lock in turns to look. That must not restart
             // each other's clocks.
             Wait::ContainerBusy if self.record.waiting_for() == Some(Wait::EarlierTransfer) => {

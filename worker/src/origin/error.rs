@@ -38,7 +38,13 @@ pub enum Fault {
     NotFound(String),
     #[error("is not a git repository; name the top of one")]
     NotRepository,
-    #[error("has no branch, tag or commit `{0}`; check `ref`, and give a commit by its full id")]
+    #[error(
+        "has no commit at `HEAD`, so it is empty or is a web page; check the URL, or give a `ref`"
+    )]
+    NoCommits,
+    #[error(
+        "has no branch, tag or commit `{0}`; check `ref`, give a commit by its full id, and any other ref by its full name"
+    )]
     NoSuchRef(String),
     #[error(
         "refused the login: {0}; check the credentials for it, or whether the link has expired"
@@ -53,6 +59,10 @@ pub enum Fault {
     Failed(String),
     #[error("{0} (the job's time limit leaves no room for another try)")]
     OutOfTime(Box<Fault>),
+    #[error(
+        "takes the job past {0}, where even what `exclude` leaves out counts; load less, or raise that limit"
+    )]
+    TooLarge(&'static str),
     #[error("has the SHA-256 {found}, and not {expected}; check the source and the checksum")]
     ChecksumMismatch { expected: String, found: String },
     #[error(transparent)]
@@ -100,7 +110,11 @@ impl Fault {
 
 impl From<Limit> for Fault {
     fn from(limit: Limit) -> Self {
-        Self::Tree(limit.into())
+        match limit {
+            Limit::Files => Self::TooLarge("--max-files"),
+            Limit::Bytes => Self::TooLarge("--max-bytes"),
+            other => Self::Tree(other.into()),
+        }
     }
 }
 

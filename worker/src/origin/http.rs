@@ -18,7 +18,13 @@ use reqwest::{
 };
 
 use super::{Fault, Fetch, Origins, spool::Spool, trust};
-use crate::{blocking, printable, remote_url::RemoteUrl, tree::Limit};
+use crate::{
+    blocking,
+    cache::{Etag, Key},
+    printable,
+    remote_url::RemoteUrl,
+    tree::Limit,
+};
 
 const MAX_REDIRECTS: usize = 10;
 
@@ -35,7 +41,7 @@ pub(super) struct Request<'a> {
 
 pub(super) struct Saved {
     pub sha256: String,
-    pub etag: Option<String>,
+    pub etag: Option<Etag>,
 }
 
 impl<'a> Request<'a> {
@@ -84,11 +90,12 @@ impl<'a> Request<'a> {
         path: &Path,
         max_bytes: u64,
     ) -> Result<Saved, Fault> {
-        let (_, mut response) = self.send(fetch).await?;
+        let (url, mut response) = self.send(fetch).await?;
         if response.content_length() > Some(max_bytes) {
             return Err(Limit::Bytes.into());
         }
-        let etag = header(&response, ETAG).map(str::to_owned);
+        let etag = header(&response, ETAG)
+            .map(|value| Etag { value: value.to_owned(), url: key_of(&url) });
         let mut spool = Spool::new(Some(File::create(path)?), max_bytes);
         while let Some(chunk) = fetch.unless_stalled(response.chunk()).await?.map_err(broken)? {
             fetch.note_download(chunk.len() as u64);
@@ -120,15 +127,16 @@ impl<'a> Request<'a> {
     }
 
     /// Whether the server still serves the version with this ETag. No body is read.
-    pub async fn still_has(mut self, fetch: &Fetch<'_>, etag: &str) -> Result<bool, Fault> {
-        self.etag = etag.parse().ok();
+    pub async fn still_has(mut self, fetch: &Fetch<'_>, etag: &Etag) -> Result<bool, Fault> {
+        self.etag = etag.value.parse().ok();
         let mut tries = fetch.tries();
         loop {
             match self.send(fetch).await {
                 Err(fault) => tries.pause_after(fault).await?,
+                Ok((url, _)) if key_of(&url) != etag.url => return Ok(false),
                 Ok((_, response)) => {
                     let is_unchanged = response.status() == StatusCode::NOT_MODIFIED;
-                    return Ok(is_unchanged || header(&response, ETAG) == Some(etag));
+                    return Ok(is_unchanged || header(&response, ETAG) == Some(&etag.value));
                 }
             }
         }
@@ -207,6 +215,11 @@ pub(super) fn fault_of_status(status: u16, reason: String, retry_after: Option<D
         408 | 425 | 429 | 500 | 502..=504 | 506.. => Fault::Unavailable { reason, retry_after },
         _ => Fault::Failed(format!("{reason}; check the URL")),
     }
+}
+
+/// The query is left out, since a server may sign its redirect anew each time.
+fn key_of(url: &RemoteUrl) -> Key {
+    Key::of(&[url])
 }
 
 fn header(response: &Response, name: HeaderName) -> Option<&str> {

@@ -22,7 +22,7 @@ const MAX_BATCH_BYTES: u64 = 64 << 20;
 #[derive(clap::Args)]
 pub struct JobArgs {
     /// What to load, and the absolute path that it gets in the container; one or more such pairs.
-    /// SRC is a directory, a file, a git repository as URL#REF, or - for a tar on stdin
+    /// SRC is a directory, a file, a git repository as URL#REF, or - for an archive on stdin
     #[arg(value_name = "SRC CONTAINER:DEST", required_unless_present = "job")]
     pairs: Vec<PathBuf>,
     /// Read a job, or several as JSON Lines, from a file; - is stdin. Flags override its fields

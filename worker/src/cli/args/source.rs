@@ -28,9 +28,10 @@ pub enum Reader {
 #[command(next_help_heading = "Repositories, archives and files")]
 pub struct OriginArgs {
     /// Unpack each SRC that is a file, or a URL without #REF: a tar or a zip
-    #[arg(long, conflicts_with_all = ["as_file", "job"])]
+    #[arg(long, conflicts_with = "job")]
     unpack: bool,
-    /// Take -, a URL without #REF, or a local file as the content of the file DEST
+    /// Take -, a URL without #REF, or a local file as the content of the file DEST. Beside
+    /// --unpack, this takes every SRC that is not named like an archive
     #[arg(long, conflicts_with = "job")]
     as_file: bool,
     /// The checksum that an archive or a file must have
@@ -66,8 +67,17 @@ impl OriginArgs {
             (_, Some((path, name))) if is_repository(path.as_ref()) => {
                 Ok(repository(&absolute(path.as_ref())?, name, dest))
             }
+            (_, Some((path, _))) if Path::new(path).is_dir() => Err(CliError::Usage(format!(
+                "{} is not the top of a git repository; PATH#REF needs one",
+                printable::path(path)
+            ))),
             _ => self.path(src, dest, reader),
         }
+    }
+
+    /// With both flags, the name decides.
+    fn unpacks(&self, name: &str) -> bool {
+        self.unpack && (!self.as_file || is_named_like_archive(name))
     }
 
     fn standard_input(&self, dest: &str, reader: Reader) -> Result<Source, CliError> {
@@ -87,19 +97,20 @@ impl OriginArgs {
     fn url(&self, text: &str, dest: &str) -> Result<Source, CliError> {
         let path = text.split('?').next().unwrap_or(text);
         Ok(match text.split_once('#') {
-            None if self.unpack => Source::archive(ArchiveOrigin::url(text), dest),
+            None if path.trim_end_matches('/').ends_with(".git") || !text.starts_with("http") => {
+                repository(text, "", dest)
+            }
+            None if self.unpacks(path) => Source::archive(ArchiveOrigin::url(text), dest),
             None if self.as_file => {
                 let source = Source::file(FileOrigin::url(text), dest);
                 into_directory(source, Path::new(path).file_name())
             }
-            None if path != text || ARCHIVE_ENDINGS.iter().any(|ending| path.ends_with(ending)) => {
+            None if path != text || is_named_like_archive(path) => {
                 let problem = "a URL is taken for a git repository; add --unpack for an archive, or --as-file for a file";
                 return Err(CliError::usage(problem));
             }
-            split => {
-                let (url, name) = split.unwrap_or((text, ""));
-                repository(url.strip_prefix("file://").unwrap_or(url), name, dest)
-            }
+            None => repository(text, "", dest),
+            Some((url, name)) => repository(url, name, dest),
         })
     }
 
@@ -109,7 +120,7 @@ impl OriginArgs {
             let name = src.file_name().filter(|_| src.is_file());
             return Ok(into_directory(Source::copy(path, dest), name));
         }
-        if self.unpack {
+        if self.unpacks(&path) {
             // An archive that is too large, or is not here, may still be on the worker's host.
             let here = (reader == Reader::Worker).then(|| File::open(src).ok()).flatten();
             let content = here.map(|file| inline(file, &shown)).transpose()?.flatten();
@@ -189,12 +200,16 @@ fn is_url(text: &str) -> bool {
     })
 }
 
+fn is_named_like_archive(name: &str) -> bool {
+    ARCHIVE_ENDINGS.iter().any(|ending| name.ends_with(ending))
+}
+
 fn is_repository(path: &Path) -> bool {
     !path.as_os_str().is_empty() && (path.join(".git").exists() || path.join("HEAD").is_file())
 }
 
 fn repository(url: &str, reference: &str, dest: &str) -> Source {
-    let git = GitOrigin::new(url);
+    let git = GitOrigin::new(url.strip_prefix("file://").unwrap_or(url));
     Source::git(if reference.is_empty() { git } else { git.reference(reference) }, dest)
 }
 

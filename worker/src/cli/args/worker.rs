@@ -50,9 +50,6 @@ pub struct WorkerArgs {
     pub import: ImportLimitArgs,
     #[command(flatten)]
     cache: CacheArgs,
-    /// A JSON file of logins for git servers and URLs, by URL prefix
-    #[arg(long, env = "LONGSHORE_CREDENTIALS", value_name = "FILE", value_parser = path_or_empty())]
-    credentials: Option<PathBuf>,
 
     /// A directory that jobs may read under; repeatable
     #[arg(
@@ -119,6 +116,9 @@ pub struct ImportLimitArgs {
     /// The directory of profiles for created containers, each NAME.json
     #[arg(long, env = "LONGSHORE_PROFILES", value_name = "DIR")]
     profiles: Option<PathBuf>,
+    /// A JSON file of logins for git servers and URLs, by URL prefix
+    #[arg(long, env = "LONGSHORE_CREDENTIALS", value_name = "FILE", value_parser = path_or_empty())]
+    credentials: Option<PathBuf>,
 }
 
 #[derive(clap::Args)]
@@ -189,7 +189,7 @@ impl WorkerArgs {
             pool: self.broker.pool.to_string(),
             grants: self.grants()?,
             authority: Authority::Operator,
-            credentials: self.credentials(),
+            credentials: self.import.credentials(),
             cache: self.cache(),
             profiles: self.import.profiles(),
             limits: self.import.limits(),
@@ -201,10 +201,6 @@ impl WorkerArgs {
 
     pub fn source_roots(&self) -> Vec<PathBuf> {
         self.source_root.iter().filter(|root| !root.as_os_str().is_empty()).cloned().collect()
-    }
-
-    pub fn credentials(&self) -> Credentials {
-        Credentials(self.credentials.clone().filter(|file| !file.as_os_str().is_empty()))
     }
 
     pub fn cache(&self) -> Cache {
@@ -228,6 +224,10 @@ impl ImportLimitArgs {
         Profiles(self.profiles.clone())
     }
 
+    pub fn credentials(&self) -> Credentials {
+        Credentials(self.credentials.clone().filter(|file| !file.as_os_str().is_empty()))
+    }
+
     fn limits(&self) -> Limits {
         Limits { files: self.max_files, bytes: self.max_bytes }
     }
@@ -243,7 +243,7 @@ impl ImportLimitArgs {
             pool: "local".to_owned(),
             grants: Grants::unrestricted(),
             authority: Authority::Caller,
-            credentials: Credentials::default(),
+            credentials: self.credentials(),
             cache,
             profiles: self.profiles(),
             limits: self.limits(),

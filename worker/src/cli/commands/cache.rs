@@ -85,6 +85,15 @@ fn list(cache: &Cache) -> io::Result<(Value, String)> {
             "{last_used} {size:>11} {kind:10} {version:SHOWN_DIGITS$} {source}{note}"
         )));
     }
+    if !lines.is_empty() {
+        lines.insert(
+            0,
+            format!(
+                "{:24} {:>11} {:10} {:SHOWN_DIGITS$} source",
+                "last used", "size", "kind", "version"
+            ),
+        );
+    }
     let directory = printable::path(cache.directory());
     lines.push(format!("{} in {directory}", amount(&listed)));
     Ok((

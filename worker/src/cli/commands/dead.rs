@@ -10,6 +10,7 @@ use crate::{
         output, summary,
     },
     printable,
+    remote_url::RemoteUrl,
 };
 
 pub const EXAMPLES: &str = "\
@@ -153,6 +154,8 @@ enum Zone {
     Create,
     /// Inside `git`, `archive` or `file`.
     Origin,
+    /// A URL or a path, however malformed.
+    Address,
     Secret,
 }
 
@@ -165,12 +168,13 @@ fn mask(value: &mut Value, zone: Zone) {
                         Zone::Create,
                         "image" | "profile" | "command" | "user" | "workdir" | "labels",
                     ) => Zone::Open,
+                    (Zone::Origin | Zone::Open, "url" | "path") => Zone::Address,
                     (
                         Zone::Origin,
-                        "url" | "path" | "ref" | "depth" | "git_dir" | "submodules" | "lfs"
-                        | "sha256" | "strip_components" | "mode",
+                        "ref" | "depth" | "git_dir" | "submodules" | "lfs" | "sha256"
+                        | "strip_components" | "mode",
                     ) => Zone::Open,
-                    (Zone::Create | Zone::Origin | Zone::Secret, _) => Zone::Secret,
+                    (Zone::Create | Zone::Origin | Zone::Address | Zone::Secret, _) => Zone::Secret,
                     (Zone::Open, "git" | "archive" | "file") => Zone::Origin,
                     (Zone::Open, "create") => Zone::Create,
                     (Zone::Open, name) if SECRET_NAMES.iter().any(|word| name.contains(word)) => {
@@ -182,6 +186,11 @@ fn mask(value: &mut Value, zone: Zone) {
             }
         }
         Value::Array(items) => items.iter_mut().for_each(|item| mask(item, zone)),
+        Value::String(text) if zone == Zone::Address => {
+            if text.contains(['@', '?']) && !text.starts_with('/') {
+                *text = RemoteUrl::parse(text).map_or(MASK.to_owned(), |url| url.to_string());
+            }
+        }
         _ if zone != Zone::Open => *value = MASK.into(),
         // A job that was encoded twice.
         Value::String(text) if text.contains('{') => *text = cut_at_secrets(text),

@@ -55,6 +55,7 @@ pub async fn run(args: Args) -> CommandResult {
         (
             "credentials",
             worker
+                .import
                 .credentials()
                 .check()
                 .map(|count| summary::count(count as u64, "login"))
@@ -145,7 +146,7 @@ async fn git(args: &WorkerArgs) -> Finding {
             return Err(format!(
                 "{prefix} is allowed, but ssh is not on the PATH; install OpenSSH's client"
             ));
-        } else if args.credentials().0.is_none() {
+        } else if args.import.credentials().0.is_none() {
             return Err(format!(
                 "{prefix} is allowed, but ssh needs a key; give one in --credentials"
             ));

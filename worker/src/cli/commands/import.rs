@@ -26,7 +26,7 @@ pub const EXAMPLES: &str = "\
 Examples:
   longshore import . sandbox:/workspace --gitignore
   longshore import . sandbox:/workspace --exclude node_modules/ --dry-run
-  longshore import 'https://git.example/acme/app.git#v2.1' sandbox:/work fix.patch sandbox:/tmp/
+  longshore import 'https://git.example/app.git#v2.1' sandbox:/work fix.patch sandbox:/tmp/
   longshore import --unpack https://files.example/app.tar.gz sandbox:/app --strip-components 1
   git archive HEAD | longshore import - sandbox:/workspace --replace
   longshore import ./app new-box:/app --image debian:12 --user 1000 -- sleep infinity
@@ -38,7 +38,7 @@ const WAIT_POLL: Duration = Duration::from_millis(100);
 pub struct Args {
     #[command(flatten)]
     job: JobArgs,
-    #[command(flatten, next_help_heading = "Limits and profiles")]
+    #[command(flatten, next_help_heading = "Limits, profiles, logins and the cache")]
     settings: ImportLimitArgs,
     #[command(flatten)]
     cache: CacheArgs,
@@ -48,6 +48,7 @@ pub async fn run(args: Args) -> CommandResult {
     let (jobs, temporary) = (args.job.jobs(Reader::ThisProcess)?, TemporaryCache::new());
     let cache = args.cache.or_in(temporary.directory());
     let settings = args.settings.callers_settings(cache.clone());
+    settings.credentials.check().map_err(CliError::usage)?;
     if args.job.dry_run {
         let (origins, limits) = (settings.origins(), settings.limits);
         // A dry run needs no engine. If there is one, it shows the plans too.

@@ -24,7 +24,7 @@ use crate::{
 pub const EXAMPLES: &str = "\
 Examples:
   longshore submit /srv/repos/app sandbox:/workspace --owner agent
-  longshore submit 'https://git.example/acme/app.git#main' sandbox:/work fix.patch sandbox:/tmp/ --as-file
+  longshore submit --as-file 'https://git.example/app.git#main' box:/work fix.patch box:/tmp/
   tar -cz src | longshore submit - sandbox:/workspace
   longshore submit --job job.json --json
   generate-jobs | longshore submit --job - --no-wait
@@ -48,6 +48,11 @@ pub struct Args {
 pub async fn run(args: Args) -> CommandResult {
     let jobs = args.job.jobs(Reader::Worker)?;
     if args.job.dry_run {
+        if jobs.iter().flat_map(|job| &job.sources).any(|source| source.path.is_empty()) {
+            output::note(
+                "note: a dry run fetches with your own access, and not with the pool's grants and logins",
+            );
+        }
         let temporary = TemporaryCache::new();
         let cache = Cache::new(temporary.directory(), 0);
         let origins =

@@ -25,8 +25,9 @@ pub(super) fn begins_with(start: &[u8]) -> bool {
 }
 
 pub(super) fn read(mut stream: impl Read, unpacker: &mut Unpacker<'_>) -> Result<(), Fault> {
-    let (mut overrides, mut extensions) = (Overrides::default(), 0);
+    let (mut overrides, mut extensions, mut is_empty) = (Overrides::default(), 0, true);
     while let Some(header) = next_header(&mut stream)? {
+        is_empty = false;
         // GNU tar leaves the size of a label blank.
         let is_blank = is_zero(&header.as_old().size);
         let size = if is_blank { 0 } else { header.entry_size().map_err(unreadable)? };
@@ -50,7 +51,7 @@ pub(super) fn read(mut stream: impl Read, unpacker: &mut Unpacker<'_>) -> Result
     if overrides.name.is_some() {
         return Err(ArchiveError::Cut.into());
     }
-    check_rest(stream, unpacker)
+    check_rest(stream, is_empty, unpacker)
 }
 
 /// `None` at the block of zeros that ends an archive.
@@ -133,14 +134,24 @@ fn entry(
 }
 
 /// Reads to the very end, where a decompressor checks its checksum.
-fn check_rest(mut stream: impl Read, unpacker: &mut Unpacker<'_>) -> Result<(), Fault> {
+fn check_rest(
+    mut stream: impl Read,
+    is_empty: bool,
+    unpacker: &mut Unpacker<'_>,
+) -> Result<(), Fault> {
     /// Tars pad an archive to a whole record. More than this counts against the limit on bytes.
     const FREE_BLOCKS: u64 = 8192;
     let mut block = Vec::with_capacity(BLOCK_BYTES);
     for count in 0.. {
         block.clear();
         io::copy(&mut stream.by_ref().take(BLOCK_BYTES as u64), &mut block).map_err(unreadable)?;
-        if block.len() < BLOCK_BYTES {
+        // Two blocks of zeros end an archive. Old tars leave rubbish after them, but one alone is a
+        // header that was lost, and a file that merely begins with zeros is no tar at all.
+        if !is_zero(&block) && is_empty {
+            return Err(ArchiveError::unrecognised(&[0]).into());
+        } else if !is_zero(&block) && count == 0 {
+            return Err(damaged("a header is all zeros"));
+        } else if block.len() < BLOCK_BYTES {
             break;
         } else if !is_zero(&block) && is_header(Header::from_byte_slice(&block)) {
             return Err(damaged("more entries follow its end, as when archives are joined"));

@@ -7,7 +7,7 @@ use proptest::{prelude::*, test_runner::RngSeed};
 use tempfile::TempDir;
 
 use super::*;
-use crate::{cache::remove_tree, tree::Limit};
+use crate::cache::remove_tree;
 
 const LIMITS: Limits = Limits { files: 100, bytes: 1 << 20 };
 
@@ -84,13 +84,13 @@ fn unpacked<T>(archive: &[u8], strip: u32, look: impl FnOnce(&Path) -> T) -> Res
 
 #[track_caller]
 fn assert_refused(archive: &[u8], words: &str) {
-    match unpacked(archive, 0, drop_path) {
+    match unpacked(archive, 0, ignore) {
         Err(Fault::Archive(error)) => assert!(error.to_string().contains(words), "{error}"),
         other => panic!("{other:?}, where `{words}` was expected"),
     }
 }
 
-fn drop_path(_: &Path) {}
+fn ignore(_: &Path) {}
 
 #[test]
 fn no_entry_leaves_the_tree() {
@@ -157,7 +157,7 @@ fn an_archive_that_is_cut_anywhere_is_refused() {
         zip_of(&[("a.zip", 0, &inner), ("b", 0, b"two")]),
     ];
     for archive in archives {
-        unpacked(&archive, 0, drop_path).unwrap();
+        unpacked(&archive, 0, ignore).unwrap();
         for length in (0..archive.len()).step_by(if archive.len() > 1000 { 64 } else { 1 }) {
             assert_refused(&archive[..length], "");
         }
@@ -168,6 +168,8 @@ fn an_archive_that_is_cut_anywhere_is_refused() {
 fn damage_that_would_hide_entries_is_refused() {
     let (one, mut packed) = (tar_of(&[(b'0', "a", b"one")]), zip_of(&[("a", 0, b"one")]));
     assert_refused(&[&one[..], &one].concat(), "follow its end");
+    assert_refused(&[&one[..1024], &[0; 512], &one[512..]].concat(), "all zeros");
+    assert_refused(&[&[0; 32768][..], b"a disk image"].concat(), "unknown format");
     assert_refused(&gzip(b"no tar"), "holds no tar");
     assert_refused(&tar_of(&[(b'x', "pax", &vec![b' '; (1 << 20) + 1])]), "larger than 1 MiB");
     assert_refused(&tar_of(&[(b'g', "pax", &b""[..]); 17]), "too many");
@@ -179,19 +181,18 @@ fn damage_that_would_hide_entries_is_refused() {
 fn holes_and_trailing_zeros_count_against_the_limit() {
     let sparse = pax(&[("GNU.sparse.size", "2000000"), ("GNU.sparse.map", "0,1")]);
     for archive in [tar_of(&[(b'x', "pax", &sparse), (b'0', "a", b"x")]), gzip(&vec![0; 6 << 20])] {
-        let result = unpacked(&archive, 0, drop_path);
-        assert!(
-            matches!(result, Err(Fault::Tree(TreeErrorKind::Limit(Limit::Bytes)))),
-            "{result:?}"
-        );
+        let result = unpacked(&archive, 0, ignore);
+        assert!(matches!(result, Err(Fault::TooLarge(_))), "{result:?}");
     }
 }
 
 /// Whatever the bytes are, the result is a tree, a refusal or a limit, and nothing else is touched.
 fn judge(archive: &[u8], strip: u32) {
-    let result = unpacked(archive, strip, drop_path);
-    let is_clean =
-        matches!(result, Ok(()) | Err(Fault::Archive(_) | Fault::Tree(TreeErrorKind::Limit(_))));
+    let result = unpacked(archive, strip, ignore);
+    let is_clean = matches!(
+        result,
+        Ok(()) | Err(Fault::Archive(_) | Fault::TooLarge(_) | Fault::Tree(TreeErrorKind::Limit(_)))
+    );
     assert!(is_clean, "{result:?}");
 }
 

@@ -35,13 +35,15 @@ impl<'a> Arrival<'a> {
     /// Returns only at the limit, or if nothing arrives and git prints nothing either.
     pub async fn watch(&mut self, activity: &AtomicU64) -> Fault {
         let (stall, mut seen, mut moved) = (self.fetch.patience.stall, (0, 0), Instant::now());
+        let packs_before = whole_packs(self.git_dir);
         loop {
             tokio::time::sleep(INTERVAL).await;
             if let Err(fault) = self.count() {
                 return fault;
             }
             let now = (self.bytes, activity.load(Relaxed));
-            if now != seen {
+            // Once a pack is whole, git checks it without a word, which can take minutes.
+            if now != seen || whole_packs(self.git_dir) > packs_before {
                 (seen, moved) = (now, Instant::now());
             } else if moved.elapsed() >= stall {
                 return Fault::Stalled(stall);
@@ -52,9 +54,18 @@ impl<'a> Arrival<'a> {
     /// A fetch that was cut off leaves half a pack, and perhaps a lock that would refuse the next.
     pub fn remove_unfinished(&self) {
         let _ = fs::remove_file(self.git_dir.join("shallow.lock"));
-        let packs = fs::read_dir(self.git_dir.join("objects/pack")).into_iter().flatten().flatten();
-        let unfinished =
-            packs.filter(|file| file.file_name().as_encoded_bytes().starts_with(b"tmp_"));
+        let unfinished = pack_files(self.git_dir)
+            .filter(|file| file.file_name().as_encoded_bytes().starts_with(b"tmp_"));
         unfinished.for_each(|file| _ = fs::remove_file(file.path()));
     }
+}
+
+fn pack_files(git_dir: &Path) -> impl Iterator<Item = fs::DirEntry> {
+    fs::read_dir(git_dir.join("objects/pack")).into_iter().flatten().flatten()
+}
+
+fn whole_packs(git_dir: &Path) -> usize {
+    pack_files(git_dir)
+        .filter(|file| file.file_name().as_encoded_bytes().ends_with(b".pack"))
+        .count()
 }

@@ -88,6 +88,10 @@ impl<'a> Checkout<'a> {
         layout::init(&git_dir, &config(location, pin), Some(&store.objects()))?;
         layout::write_shallow(&git_dir, &store.boundary)?;
         self.has_transferred |= store.was_fetched;
+        if store.lacks_history {
+            let message = "the repository is a shallow clone itself, and has less history than `depth` asks for";
+            self.warn(WarningCode::HistoryIncomplete, message, work_tree);
+        }
         let has_git_dir = self.options.has_git_dir;
         let history =
             async { if has_git_dir { write_history(&git_dir, pin).await } else { Ok(()) } };
@@ -183,6 +187,7 @@ impl<'a> Checkout<'a> {
             return Err(Limit::Submodules(MAX_SUBMODULES, MAX_SUBMODULE_LEVELS).into());
         }
         let declared = submodules::declared(&work_tree.join(".git"), parent_pin).await?;
+        let upstream = submodules::upstream(&self.fetch.origins.grants.roots, parent).await?;
         for Gitlink { path, pin } in gitlinks {
             let directory = tree::join(work_tree, &path);
             let Some(submodule) = declared.iter().find(|each| each.path == path && each.is_wanted)
@@ -195,8 +200,9 @@ impl<'a> Checkout<'a> {
                 "has the submodule {}",
                 printable::path(std::ffi::OsStr::from_bytes(&path))
             );
-            let location =
-                submodule.location(parent).map_err(|fault| fault.behind(link.clone()))?;
+            let location = submodule
+                .location(parent, upstream.as_deref())
+                .map_err(|fault| fault.behind(link.clone()))?;
             let filled = Box::pin(self.submodule(&location, &pin, &directory, level + 1)).await;
             filled.map_err(|fault| fault.behind(format!("{link} at {location}")))?;
             let settings = [("active", "true"), ("url", &location.origin_url())];
@@ -230,7 +236,10 @@ impl<'a> Checkout<'a> {
     /// Warns once for each code, at the first path that earns it.
     fn warn(&mut self, code: WarningCode, message: &str, path: &Path) {
         if self.warnings.iter().all(|warning| warning.code != code) {
-            let shown = self.label.join(path.strip_prefix(&self.top).unwrap_or(path));
+            let shown = tree::join(
+                &self.label,
+                path.strip_prefix(&self.top).unwrap_or(path).as_os_str().as_bytes(),
+            );
             self.warnings.push(Warning::new(code, message, printable::path(shown)));
         }
     }
@@ -238,9 +247,9 @@ impl<'a> Checkout<'a> {
 
 /// A crafted commit can give a symlink and a directory one name, and so lead a write out of the tree.
 pub(super) fn check_own(path: &Path) -> Result<(), Fault> {
-    match path.canonicalize() {
-        Ok(real_path) if real_path == path => Ok(()),
-        _ => Err(Fault::Failed("its commit has two entries with one name".to_owned())),
+    match path.canonicalize()? == path {
+        true => Ok(()),
+        false => Err(Fault::Failed("its commit has two entries with one name".to_owned())),
     }
 }
 

@@ -15,6 +15,48 @@ const SHOWN_CHARACTERS: usize = 500;
 /// The shell's status for a program that it cannot find.
 const NOT_FOUND: i32 = 127;
 
+// These phrases are in lowercase, and without what git quotes.
+
+/// Git asks for a login whenever the server has answered 401, also after it has sent one.
+const NO_LOGIN: &[&str] = &["could not read username", "could not read password"];
+const LOGIN_REFUSED: &[&str] = &[
+    "authentication failed",
+    "unable to get password",
+    "permission denied (",
+    "too many authentication",
+];
+const NO_REPOSITORY: &[&str] = &[
+    // A quoted URL stood between these two spaces.
+    "repository  not found",
+    "repository not found",
+    "could not be found",
+    "does not appear to be a git repository",
+    "is this a git repository?",
+];
+const NO_SPACE: &[&str] = &["no space left on device", "disk quota exceeded", "out of diskspace"];
+/// The first that fits counts.
+const CAUSES: [(GitCause, &[&str]); 7] = [
+    (GitCause::NotInstalled, &["ssh: not found"]),
+    (GitCause::UntrustedHostKey, &["host key verification failed"]),
+    (GitCause::UntrustedCertificate, &["certificate"]),
+    (GitCause::OldServer, &["unadvertised object", "does not support shallow"]),
+    (
+        GitCause::UnknownRef,
+        &[
+            "not our ref",
+            "find remote ref",
+            "no such remote ref",
+            "cannot obtain needed",
+            "mismatched algorithms",
+        ],
+    ),
+    (GitCause::BadTree, &["invalid path", "file name too long", "maximum allowed tree depth"]),
+    (
+        GitCause::Corrupt,
+        &["corrupt", "bad object", "bad tree", "not send all necessary", "unresolved delta"],
+    ),
+];
+
 #[derive(Debug, thiserror::Error)]
 #[error("could not be fetched: {text}; {}", .cause.advice())]
 pub struct GitError {
@@ -91,60 +133,17 @@ pub(super) fn read(status: Option<i32>, stderr: &[u8]) -> Fault {
     let says = |phrases: &[&str]| phrases.iter().any(|phrase| words.contains(phrase));
 
     let cause = match http_status(&words) {
-        _ if status == Some(NOT_FOUND) || says(&["ssh: not found"]) => GitCause::NotInstalled,
+        _ if status == Some(NOT_FOUND) => GitCause::NotInstalled,
         Some(300..=399) => GitCause::Redirected,
         Some(status @ 400..) => return http::fault_of_status(status, text, None),
-        _ if says(&["host key verification failed"]) => GitCause::UntrustedHostKey,
-        _ if says(&[
-            "authentication failed",
-            "could not read username",
-            "could not read password",
-        ]) || says(&[
-            "unable to get password",
-            "permission denied (",
-            "too many authentication",
-        ]) =>
-        {
-            return Fault::LoginRefused(text);
-        }
-        _ if says(&["repository  not found", "repository not found", "could not be found"])
-            || says(&["does not appear to be a git repository", "is this a git repository?"]) =>
-        {
-            return Fault::NotFound(text);
-        }
-        _ if says(&["no space left on device", "disk quota exceeded", "out of diskspace"]) => {
-            return io::Error::new(io::ErrorKind::StorageFull, text).into();
-        }
-        _ if says(&["certificate"]) => GitCause::UntrustedCertificate,
-        _ if says(&["unadvertised object", "does not support shallow"]) => GitCause::OldServer,
-        _ if says(&[
-            "not our ref",
-            "find remote ref",
-            "no such remote ref",
-            "cannot obtain needed",
-        ]) || says(&["mismatched algorithms", "expected commit type"]) =>
-        {
-            GitCause::UnknownRef
-        }
-        _ if says(&[
-            "invalid path",
-            "file name too long",
-            "exceeded maximum allowed tree depth",
-        ]) =>
-        {
-            GitCause::BadTree
-        }
-        _ if says(&[
-            "corrupt",
-            "bad object",
-            "bad tree",
-            "not send all necessary",
-            "unresolved delta",
-        ]) =>
-        {
-            GitCause::Corrupt
-        }
-        _ => GitCause::Other,
+        _ if says(NO_LOGIN) => return Fault::LoginRefused("none was given, or a wrong one".into()),
+        _ if says(LOGIN_REFUSED) => return Fault::LoginRefused(text),
+        _ if says(NO_REPOSITORY) => return Fault::NotFound(text),
+        _ if says(NO_SPACE) => return io::Error::new(io::ErrorKind::StorageFull, text).into(),
+        _ => CAUSES
+            .iter()
+            .find(|(_, phrases)| says(phrases))
+            .map_or(GitCause::Other, |found| found.0),
     };
     GitError { cause, text }.into()
 }
@@ -171,6 +170,7 @@ fn is_news(line: &str) -> bool {
 
 /// The line in lowercase, without what it quotes and without its URLs.
 fn unquoted(line: &str) -> String {
+    // The apostrophe in "couldn't" is no quote.
     let line = line.replace("n't", "nt");
     let outside = match (line.split_once('\''), line.rsplit_once('\'')) {
         (Some((before, rest)), Some((_, after))) if rest.contains('\'') => {

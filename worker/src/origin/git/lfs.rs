@@ -36,10 +36,18 @@ pub(super) struct Pointer {
 }
 
 impl Pointer {
-    fn read(work_tree: &Path, path: Vec<u8>) -> Option<Self> {
-        let (file, mut text) = (tree::join(work_tree, &path), String::new());
-        check_own(&file).ok()?;
-        File::open(file).ok()?.take(MAX_POINTER_BYTES).read_to_string(&mut text).ok()?;
+    /// `None` if something else is at `path`.
+    fn read(work_tree: &Path, path: Vec<u8>) -> Result<Option<Self>, Fault> {
+        let (file, mut start) = (tree::join(work_tree, &path), Vec::new());
+        if !file.symlink_metadata()?.is_file() {
+            return Ok(None);
+        }
+        check_own(&file)?;
+        File::open(file)?.take(MAX_POINTER_BYTES).read_to_end(&mut start)?;
+        Ok(Self::parse(path, &String::from_utf8_lossy(&start)))
+    }
+
+    fn parse(path: Vec<u8>, text: &str) -> Option<Self> {
         let field = |name| text.lines().find_map(|line| line.strip_prefix(name));
         let is_digest = |digits: &&str| digits.len() == 64 && hex::decode(digits).is_ok();
         let sha256 = field("oid sha256:").filter(is_digest)?.to_ascii_lowercase();
@@ -62,8 +70,8 @@ pub(super) async fn pointers(work_tree: &Path) -> Result<Vec<Pointer>, Fault> {
     git.args(["ls-files", "-z", "--", ":(attr:filter=lfs)"])
         .records(0, &AtomicU64::default(), note)
         .await?;
-    let read = move |path| Pointer::read(&work_tree, path);
-    Ok(blocking::run(move |_| paths.into_iter().filter_map(read).collect()).await)
+    let read = move |path| Pointer::read(&work_tree, path).transpose();
+    blocking::run(move |_| paths.into_iter().filter_map(read).collect()).await
 }
 
 /// Replaces the pointers with their content. Says whether any had to be transferred.

@@ -162,7 +162,7 @@ async fn save(
         .headers(action.header.clone().unwrap_or_default());
     let file = scratch.join(&pointer.sha256);
     let saved = request.save(fetch, &file, pointer.size).await.map_err(|fault| match fault {
-        Fault::Tree(_) => Fault::Failed("it is larger than its pointer says".to_owned()),
+        Fault::TooLarge(_) => Fault::Failed("it is larger than its pointer says".to_owned()),
         other => other,
     });
     let checked = saved.and_then(|saved| check_sha256(Some(&pointer.sha256), &saved.sha256));

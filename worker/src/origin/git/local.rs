@@ -71,17 +71,20 @@ impl<'a> LocalRepository<'a> {
 
     /// Of its config, only the two settings that say how to read its files are taken.
     fn config(&self) -> Result<Config, Fault> {
+        let mut extensions = Vec::new();
+        for (key, value) in [("objectFormat", "sha256"), ("refStorage", "reftable")] {
+            let found = self.setting(&format!("extensions.{key}"))?;
+            extensions.extend(found.filter(|found| found == value).map(|_| (key, value)));
+        }
+        Ok(Config::with_extensions(extensions))
+    }
+
+    /// A setting of its own config file, whose includes are not followed.
+    pub fn setting(&self, key: &str) -> Result<Option<String>, Fault> {
         let text = self.roots.read(&self.common_dir.join("config"), MAX_FILE_BYTES)?;
         let (text, metadata) = (text.unwrap_or_default(), gix_config::file::Metadata::api());
-        let file =
-            gix_config::File::from_bytes_no_includes(&text, metadata, Default::default()).ok();
-        let is_set = |(key, value): &(&str, &str)| {
-            let found =
-                file.as_ref().and_then(|file| file.string(format!("extensions.{key}").as_str()));
-            found.is_some_and(|found| found.eq_ignore_ascii_case(value.as_bytes()))
-        };
-        let known = [("objectFormat", "sha256"), ("refStorage", "reftable")];
-        Ok(Config::with_extensions(known.into_iter().filter(is_set).collect()))
+        let file = gix_config::File::from_bytes_no_includes(&text, metadata, Default::default());
+        Ok(file.ok().and_then(|file| Some(file.string(key)?.to_string())))
     }
 
     /// Its object directory, once that and all its alternates are known to lie within the roots.
@@ -152,7 +155,13 @@ impl<'a> LocalRepository<'a> {
 /// Resolves a path that the repository has named.
 fn follow(roots: &Roots, path: &Path) -> Result<PathBuf, Fault> {
     let link = || format!("keeps data in {}", printable::path(path));
-    path::resolve(roots, path).map_err(|fault| fault.behind(link()))
+    match path::resolve(roots, path).map_err(|fault| fault.behind(link()))? {
+        // Git reads its alternates line by line, and would take the rest for a path of its own.
+        real_path if real_path.as_os_str().as_encoded_bytes().contains(&b'\n') => {
+            Err(Fault::Failed("its real path has a line break; rename it".to_owned()))
+        }
+        real_path => Ok(real_path),
+    }
 }
 
 /// Resolves `.` and `..` by the names alone.

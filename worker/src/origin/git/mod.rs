@@ -12,6 +12,7 @@ mod lfs;
 mod lfs_server;
 mod local;
 mod program;
+mod receive;
 mod refs;
 mod remote;
 mod store;
@@ -19,7 +20,7 @@ mod submodules;
 
 use std::{fmt, path::PathBuf};
 
-use longshore_messages::{GitOrigin, Source};
+use longshore_messages::{GitOrigin, Source, WarningCode};
 
 use self::{checkout::Checkout, remote::Remote, store::Store};
 pub use self::{
@@ -160,6 +161,9 @@ async fn obtain(
     let (built, mut checkout) = (cache.scratch()?, Checkout::new(fetch, options, location));
     checkout.build(store, location, pin, &built).await?;
     let was_cached = !checkout.has_transferred;
+    // The repository may have more history next time, so no later job is to find such a checkout.
+    let is_short = checkout.warnings.iter().any(|each| each.code == WarningCode::HistoryIncomplete);
+    let key = if is_short { Key::of(&[&uuid::Uuid::new_v4()]) } else { key };
     let manifest =
         Manifest::new(Kind::Checkout, &location.to_string(), Some(&pin.commit), checkout.warnings);
     blocking::run(move |_| {
@@ -174,5 +178,7 @@ pub(super) fn is_being_fetched(origins: &Origins, git: &GitOrigin, pin: Option<&
     let (Some(pin), Ok(location)) = (pin, Location::parse(origins, &git.url)) else { return false };
     let (cache, store) = (&origins.cache, location.key(origins));
     let checkout = Options::of(git).key(&store, &pin);
-    !cache.has(&checkout) && (cache.is_locked(&checkout) || cache.is_locked(&store))
+    !cache.has(&checkout)
+        && (cache.is_locked(&checkout)
+            || Store::is_busy(cache, &store, &pin, Options::of(git).depth))
 }

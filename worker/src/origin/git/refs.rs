@@ -59,7 +59,10 @@ pub(super) async fn resolve(
     };
     remote.run(None, &command, &patterns, note).await?;
     let found = ids.into_iter().enumerate().find_map(|(place, pin)| Some((place, pin?)));
-    let (place, pin) = found.ok_or_else(|| Fault::NoSuchRef(reference.to_owned()))?;
+    let (place, pin) = found.ok_or_else(|| match reference {
+        HEAD => Fault::NoCommits,
+        name => Fault::NoSuchRef(name.to_owned()),
+    })?;
     let name = if reference == HEAD { branch } else { names.get(place / 2).cloned() };
     // The name of `HEAD`'s branch is the server's word, and goes into the sandbox's `.git`.
     let is_plain = |name: &String| {

@@ -112,12 +112,12 @@ impl<'a> Remote<'a> {
 
     /// Runs one command on the ssh server, and gives its output.
     pub async fn ssh(&mut self, url: &RemoteUrl, remote_command: &str) -> Result<String, Fault> {
-        let program = match self.fetch.origins.authority {
-            Authority::Operator => self.with_ssh_login(
+        let program = match self.has_own_ssh(url)? {
+            false => self.with_ssh_login(
                 Program::shell(&format!(r#"{SSH_COMMAND} "$@""#)).isolated(),
                 url,
             )?,
-            Authority::Caller => {
+            true => {
                 let configured = self.callers_setting(&["--get", "core.sshCommand"]).await;
                 let ssh = env::var("GIT_SSH_COMMAND").ok().or(configured);
                 let line = format!(r#"{} "$@""#, ssh.as_deref().unwrap_or(r#""${GIT_SSH:-ssh}""#));
@@ -170,7 +170,8 @@ impl<'a> Remote<'a> {
             with_proxies(program).args(["-c", "http.followRedirects=false"])
         };
         if url.is_ssh() {
-            let program = if is_caller { program } else { self.with_ssh_login(program, &url)? };
+            let program =
+                if self.has_own_ssh(&url)? { program } else { self.with_ssh_login(program, &url)? };
             return Ok((program, url.without_login()));
         }
         // Git prefers these variables to its config, which must not cost the caller their own CA.
@@ -195,6 +196,12 @@ impl<'a> Remote<'a> {
                 with_secret_setting(program, is_caller, &key, &format!("Authorization: {login}"));
         }
         Ok((program, address))
+    }
+
+    /// Whether ssh is to run with the caller's own settings.
+    fn has_own_ssh(&self, url: &RemoteUrl) -> Result<bool, Fault> {
+        let origins = self.fetch.origins;
+        Ok(origins.authority == Authority::Caller && origins.credentials.ssh(url)?.is_none())
     }
 
     fn with_ssh_login(&mut self, program: Program, url: &RemoteUrl) -> Result<Program, Fault> {

@@ -9,13 +9,12 @@ use std::{
     collections::BTreeSet,
     fs, io,
     path::{Path, PathBuf},
-    sync::atomic::AtomicU64,
 };
 
 use super::{
     Fault, Fetch, GitCause, Location, Pin, Remote, diagnostics,
     layout::{self, Config},
-    program::Program,
+    receive::{boundary_of, has_fewer_commits, receive},
 };
 use crate::{
     blocking,
@@ -26,10 +25,7 @@ use crate::{
 const KNOWN_COMMITS: usize = 32;
 /// Each fetch adds a pack, and git slows down with their number. Past this a store starts afresh.
 const MAX_RECORDS: usize = 256;
-/// This is git's own number for all history.
-const UNLIMITED_DEPTH: u32 = i32::MAX as u32;
-const FETCH: [&str; 5] =
-    ["fetch", "--progress", "--no-tags", "--no-recurse-submodules", "--no-write-fetch-head"];
+const RECORDS: &str = "records";
 
 /// A store that has a certain commit.
 pub(super) struct Store {
@@ -39,6 +35,8 @@ pub(super) struct Store {
     /// The commits at which that commit's history is cut off.
     pub boundary: Vec<String>,
     pub was_fetched: bool,
+    /// Whether the repository itself had less history than was wanted. It may have more next time.
+    pub lacks_history: bool,
 }
 
 impl Store {
@@ -50,23 +48,22 @@ impl Store {
         depth: u32,
     ) -> Result<Self, Fault> {
         let (cache, key) = (&fetch.origins.cache, location.key(fetch.origins));
-        let record_name = format!("{}.{depth}", pin.commit);
         let open = || Ok::<_, Fault>(cache.get(&key)?.map(|entry| Self::new(cache, &key, entry)));
         let lock = cache.try_lock(&key)?;
         if let Some(store) = open()? {
-            if let Ok(boundary) = read_commits(&store.records().join(&record_name)) {
+            if let Ok(boundary) = read_commits(&store.records().join(record_name(pin, depth))) {
                 return Ok(Self { boundary, ..store });
             } else if lock.is_some() && store.recent_records()?.len() >= MAX_RECORDS {
                 store.discard();
             }
         }
         let _lock = lock.ok_or(Fault::Busy)?;
-        let store = match open()? {
+        let mut store = match open()? {
             Some(store) => store,
             None => Self::create(cache, &key, location)?,
         };
-        match store.fetch(fetch, location, pin, depth, &record_name).await {
-            Ok(boundary) => Ok(Self { boundary, was_fetched: true, ..store }),
+        match store.fetch(fetch, location, pin, depth).await {
+            Ok(()) => Ok(store),
             Err(fault) => {
                 if diagnostics::is(&fault, GitCause::Corrupt) || store.recent_records()?.is_empty()
                 {
@@ -77,14 +74,20 @@ impl Store {
         }
     }
 
+    /// Whether a job for this commit would have to wait for another's fetch.
+    pub fn is_busy(cache: &Cache, key: &Key, pin: &Pin, depth: u32) -> bool {
+        cache.is_locked(key)
+            && !cache.has_file(key, &Path::new(RECORDS).join(record_name(pin, depth)))
+    }
+
     fn new(cache: &Cache, key: &Key, entry: Entry) -> Self {
         let (cache, key) = (cache.clone(), key.clone());
-        Self { cache, key, entry, boundary: Vec::new(), was_fetched: false }
+        Self { cache, key, entry, boundary: Vec::new(), was_fetched: false, lacks_history: false }
     }
 
     fn create(cache: &Cache, key: &Key, location: &Location) -> io::Result<Self> {
         let empty = cache.scratch()?;
-        for name in ["objects/pack", "records", "lfs"] {
+        for name in ["objects/pack", RECORDS, "lfs"] {
             fs::create_dir_all(empty.content().join(name))?;
         }
         let manifest = Manifest::new(Kind::Repository, &location.to_string(), None, Vec::new());
@@ -101,7 +104,7 @@ impl Store {
     }
 
     fn records(&self) -> PathBuf {
-        self.entry.lease.content().join("records")
+        self.entry.lease.content().join(RECORDS)
     }
 
     pub async fn remeasure(&self) -> io::Result<()> {
@@ -127,28 +130,32 @@ impl Store {
         Ok(records.into_iter().rev().map(|(_, path)| path).collect())
     }
 
-    /// Gives the commit's boundary.
     async fn fetch(
-        &self,
+        &mut self,
         fetch: &Fetch<'_>,
         location: &Location,
         pin: &Pin,
         depth: u32,
-        record_name: &str,
-    ) -> Result<Vec<String>, Fault> {
+    ) -> Result<(), Fault> {
         let mut remote = Remote::open(fetch, location).await?;
         let scratch = self.cache.scratch()?;
         let git_dir = scratch.content();
         self.lend_to(&git_dir, pin)?;
         receive(&mut remote, &git_dir, pin, depth).await?;
-        let boundary = boundary_of(&git_dir, pin).await?;
+        (self.boundary, self.was_fetched) = (boundary_of(&git_dir, pin).await?, true);
+        self.lacks_history =
+            !self.boundary.is_empty() && has_fewer_commits(&git_dir, pin, depth).await?;
 
         move_objects(&git_dir.join("objects"), &self.objects())?;
-        let record = scratch.path().join(record_name);
-        fs::write(&record, boundary.join("\n"))?;
-        fs::rename(record, self.records().join(record_name))?;
-        self.remeasure().await?;
-        Ok(boundary)
+        // No job looks for a record of the first name, but the next fetch builds on it.
+        let name = if self.lacks_history {
+            format!("{}.short", pin.commit)
+        } else {
+            record_name(pin, depth)
+        };
+        fs::write(scratch.path().join(&name), self.boundary.join("\n"))?;
+        fs::rename(scratch.path().join(&name), self.records().join(name))?;
+        Ok(self.remeasure().await?)
     }
 
     /// Makes a repository that has the store's recent commits.
@@ -167,90 +174,11 @@ impl Store {
     }
 }
 
-/// Fetches the commit into `git_dir`, in the cheapest way that the server allows.
-async fn receive(
-    remote: &mut Remote<'_>,
-    git_dir: &Path,
-    pin: &Pin,
-    depth: u32,
-) -> Result<(), Fault> {
-    let is_refused = |result: &Result<(), Fault>, cause| {
-        result.as_ref().is_err_and(|fault| diagnostics::is(fault, cause))
-    };
-    let by_id = fetch_refs(remote, git_dir, depth, vec![pin.commit.clone()]).await;
-    let is_old_server = is_refused(&by_id, GitCause::OldServer);
-    if !is_old_server && !is_refused(&by_id, GitCause::UnknownRef) {
-        return by_id;
-    }
-    let missing = || Fault::NoSuchRef(pin.commit.clone());
-    if let Some(name) = &pin.name {
-        let by_name =
-            fetch_refs(remote, git_dir, depth, vec![format!("+{name}:refs/wanted")]).await;
-        match by_name {
-            Ok(()) if commit_at(git_dir, "refs/wanted").await == Some(pin.commit.clone()) => {
-                return Ok(());
-            }
-            _ if is_refused(&by_name, GitCause::UnknownRef) => return Err(missing()),
-            _ if is_refused(&by_name, GitCause::OldServer) => {}
-            other => other?,
-        }
-    } else if !is_old_server {
-        return Err(missing());
-    }
-    // The commit is the tip of no ref, so only the whole history can bring it. That is then cut here.
-    let everything = ["+refs/heads/*:refs/all/heads/*", "+refs/tags/*:refs/all/tags/*"];
-    let mut refspecs: Vec<_> = everything.map(str::to_owned).into();
-    refspecs.extend(pin.name.iter().map(|name| format!("+{name}:refs/wanted")));
-    fetch_refs(remote, git_dir, 0, refspecs).await?;
-    commit_at(git_dir, &pin.commit).await.ok_or_else(missing)?;
-    if depth > 0 {
-        let git = Program::git(git_dir).env("GIT_ALLOW_PROTOCOL", "file").args(FETCH);
-        git.args([format!("--depth={depth}")]).args([git_dir]).args([&pin.commit]).run().await?;
-    }
-    Ok(())
+fn record_name(pin: &Pin, depth: u32) -> String {
+    format!("{}.{depth}", pin.commit)
 }
 
-async fn fetch_refs(
-    remote: &mut Remote<'_>,
-    git_dir: &Path,
-    depth: u32,
-    refspecs: Vec<String>,
-) -> Result<(), Fault> {
-    let extent = match depth {
-        0 if git_dir.join("shallow").exists() => format!("--depth={UNLIMITED_DEPTH}"),
-        // The server's own history may be cut off.
-        0 => "--update-shallow".to_owned(),
-        _ => format!("--depth={depth}"),
-    };
-    remote.run(Some(git_dir), &[&FETCH[..], &[&extent]].concat(), &refspecs, |_| Ok(())).await
-}
-
-/// The commit that a name or an id leads to, if the repository has it.
-async fn commit_at(git_dir: &Path, name: &str) -> Option<String> {
-    let git = Program::git(git_dir).args(["rev-parse", "--verify", &format!("{name}^{{commit}}")]);
-    git.text().await.ok()
-}
-
-/// Of all the commits at which the repository's history is cut off, those that `pin` reaches.
-async fn boundary_of(git_dir: &Path, pin: &Pin) -> Result<Vec<String>, Fault> {
-    if commit_at(git_dir, &pin.commit).await.as_ref() != Some(&pin.commit) {
-        return Err(Fault::NoSuchRef(pin.commit.clone()));
-    }
-    let shallow: BTreeSet<_> = match read_commits(&git_dir.join("shallow")) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
-        commits => commits?.into_iter().collect(),
-    };
-    let mut boundary = Vec::new();
-    let roots = Program::git(git_dir).args(["rev-list", "--max-parents=0", &pin.commit, "--"]);
-    let note = |line: &[u8]| {
-        boundary.extend(shallow.get(&*String::from_utf8_lossy(line)).cloned());
-        Ok(())
-    };
-    roots.records(b'\n', &AtomicU64::default(), note).await.map_err(diagnostics::blame_store)?;
-    Ok(boundary)
-}
-
-fn read_commits(file: &Path) -> io::Result<Vec<String>> {
+pub(super) fn read_commits(file: &Path) -> io::Result<Vec<String>> {
     Ok(fs::read_to_string(file)?.lines().map(str::to_owned).collect())
 }
 

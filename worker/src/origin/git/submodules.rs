@@ -2,8 +2,12 @@
 
 use std::{collections::BTreeMap, path::Path, sync::atomic::AtomicU64};
 
-use super::{Fault, Location, Pin, local::without_dots, program::Program};
-use crate::remote_url::RemoteUrl;
+use super::{
+    Fault, Location, Pin,
+    local::{LocalRepository, without_dots},
+    program::Program,
+};
+use crate::{blocking, remote_url::RemoteUrl, tree::Roots};
 
 const MAX_SETTINGS_BYTES: usize = 1 << 20;
 
@@ -22,20 +26,38 @@ pub(super) struct Submodule {
 }
 
 impl Submodule {
-    /// The grants are still to be checked.
-    pub fn location(&self, parent: &Location) -> Result<Location, Fault> {
-        let is_relative = self.url.starts_with("./") || self.url.starts_with("../");
-        let path = self.url.strip_prefix("file://").unwrap_or(&self.url);
-        let url = match parent {
-            Location::Local(parent) if is_relative || path.starts_with('/') => {
-                return Ok(Location::Local(without_dots(&parent.join(path))));
-            }
-            Location::Remote(parent) if is_relative => parent.below(&self.url),
-            // A repository from elsewhere never gets to name a path on this host.
-            _ => RemoteUrl::parse(&self.url),
-        };
-        url.map(|url| Location::Remote(url.without_query())).ok_or(Fault::UnusableUrl)
+    /// The grants are still to be checked. `upstream` is where a local parent was cloned from.
+    pub fn location(&self, parent: &Location, upstream: Option<&str>) -> Result<Location, Fault> {
+        if !self.url.starts_with("./") && !self.url.starts_with("../") {
+            return named_by(parent, &self.url);
+        }
+        // As in git, a relative URL is read from the parent's own origin if it has one.
+        match upstream.map_or(Ok(parent.clone()), |url| named_by(parent, url))? {
+            Location::Local(base) => Ok(Location::Local(without_dots(&base.join(&self.url)))),
+            Location::Remote(base) => remote(base.below(&self.url)),
+        }
     }
+}
+
+/// A repository from elsewhere never gets to name a path on this host.
+fn named_by(parent: &Location, url: &str) -> Result<Location, Fault> {
+    let path = url.strip_prefix("file://").unwrap_or(url);
+    match parent {
+        Location::Local(parent) if path.starts_with(['/', '.']) => {
+            Ok(Location::Local(without_dots(&parent.join(path))))
+        }
+        _ => remote(RemoteUrl::parse(url)),
+    }
+}
+
+fn remote(url: Option<RemoteUrl>) -> Result<Location, Fault> {
+    url.map(|url| Location::Remote(url.without_query())).ok_or(Fault::UnusableUrl)
+}
+
+/// The `origin` of a repository on this host.
+pub(super) async fn upstream(roots: &Roots, parent: &Location) -> Result<Option<String>, Fault> {
+    let (Location::Local(path), roots) = (parent.clone(), roots.clone()) else { return Ok(None) };
+    blocking::run(move |_| LocalRepository::find(&roots, &path)?.setting("remote.origin.url")).await
 }
 
 pub(super) async fn declared(git_dir: &Path, pin: &Pin) -> Result<Vec<Submodule>, Fault> {
