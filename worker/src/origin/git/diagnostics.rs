@@ -24,11 +24,15 @@ const LOGIN_REFUSED: &[&str] = &[
     "unable to get password",
     "permission denied (",
     "too many authentication",
+    "access denied",
+    "is not authorized",
 ];
 const NO_REPOSITORY: &[&str] = &[
     // A quoted URL stood between these two spaces.
     "repository  not found",
     "repository not found",
+    "cannot find repository",
+    "repository does not exist",
     "could not be found",
     "does not appear to be a git repository",
     "is this a git repository?",
@@ -165,7 +169,7 @@ fn is_news(line: &str) -> bool {
         ["Please make sure you", "and the repository exists", "fatal: Could not read from"]
             .iter()
             .any(|start| line.starts_with(start));
-    !(line.is_empty() || is_progress || is_filler)
+    !(matches!(line, "" | "error:" | "remote:") || is_progress || is_filler)
 }
 
 /// The line in lowercase, without what it quotes and without its URLs.
@@ -196,6 +200,13 @@ mod tests {
         let line =
             "fatal: unable to access 'http://h/certificate/returned error: 404/': Empty reply";
         assert!(is(&read(Some(128), line.as_bytes()), GitCause::Other));
+    }
+
+    #[test]
+    fn gitea_over_ssh_is_understood() {
+        let said = b"error:\nerror: Cannot find repository: u/none\nerror:\n";
+        let fault = read(Some(128), said);
+        assert!(matches!(&fault, Fault::NotFound(text) if text.ends_with("u/none")), "{fault}");
     }
 
     #[test]
