@@ -160,8 +160,9 @@ def scale(rig: Rig, rounds: int) -> Samples:
 
 
 def git(rig: Rig, rounds: int) -> Samples:
-    """linux-source-6.1 from a git server: a first job, and one for a cached commit"""
-    bare, clone = trees.repository(trees.linux(rig.scratch)), rig.scratch / "clone"
+    """linux-source-6.1/arch from a git server: a first job, and one for a cached commit"""
+    bare, clone = rig.scratch / "arch.git", rig.scratch / "clone"
+    trees.commit(trees.linux(rig.scratch) / "arch", bare)
     url, commit = f"{rig.web.url}/{bare.name}", shell('git -C "$1" rev-parse HEAD', bare).strip()
     by_hand = 'git clone -q --depth 1 "$1" "$2"; "$3" import -q "$2" "$4"'
     from_git = {"git": {"url": url, "ref": commit}}

@@ -36,15 +36,13 @@ def generated(scratch: Path, files: int, size: int) -> Path:
     return tree
 
 
-def repository(tree: Path) -> Path:
-    """A packed, bare repository beside the tree, with the tree as its one commit."""
-    bare = tree.with_name(f"{tree.name}.git")
+def commit(tree: Path, bare: Path) -> None:
+    """Makes a packed, bare repository with the tree as its one commit."""
     if not bare.exists():
         script = """git init -q --bare "$2"; export GIT_DIR=$2; cd "$1"
             git --work-tree . -c core.bigFileThreshold=1 add -f .
             git --work-tree . -c user.name=bench -c user.email=bench@example.invalid commit -qm tree"""
         shell(script, tree, bare)
-    return bare
 
 
 @cache
