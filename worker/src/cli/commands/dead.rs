@@ -159,6 +159,13 @@ enum Zone {
     Secret,
 }
 
+fn address_without_secrets(text: &str) -> String {
+    if text.starts_with('/') || !text.contains(['@', '?']) {
+        return text.to_owned();
+    }
+    RemoteUrl::parse(text).map_or(MASK.to_owned(), |url| url.to_string())
+}
+
 fn mask(value: &mut Value, zone: Zone) {
     match value {
         Value::Object(fields) => {
@@ -186,11 +193,7 @@ fn mask(value: &mut Value, zone: Zone) {
             }
         }
         Value::Array(items) => items.iter_mut().for_each(|item| mask(item, zone)),
-        Value::String(text) if zone == Zone::Address => {
-            if text.contains(['@', '?']) && !text.starts_with('/') {
-                *text = RemoteUrl::parse(text).map_or(MASK.to_owned(), |url| url.to_string());
-            }
-        }
+        Value::String(text) if zone == Zone::Address => *text = address_without_secrets(text),
         _ if zone != Zone::Open => *value = MASK.into(),
         // A job that was encoded twice.
         Value::String(text) if text.contains('{') => *text = cut_at_secrets(text),
