@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    ArchiveOrigin, FileOrigin, GitOrigin, InvalidJob, Timestamp,
+    InvalidJob, Source, Timestamp,
     lenient::{map_or_empty_list, or_default, whole_number, without_nulls},
     parse, text, validate,
 };
@@ -68,72 +68,6 @@ pub struct Job {
     pub version: Option<u32>,
     #[serde(skip)]
     pub(crate) states_on_failure: Spelling,
-}
-
-/// A directory or a file, and where it goes. It has exactly one of `path`, `git`, `archive` and `file`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(
-    deny_unknown_fields,
-    expecting = "an object with `dest`, and `path`, `git`, `archive` or `file`"
-)]
-#[schemars(extend("oneOf" = [
-    {"required": ["path"], "properties": {"path": {"type": "string"}}},
-    {"required": ["git"], "properties": {"git": {"type": "object"}}},
-    {"required": ["archive"], "properties": {"archive": {"type": "object"}}},
-    {"required": ["file"], "properties": {"file": {"type": "object"}}},
-]))]
-#[non_exhaustive]
-pub struct Source {
-    /// The absolute path of a directory or a file, as the worker sees it.
-    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
-    #[schemars(with = "Option<String>", pattern("^/"))]
-    pub path: String,
-    /// A commit of a git repository.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub git: Option<GitOrigin>,
-    /// An archive, which is unpacked.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub archive: Option<ArchiveOrigin>,
-    /// A single file, from the job itself or from a URL.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub file: Option<FileOrigin>,
-    /// The absolute path that it has in the container; not `/`.
-    #[schemars(pattern("^/"))]
-    pub dest: String,
-    /// Whether it is copied or mounted.
-    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
-    #[schemars(with = "Option<Method>")]
-    pub method: Method,
-    /// Whether the container may write to a mount.
-    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
-    #[schemars(with = "Option<bool>")]
-    pub writable: bool,
-    /// Patterns in gitignore syntax, relative to the top of the source.
-    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
-    #[schemars(with = "Option<Vec<String>>")]
-    pub exclude: Vec<String>,
-    /// Also leave out what git ignores. Tracked files and `.git` still travel.
-    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
-    #[schemars(with = "Option<bool>")]
-    pub gitignore: bool,
-    /// What to do with symbolic links.
-    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
-    #[schemars(with = "Option<Symlinks>")]
-    pub symlinks: Symlinks,
-    /// What to do with entries that the worker may not read.
-    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
-    #[schemars(with = "Option<Unreadable>")]
-    pub unreadable: Unreadable,
-    /// If the source is a file and `dest` is a directory already, put the file inside it, as `cp` does.
-    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
-    #[schemars(with = "Option<bool>")]
-    pub into_directory: bool,
-    /// Make a directory's `dest` equal to the selection, by deleting what it held before.
-    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
-    #[schemars(with = "Option<bool>")]
-    pub replace: bool,
-    #[serde(skip)]
-    pub(crate) dest_ends_in_slash: Spelling,
 }
 
 /// A detail of how a job was written. It does not make two jobs differ.
@@ -199,42 +133,6 @@ pub enum Transport {
     Archive,
     /// The image's own tar.
     Exec,
-}
-
-/// Whether a source is copied or mounted.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Method {
-    /// Copy it, merging into `dest`.
-    #[default]
-    Copy,
-    /// Bind-mount it. Needs `create`.
-    Mount,
-}
-
-/// What to do with symbolic links. They are never followed.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Symlinks {
-    /// Copy them as links.
-    #[default]
-    Preserve,
-    /// Leave them out, and count them.
-    Skip,
-}
-
-/// What to do with entries that the worker may not read.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Unreadable {
-    /// Fail the job as `source_unreadable`.
-    #[default]
-    Fail,
-    /// Leave them out, and count them.
-    Skip,
 }
 
 pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -332,74 +230,6 @@ impl Job {
         let body = text::to_json(self);
         validate::size(body.len(), Self::MAX_BYTES)?;
         Ok(body)
-    }
-}
-
-impl Source {
-    /// Copies the directory or file at `path` to `dest`.
-    pub fn copy(path: impl Into<String>, dest: impl Into<String>) -> Self {
-        Self {
-            path: path.into(),
-            git: None,
-            archive: None,
-            file: None,
-            dest: dest.into(),
-            method: Method::Copy,
-            writable: false,
-            exclude: Vec::new(),
-            gitignore: false,
-            symlinks: Symlinks::default(),
-            unreadable: Unreadable::default(),
-            into_directory: false,
-            replace: false,
-            dest_ends_in_slash: Spelling::default(),
-        }
-    }
-
-    /// Checks a commit out at `dest`.
-    pub fn git(git: GitOrigin, dest: impl Into<String>) -> Self {
-        Self { git: Some(git), ..Self::copy("", dest) }
-    }
-
-    /// Unpacks an archive at `dest`.
-    pub fn archive(archive: ArchiveOrigin, dest: impl Into<String>) -> Self {
-        Self { archive: Some(archive), ..Self::copy("", dest) }
-    }
-
-    /// Writes the file `dest`.
-    pub fn file(file: FileOrigin, dest: impl Into<String>) -> Self {
-        Self { file: Some(file), ..Self::copy("", dest) }
-    }
-
-    /// Bind-mounts `path` at `dest`, read-only. The job needs [`Job::create`].
-    pub fn mount(path: impl Into<String>, dest: impl Into<String>) -> Self {
-        Self { method: Method::Mount, ..Self::copy(path, dest) }
-    }
-
-    /// Whether `dest` ended in a slash in the text that this source was parsed from.
-    pub fn dest_ends_in_slash(&self) -> bool {
-        self.dest_ends_in_slash.0
-    }
-
-    /// Leaves out what matches a pattern in gitignore syntax.
-    #[must_use]
-    pub fn exclude(mut self, pattern: impl Into<String>) -> Self {
-        self.exclude.push(pattern.into());
-        self
-    }
-
-    /// Leaves out what git ignores.
-    #[must_use]
-    pub fn gitignore(mut self) -> Self {
-        self.gitignore = true;
-        self
-    }
-
-    /// Deletes what `dest` held before.
-    #[must_use]
-    pub fn replace(mut self) -> Self {
-        self.replace = true;
-        self
     }
 }
 

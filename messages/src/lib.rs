@@ -31,6 +31,7 @@ mod names;
 mod origin;
 mod parse;
 mod schema;
+mod source;
 mod text;
 mod timestamp;
 mod validate;
@@ -41,8 +42,9 @@ pub use event::{
     Warning,
 };
 pub use invalid::InvalidJob;
-pub use job::{Create, Job, Metadata, Method, OnFailure, Source, Symlinks, Transport, Unreadable};
+pub use job::{Create, Job, Metadata, OnFailure, Transport};
 pub use names::{Cancel, EVENTS_EXCHANGE, InvalidPool, Pool};
 pub use origin::{ArchiveOrigin, FileOrigin, GitOrigin};
 pub use schema::{event_schema, job_schema};
+pub use source::{Method, Source, Symlinks, Unreadable};
 pub use timestamp::{InvalidTimestamp, Timestamp};
