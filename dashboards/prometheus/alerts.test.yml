@@ -87,6 +87,78 @@ tests:
         alertname: LongshoreFailureRatioHigh
         exp_alerts: []
 
+  - name: every job's set-up fails or hangs
+    interval: 1m
+    input_series:
+      - series: longshore_jobs_total{instance="a", outcome="failed", code="setup_failed"}
+        values: 0+50x60
+      - series: longshore_jobs_total{instance="a", outcome="failed", code="timeout"}
+        values: 0+50x60
+      - series: longshore_setup_timeouts_total{instance="a"}
+        values: 0+50x60
+      - series: longshore_build_info{instance="a", pool="p"}
+        values: 1x60
+    alert_rule_test:
+      - eval_time: 30m
+        alertname: LongshoreFailureRatioHigh
+        exp_alerts: []
+
+  - name: jobs keep waiting for a place
+    interval: 1m
+    input_series:
+      - series: longshore_jobs_waiting{instance="a", reason="capacity"}
+        values: 40x60
+      - series: longshore_build_info{instance="a", pool="p"}
+        values: 1x60
+    alert_rule_test:
+      - eval_time: 30m
+        alertname: LongshorePoolFull
+        exp_alerts:
+          - exp_labels: { pool: p, severity: warning }
+            exp_annotations:
+              summary: A pool has been at --max-sandboxes, with jobs waiting, for 15 minutes.
+              runbook: docs/runbook.md#longshorepoolfull
+
+  - name: a burst fills the pool for a while
+    interval: 1m
+    input_series:
+      - series: longshore_jobs_waiting{instance="a", reason="capacity"}
+        values: 0x20 40x9 0x30
+      - series: longshore_build_info{instance="a", pool="p"}
+        values: 1x60
+    alert_rule_test:
+      - eval_time: 30m
+        alertname: LongshorePoolFull
+        exp_alerts: []
+
+  - name: a container outlives its lease
+    interval: 1m
+    input_series:
+      - series: longshore_overdue_leases{instance="a"}
+        values: 1x60
+      - series: longshore_build_info{instance="a", pool="p"}
+        values: 1x60
+    alert_rule_test:
+      - eval_time: 30m
+        alertname: LongshoreLeasesOverdue
+        exp_alerts:
+          - exp_labels: { pool: p, severity: warning }
+            exp_annotations:
+              summary: Containers have outlived their lease or their release for 10 minutes.
+              runbook: docs/runbook.md#longshoreleasesoverdue
+
+  - name: a lease ends under a job that is writing
+    interval: 1m
+    input_series:
+      - series: longshore_overdue_leases{instance="a"}
+        values: 0x27 1 1 1 0x30
+      - series: longshore_build_info{instance="a", pool="p"}
+        values: 1x60
+    alert_rule_test:
+      - eval_time: 30m
+        alertname: LongshoreLeasesOverdue
+        exp_alerts: []
+
   - name: a removal stays owed
     interval: 1m
     input_series:

@@ -22,11 +22,15 @@ groups:
           summary: Jobs have been waiting for 20 minutes, and their number is not falling.
           runbook: docs/runbook.md#longshorebacklognotdraining
 
+      # A set-up command that fails or hangs is its producer's matter, and so is a cancel.
       - alert: LongshoreFailureRatioHigh
         expr: |
-          sum by (pool) (increase(longshore_jobs_total{outcome="failed", code!="cancelled"}[10m]) * on (instance) group_left (pool) longshore_build_info)
-            / sum by (pool) (increase(longshore_jobs_total{outcome!="rejected"}[10m]) * on (instance) group_left (pool) longshore_build_info) > 0.2
-          and sum by (pool) (increase(longshore_jobs_total{outcome="failed", code!="cancelled"}[10m]) * on (instance) group_left (pool) longshore_build_info) >= 5
+          (
+            sum by (pool) (
+              (increase(longshore_jobs_total{outcome="failed", code!~"cancelled|setup_failed"}[10m]) or -increase(longshore_setup_timeouts_total[10m]))
+              * on (instance) group_left (pool) longshore_build_info
+            ) >= 5
+          ) / sum by (pool) (increase(longshore_jobs_total{outcome!="rejected"}[10m]) * on (instance) group_left (pool) longshore_build_info) > 0.2
         for: 5m
         labels: { severity: warning }
         annotations:
@@ -41,6 +45,24 @@ groups:
         annotations:
           summary: A failed job's container has resisted removal for 10 minutes.
           runbook: docs/runbook.md#longshorependingremovals
+
+      - alert: LongshorePoolFull
+        expr: |
+          max by (pool) (longshore_jobs_waiting{reason="capacity"} * on (instance) group_left (pool) longshore_build_info) > 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: A pool has been at --max-sandboxes, with jobs waiting, for 15 minutes.
+          runbook: docs/runbook.md#longshorepoolfull
+
+      - alert: LongshoreLeasesOverdue
+        expr: |
+          max by (pool) (longshore_overdue_leases * on (instance) group_left (pool) longshore_build_info) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: Containers have outlived their lease or their release for 10 minutes.
+          runbook: docs/runbook.md#longshoreleasesoverdue
 
       - alert: LongshoreDeadLetters
         expr: |

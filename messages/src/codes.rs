@@ -79,11 +79,15 @@ open_enum! {
         Failed = "failed",
         /// The message was invalid, or reused the id of a different job. Nothing was touched.
         Rejected = "rejected",
+        /// A job's container has a new end. This is no verdict.
+        Renewed = "renewed",
+        /// A job's container is gone, or about to go. This is no verdict.
+        Released = "released",
     }
 }
 
 impl EventKind {
-    /// Whether this is the last event that a message gets.
+    /// Whether this is the last event that a job's message gets.
     pub fn is_terminal(&self) -> bool {
         matches!(self, Self::Succeeded | Self::Failed | Self::Rejected)
     }
@@ -128,7 +132,7 @@ open_enum! {
         StartFailed = "start_failed",
         /// The engine failed in some other way.
         EngineError = "engine_error",
-        /// The import ran out of time, or stalled.
+        /// The import or a set-up command ran out of time, or the import stalled.
         Timeout = "timeout",
         /// The job's deadline passed.
         Expired = "expired",
@@ -142,11 +146,13 @@ open_enum! {
         ChecksumMismatch = "checksum_mismatch",
         /// An archive is damaged, is no archive, or has an entry that leaves its tree.
         BadArchive = "bad_archive",
+        /// A set-up command exited with an error, or the container stopped under it.
+        SetupFailed = "setup_failed",
     }
 }
 
 open_enum! {
-    /// What became of a failed job's container.
+    /// What became of a container whose job failed, or that was released.
     Compensation {
         /// It is gone.
         Removed = "removed",
@@ -156,6 +162,32 @@ open_enum! {
         Kept = "kept",
         /// Its removal failed, and is tried again until it works.
         Pending = "pending",
+    }
+}
+
+open_enum! {
+    /// Why a container was released.
+    ReleaseReason {
+        /// A producer asked for it.
+        Requested = "requested",
+        /// Its lease ended.
+        Ttl = "ttl",
+        /// It was found to be gone already.
+        Gone = "gone",
+    }
+}
+
+open_enum! {
+    /// What an attempt is doing.
+    Activity {
+        /// It is fetching and counting the sources, or creating the container.
+        Preparing = "preparing",
+        /// It is pulling the image.
+        Pulling = "pulling",
+        /// It is copying the sources.
+        Copying = "copying",
+        /// It is running the set-up commands.
+        SettingUp = "setting_up",
     }
 }
 
@@ -200,7 +232,7 @@ open_enum! {
         Leftovers = "leftovers",
         /// The container had a repository here already, and the two are now mixed.
         GitMerged = "git_merged",
-        /// The container stopped while the job was under way.
+        /// The container stopped while the job was under way, or had stopped again by the verdict.
         ContainerExited = "container_exited",
         /// The `dest` of a file ended in a slash, and was taken as the file's own path.
         DestIsFile = "dest_is_file",
@@ -212,5 +244,7 @@ open_enum! {
         LfsSkipped = "lfs_skipped",
         /// The repository is shallow itself, so less history arrived than the job asked for.
         HistoryIncomplete = "history_incomplete",
+        /// The lease was cut down to the longest that the pool gives.
+        TtlShortened = "ttl_shortened",
     }
 }

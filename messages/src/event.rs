@@ -1,15 +1,18 @@
 //! Events: CloudEvents 1.0 in structured JSON.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Compensation, ErrorCode, EventKind, Metadata, Route, SkipReason, Timestamp, WarningCode, text,
+    Activity, Compensation, ErrorCode, EventKind, Metadata, ReleaseReason, Route, SetupReport,
+    SkipReason, Timestamp, WarningCode, text,
 };
 
 const TYPE_PREFIX: &str = "longshore.import.";
+/// The most that the reports of all set-up commands take in an event, as JSON.
+const SETUP_BYTES: usize = 128 << 10;
 
 /// What a worker reports about a job. Readers must expect new fields and codes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -44,7 +47,7 @@ pub struct EventData {
     pub pool: String,
     /// The worker that made this event.
     pub worker: String,
-    /// Counts from 1; 0 in a rejection.
+    /// Counts from 1; 0 in a rejection, and for a job that has not begun.
     pub attempt: u32,
     /// The job's metadata.
     pub metadata: Option<Metadata>,
@@ -57,13 +60,16 @@ pub struct EventData {
     /// In `succeeded`: what arrived from each source.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sources: Option<Vec<SourceReport>>,
+    /// In `progress`: what the attempt is doing.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub activity: Option<Activity>,
     /// In `progress`: the files sent so far.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub files: Option<u64>,
     /// In `progress`: the bytes of content sent so far.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub bytes: Option<u64>,
-    /// In `progress`: the bytes that have been downloaded so far, if any.
+    /// In `progress`: the bytes of sources and of the image that have been downloaded so far, if any.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fetched_bytes: Option<u64>,
     /// In `progress`: the files to send, once they are counted.
@@ -75,15 +81,47 @@ pub struct EventData {
     /// In a verdict: how long the last attempt took.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub duration_ms: Option<u64>,
-    /// In a verdict: what the producer may not expect.
+    /// In a verdict and in `renewed`: what the producer may not expect.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub warnings: Option<Vec<Warning>>,
     /// In `failed`, `rejected` and `retrying`: what went wrong.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<ErrorInfo>,
-    /// In `failed`: what became of the container.
+    /// In `failed` and `released`: what became of the container.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub compensation: Option<Compensation>,
+    /// In the verdict of a job with `setup`: a report for each command that ran.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub setup: Option<Vec<SetupReport>>,
+    /// In a verdict and in `renewed`: when the container's lease ends, if it has one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub expires_at: Option<Timestamp>,
+    /// In `succeeded`: where the container can be reached.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub endpoints: Option<Endpoints>,
+    /// In `released`: why.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<ReleaseReason>,
+}
+
+/// Where a container can be reached. One that is not running has no endpoints.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Endpoints {
+    /// Its IP address in each network, by the network's name.
+    pub addresses: BTreeMap<String, String>,
+    /// Where the host publishes its ports, by port and protocol, such as `8080/tcp`.
+    pub ports: BTreeMap<String, Vec<PublishedPort>>,
+}
+
+/// An address of the engine's host that leads to a port of a container.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct PublishedPort {
+    /// The host's IP address. `0.0.0.0` and `::` stand for all of them.
+    pub host_ip: String,
+    /// The host's port.
+    pub host_port: u16,
 }
 
 /// A container.
@@ -160,6 +198,9 @@ pub struct Warning {
     pub message: String,
     /// The path that it is about.
     pub path: String,
+    /// For `container_exited`: the container's exit code, if it is known.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub exit_code: Option<i64>,
 }
 
 /// What went wrong.
@@ -216,16 +257,35 @@ impl Event {
         format!("{}.{}.{}", self.data.pool, self.kind(), self.data.job_id)
     }
 
-    /// The message's body. To stay under [`Event::MAX_BYTES`], samples, repeated warnings and
-    /// paths are cut short; counts never are.
+    /// The message's body. To stay under [`Event::MAX_BYTES`], the output of set-up commands,
+    /// samples, repeated warnings, paths and published ports are cut short; counts never are.
     pub fn to_json(&self) -> Vec<u8> {
-        let mut body = text::to_json(self);
-        for (samples, characters) in [(20, 1000), (3, 200), (1, 30)] {
+        let event = self.clone().with_setup_within(SETUP_BYTES);
+        let mut body = text::to_json(&event);
+        let steps = [
+            (20, 1000, SETUP_BYTES),
+            (3, 200, SETUP_BYTES),
+            (1, 30, SETUP_BYTES),
+            (1, 30, 16 << 10),
+        ];
+        for (samples, characters, setup_bytes) in steps {
             if body.len() >= Self::MAX_BYTES {
-                body = text::to_json(&self.abridged(samples, characters));
+                body = text::to_json(
+                    &event.abridged(samples, characters).with_setup_within(setup_bytes),
+                );
             }
         }
         body
+    }
+
+    /// Cuts the longest outputs first, so that a short one stays whole.
+    fn with_setup_within(mut self, bytes: usize) -> Self {
+        let mut each = bytes;
+        while each > 0 && text::to_json(&self.data.setup).len() > bytes {
+            each = each * 3 / 4;
+            self.data.setup.iter_mut().flatten().for_each(|report| report.keep_last(each));
+        }
+        self
     }
 
     fn abridged(&self, samples: usize, characters: usize) -> Self {
@@ -236,6 +296,9 @@ impl Event {
             source.skipped_paths.iter_mut().for_each(|skipped| shorten(&mut skipped.path));
             shorten(&mut source.path);
             shorten(&mut source.dest);
+        }
+        if let Some(Endpoints { ports, .. }) = &mut event.data.endpoints {
+            *ports = std::mem::take(ports).into_iter().take(50 * samples).collect();
         }
         let mut seen = HashMap::new();
         if let Some(warnings) = &mut event.data.warnings {
@@ -253,6 +316,13 @@ impl ContainerRef {
     /// The container with this full id and this name.
     pub fn new(id: impl Into<String>, name: impl Into<String>) -> Self {
         Self { id: id.into(), name: name.into() }
+    }
+}
+
+impl PublishedPort {
+    /// This port at this address of the host.
+    pub fn new(host_ip: impl Into<String>, host_port: u16) -> Self {
+        Self { host_ip: host_ip.into(), host_port }
     }
 }
 
@@ -287,7 +357,7 @@ impl SkippedPath {
 impl Warning {
     /// A warning about `path`.
     pub fn new(code: WarningCode, message: impl Into<String>, path: impl Into<String>) -> Self {
-        Self { code, message: message.into(), path: path.into() }
+        Self { code, message: message.into(), path: path.into(), exit_code: None }
     }
 }
 

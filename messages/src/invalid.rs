@@ -43,6 +43,11 @@ impl InvalidJob {
         self
     }
 
+    pub(crate) fn about_job(mut self, valid_id: &str) -> Self {
+        self.0.job_id = Some(valid_id.to_owned());
+        self
+    }
+
     /// The field at fault, such as `sources[0].dest`, if one is.
     pub fn field(&self) -> Option<&str> {
         Some(self.0.field.as_str()).filter(|field| !field.is_empty())

@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    InvalidJob, Source, Timestamp,
+    InvalidJob, SetupCommand, Source, Timestamp,
     lenient::{map_or_empty_list, or_default, whole_number, without_nulls},
     parse, text, validate,
 };
@@ -38,7 +38,7 @@ pub struct Job {
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
     #[schemars(with = "Option<OnFailure>")]
     pub on_failure: OnFailure,
-    /// The limit for the import, in seconds. By default the worker's.
+    /// The limit for the import and its set-up, in seconds. By default the worker's.
     #[serde(default, deserialize_with = "whole_number", skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1))]
     pub timeout_secs: Option<u64>,
@@ -52,9 +52,21 @@ pub struct Job {
     /// Has the worker create the container.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub create: Option<Create>,
-    /// Whether to start the container once it is filled. By default, only with `create`.
+    /// Whether to start the container once it is filled. By default, only with `create` or `start_first`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub start: Option<bool>,
+    /// Start the container before filling it, which lets the fast transports serve a new one.
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    #[schemars(with = "Option<bool>")]
+    pub start_first: bool,
+    /// Commands to run, in order, once the container is filled and started. Needs `create`.
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    #[schemars(with = "Option<Vec<SetupCommand>>", length(max = 32))]
+    pub setup: Vec<SetupCommand>,
+    /// The lease: the pool removes the container this many seconds after the verdict.
+    #[serde(default, deserialize_with = "whole_number", skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = 315_360_000))]
+    pub ttl_secs: Option<u64>,
     /// Any object up to 16 KiB, returned in every event.
     #[serde(
         default,
@@ -139,6 +151,11 @@ pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
+/// Rounds up.
+pub(crate) fn whole_seconds(time: Duration) -> u64 {
+    time.as_secs().saturating_add((time.subsec_nanos() > 0).into())
+}
+
 impl Job {
     /// The largest job, in bytes of UTF-8.
     pub const MAX_BYTES: usize = 1 << 20;
@@ -156,6 +173,9 @@ impl Job {
             transport: Transport::default(),
             create: None,
             start: None,
+            start_first: false,
+            setup: Vec::new(),
+            ttl_secs: None,
             metadata: None,
             version: None,
             states_on_failure: Spelling::default(),
@@ -186,7 +206,7 @@ impl Job {
     /// Limits the import, rounding up to whole seconds.
     #[must_use]
     pub fn timeout(mut self, limit: Duration) -> Self {
-        self.timeout_secs = Some(limit.as_secs().saturating_add((limit.subsec_nanos() > 0).into()));
+        self.timeout_secs = Some(whole_seconds(limit));
         self
     }
 
@@ -197,6 +217,27 @@ impl Job {
         self
     }
 
+    /// Starts the container before it is filled.
+    #[must_use]
+    pub fn start_first(mut self) -> Self {
+        self.start_first = true;
+        self
+    }
+
+    /// Adds a command to run once the container is filled and started.
+    #[must_use]
+    pub fn setup(mut self, command: SetupCommand) -> Self {
+        self.setup.push(command);
+        self
+    }
+
+    /// Has the pool remove the container this long after the verdict, rounding up to whole seconds.
+    #[must_use]
+    pub fn ttl(mut self, ttl: Duration) -> Self {
+        self.ttl_secs = Some(whole_seconds(ttl));
+        self
+    }
+
     /// Adds an entry to the metadata.
     #[must_use]
     pub fn metadata(mut self, key: impl Into<String>, value: impl Into<serde_json::Value>) -> Self {
@@ -204,9 +245,9 @@ impl Job {
         self
     }
 
-    /// Whether the container is started once it is filled.
+    /// Whether the job starts its container.
     pub fn starts(&self) -> bool {
-        self.start.unwrap_or(self.create.is_some())
+        self.start.unwrap_or(self.create.is_some() || self.start_first)
     }
 
     /// Whether the text that this job was parsed from gave `on_failure` a value.

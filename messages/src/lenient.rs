@@ -13,6 +13,11 @@ where
     Option::deserialize(deserializer).map(Option::unwrap_or_default)
 }
 
+/// Takes `null` for `true`.
+pub(crate) fn or_true<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Error> {
+    Option::deserialize(deserializer).map(|value| value.unwrap_or(true))
+}
+
 /// Takes `60.0` too, which is how many languages write a duration's seconds.
 pub(crate) fn whole_number<'de, D: Deserializer<'de>>(
     deserializer: D,

@@ -23,6 +23,7 @@
 //! `examples/submit.rs` is a whole producer, which also waits for the verdict.
 
 mod codes;
+mod control;
 mod event;
 mod invalid;
 mod job;
@@ -31,20 +32,25 @@ mod names;
 mod origin;
 mod parse;
 mod schema;
+mod setup;
 mod source;
 mod text;
 mod timestamp;
 mod validate;
 
-pub use codes::{Compensation, ErrorCode, EventKind, Route, SkipReason, WarningCode};
+pub use codes::{
+    Activity, Compensation, ErrorCode, EventKind, ReleaseReason, Route, SkipReason, WarningCode,
+};
+pub use control::{Cancel, Control, Release, Renew};
 pub use event::{
-    ContainerRef, ErrorInfo, Event, EventData, InvalidEvent, Owner, SkippedPath, SourceReport,
-    Warning,
+    ContainerRef, Endpoints, ErrorInfo, Event, EventData, InvalidEvent, Owner, PublishedPort,
+    SkippedPath, SourceReport, Warning,
 };
 pub use invalid::InvalidJob;
 pub use job::{Create, Job, Metadata, OnFailure, Transport};
-pub use names::{Cancel, EVENTS_EXCHANGE, InvalidPool, Pool};
+pub use names::{EVENTS_EXCHANGE, InvalidPool, Pool};
 pub use origin::{ArchiveOrigin, FileOrigin, GitOrigin};
 pub use schema::{event_schema, job_schema};
+pub use setup::{SetupCommand, SetupReport};
 pub use source::{Method, Source, Symlinks, Unreadable};
 pub use timestamp::{InvalidTimestamp, Timestamp};

@@ -2,10 +2,6 @@
 
 use std::{fmt, str::FromStr};
 
-use serde::{Deserialize, Serialize};
-
-use crate::{InvalidJob, validate};
-
 /// The topic exchange that carries every event, with the routing key `POOL.KIND.JOB_ID`.
 pub const EVENTS_EXCHANGE: &str = "longshore.events";
 
@@ -40,7 +36,7 @@ impl Pool {
         format!("longshore.dead.{self}")
     }
 
-    /// Where producers publish a [`Cancel`].
+    /// Where producers publish a [`Control`](crate::Control) message.
     pub fn control_queue(&self) -> String {
         format!("longshore.control.{self}")
     }
@@ -65,37 +61,5 @@ impl FromStr for Pool {
 impl fmt::Display for Pool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0)
-    }
-}
-
-/// Asks a pool to fail a queued or running job as `cancelled`.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Cancel {
-    cancel: String,
-}
-
-impl Cancel {
-    /// A request for the job with this id.
-    pub fn new(job_id: impl Into<String>) -> Result<Self, InvalidJob> {
-        let cancel = job_id.into();
-        validate::id(&cancel)?;
-        Ok(Self { cancel })
-    }
-
-    /// Reads a message from [`Pool::control_queue`].
-    pub fn parse(body: &[u8]) -> Result<Self, InvalidJob> {
-        let request: Self = serde_json::from_slice(body)
-            .map_err(|_| InvalidJob::new("", r#"expected {"cancel": "JOB_ID"}"#))?;
-        Self::new(request.cancel)
-    }
-
-    /// The id of the job to cancel.
-    pub fn job_id(&self) -> &str {
-        &self.cancel
-    }
-
-    /// The message's body.
-    pub fn to_json(&self) -> Vec<u8> {
-        crate::text::to_json(self)
     }
 }

@@ -92,6 +92,11 @@ fn refuse_lists_for_objects(value: &Value) -> Result<(), InvalidJob> {
         let inner = origin.map(|name| format!("sources[{index}].{name}"));
         inner.or_else(|| source.is_array().then(|| format!("sources[{index}]")))
     });
+    let mut commands = value["setup"].as_array().into_iter().flatten();
+    if let Some(index) = commands.position(Value::is_array) {
+        let problem = r#"expected an object, not a list; write {"command": [...]}"#;
+        return Err(InvalidJob::new(format!("setup[{index}]"), problem));
+    }
     let field = match in_sources {
         Some(field) => field,
         None if value["create"].is_array() => "create".to_owned(),
@@ -102,7 +107,9 @@ fn refuse_lists_for_objects(value: &Value) -> Result<(), InvalidJob> {
 
 /// Rewords serde's message for people, and suggests the name that was probably meant.
 fn explain(field: &str, message: &str) -> String {
-    if field == "create.env" || field.starts_with("create.env.") {
+    let mut names = field.split('.');
+    let has_env = names.next().is_some_and(|top| top == "create" || top.starts_with("setup["));
+    if has_env && names.next() == Some("env") {
         // serde would quote the value, which may be a secret.
         return r#"expected an object of strings, such as {"NAME": "value"}"#.to_owned();
     }
@@ -111,7 +118,10 @@ fn explain(field: &str, message: &str) -> String {
         .strip_prefix("invalid type: string ")
         .and_then(|rest| rest.rsplit_once(", expected "))
     {
-        return explain(field, &format!("invalid type: string, expected {expected}"));
+        let problem = explain(field, &format!("invalid type: string, expected {expected}"));
+        let hint = r#"; for a shell's command line, write ["sh", "-c", "..."]"#;
+        let wants_hint = field.ends_with(".command");
+        return problem + if wants_hint { hint } else { "" };
     }
     let unknown = [("unknown field `", "field"), ("unknown variant `", "value")]
         .into_iter()

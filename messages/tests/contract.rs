@@ -6,11 +6,13 @@ use serde_json::Value;
 /// Never edit the samples of a released version: add those of the next beside them.
 const JOBS_V1: &str = include_str!("../samples/v1/jobs.jsonl");
 const EVENTS_V1: &str = include_str!("../samples/v1/events.jsonl");
+const SANDBOX_JOBS: &str = include_str!("../samples/sandboxes/jobs.jsonl");
+const SANDBOX_EVENTS: &str = include_str!("../samples/sandboxes/events.jsonl");
 
 /// Byte for byte, because ledgers know a job by a hash of this form.
 #[test]
-fn jobs_of_version_1_keep_their_serialised_form() {
-    for line in JOBS_V1.lines() {
+fn jobs_keep_their_serialised_form() {
+    for line in JOBS_V1.lines().chain(SANDBOX_JOBS.lines()) {
         assert_eq!(
             String::from_utf8(Job::parse(line.as_bytes()).unwrap().to_json().unwrap()).unwrap(),
             line
@@ -19,15 +21,15 @@ fn jobs_of_version_1_keep_their_serialised_form() {
 }
 
 #[test]
-fn events_of_version_1_are_read_whole() {
+fn events_of_every_kind_are_read_whole() {
     let mut kinds = Vec::new();
-    for line in EVENTS_V1.lines() {
+    for line in EVENTS_V1.lines().chain(SANDBOX_EVENTS.lines()) {
         let event = Event::parse(line.as_bytes()).unwrap();
         assert_eq!(
             serde_json::from_slice::<Value>(&event.to_json()).unwrap(),
             serde_json::from_str::<Value>(line).unwrap()
         );
-        kinds.push(event.kind());
+        kinds.extend(Some(event.kind()).filter(|kind| !kinds.contains(kind)));
     }
     assert_eq!(kinds, EventKind::KNOWN);
 }
@@ -53,6 +55,12 @@ fn the_largest_report_still_fits_an_event() {
     data.warnings =
         Some(vec![Warning::new(WarningCode::UnreadableSkipped, "m".repeat(200), &long); 256 * 5]);
     data.metadata = Some(Metadata::from_iter([("big".to_owned(), "x".repeat(16_000).into())]));
+    let (mut report, mut endpoints) = (SetupReport::default(), Endpoints::default());
+    (report.stdout, report.stderr) = (long.repeat(10), long.repeat(10));
+    data.setup = Some(vec![report; 32]);
+    let published = |port| (format!("{port}/tcp"), vec![PublishedPort::new("0.0.0.0", port)]);
+    endpoints.ports = (1..10_000).map(published).collect();
+    data.endpoints = Some(endpoints);
     let body = Event::new(&EventKind::Succeeded, data).to_json();
     assert!(body.len() < Event::MAX_BYTES, "{}", body.len());
     assert_eq!(Event::parse(&body).unwrap().data.sources.unwrap()[255].files, u64::MAX);

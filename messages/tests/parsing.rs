@@ -1,6 +1,6 @@
 //! Jobs as people save and type them.
 
-use longshore_messages::Job;
+use longshore_messages::{Control, Job};
 use proptest::{prelude::*, test_runner::RngSeed};
 use serde_json::{Value, json};
 
@@ -49,6 +49,45 @@ fn numbers_and_times_may_be_spelt_as_programs_write_them() {
         let [loose, strict] =
             [loose, strict].map(|value| Job::parse(with(field, value).as_bytes()).unwrap());
         assert_eq!(loose, strict);
+    }
+}
+
+#[test]
+fn a_sandboxs_life_is_checked() {
+    let set_up = |setup: Value| {
+        let mut job = clean();
+        (job["create"], job["setup"]) = (json!({"image": "x"}), setup);
+        job
+    };
+    let (run, mut unstarted) = (json!({"command": ["true"]}), set_up(json!([{"command": ["a"]}])));
+    unstarted["start"] = false.into();
+    let cases = [
+        (with("/setup", json!([run])), "setup: commands can only run in a new container"),
+        (unstarted.to_string(), "setup: commands need a running container"),
+        (set_up(json!(vec![run; 33])).to_string(), "at most 32"),
+        (set_up(json!([["make"]])).to_string(), r#"setup[0]: expected an object, not a list"#),
+        (set_up(json!([{"command": "make test"}])).to_string(), r#"write ["sh", "-c""#),
+        (set_up(json!([{"command": []}])).to_string(), "setup[0].command: expected at least one"),
+        (set_up(json!([{"command": ["a"], "workdir": "b"}])).to_string(), "setup[0].workdir"),
+        (set_up(json!([{"command": ["a"], "chek": false}])).to_string(), "did you mean `check`"),
+        (with("/ttl_secs", json!(0)), "ttl_secs: expected whole seconds"),
+        (with("/ttl_secs", json!(u64::MAX)), "ten years"),
+    ];
+    for (job, saying) in cases {
+        let error = Job::parse(job.as_bytes()).unwrap_err().to_string();
+        assert!(error.contains(saying), "{error}");
+    }
+    let spelt_out = json!([{"command": ["a"], "check": null, "env": null, "timeout_secs": null}]);
+    let [spelt_out, bare] = [spelt_out, json!([{"command": ["a"]}])]
+        .map(|setup| Job::parse(set_up(setup).to_string().as_bytes()).unwrap());
+    assert!(spelt_out == bare && bare.setup[0].check);
+}
+
+#[test]
+fn a_control_message_reads_back_as_it_was_written() {
+    for text in [r#"{"cancel":"a"}"#, r#"{"release":"a"}"#, r#"{"renew":"a","ttl_secs":5}"#] {
+        let loose = format!("\u{feff}{}", text.replace('5', "5.0").replace('}', r#", "why": 1}"#));
+        assert_eq!(Control::parse(loose.as_bytes()).unwrap().to_json(), text.as_bytes());
     }
 }
 

@@ -3,12 +3,13 @@
 use std::{
     collections::{HashMap, HashSet},
     path::Path,
+    time::Duration,
 };
 
 use longshore_tests::*;
 
 use crate::{
-    jobs::{LARGE_TREE, MARKER, Planned},
+    jobs::{LARGE_TREE, Life, MARKER, Planned, RAN, SHORT_TTL},
     world::World,
 };
 
@@ -26,6 +27,9 @@ pub struct Violations {
     pub leaked_containers: Vec<String>,
     pub healthy_removed_or_rewritten: Vec<String>,
     pub incomplete_successes: Vec<String>,
+    pub past_their_end: Vec<String>,
+    pub removed_before_their_end: Vec<String>,
+    pub commands_not_run_once: Vec<String>,
     /// This says in words which floor was missed.
     pub too_few_successes: Vec<String>,
 }
@@ -53,13 +57,30 @@ pub fn check(world: &World) -> Violations {
         if code != planned.doom {
             println!("{id}: {}", event["data"]["error"]);
             let has_no_creator = planned.follows_a_creator && code == Some("container_not_found");
+            let is_released = planned.life == Life::ReleasedEarly && code == Some("cancelled");
+            // A blow may restart the container under a command.
+            let is_stopped = code == Some("setup_failed")
+                && event.text("/data/error/message").starts_with("the container stopped");
             note(
                 &mut found.wrong_verdicts,
-                !has_no_creator && !code.is_some_and(|code| BAD_LUCK.contains(&code)),
+                !has_no_creator
+                    && !is_released
+                    && !is_stopped
+                    && !code.is_some_and(|code| BAD_LUCK.contains(&code)),
             );
         }
         let container = containers.get(planned.job.text("/container")).copied();
-        if code.is_some() {
+        if code.is_none() && planned.job["setup"].is_array() {
+            let is_right = event["data"]["setup"][2]["exit_code"] == 0
+                && (container.is_none() || file_is(world, planned, "/ran", RAN));
+            note(&mut found.commands_not_run_once, !is_right);
+        }
+        if planned.life != Life::Lasting && (code.is_none() || planned.job["on_failure"] == "keep")
+        {
+            note(&mut found.past_their_end, container.is_some());
+            note(&mut found.removed_before_their_end, was_removed_early(world, planned, &event));
+            sound_successes += usize::from(code.is_none() && planned.life != Life::ReleasedEarly);
+        } else if code.is_some() {
             note(
                 &mut found.leaked_containers,
                 container.is_some() && planned.job["on_failure"] != "keep",
@@ -82,7 +103,9 @@ pub fn check(world: &World) -> Violations {
         .leaked_containers
         .extend(containers.into_keys().filter(|name| !expected.contains(name)).map(str::to_owned));
 
-    let sound = world.jobs.iter().filter(|planned| planned.doom.is_none()).count();
+    let is_sound =
+        |planned: &&Planned| planned.doom.is_none() && planned.life != Life::ReleasedEarly;
+    let sound = world.jobs.iter().filter(is_sound).count();
     if sound_successes * 100 < sound * FLOOR_PERCENT {
         found.too_few_successes.push(format!("{sound_successes} of {sound} sound jobs"));
     }
@@ -92,18 +115,39 @@ pub fn check(world: &World) -> Violations {
     found
 }
 
+fn was_removed_early(world: &World, planned: &Planned, verdict: &Value) -> bool {
+    let Some(id) = verdict["data"]["container"]["id"].as_str() else { return false };
+    let requested_at = || world.requested_at[planned.job.text("/id")];
+    let end = match planned.life {
+        // A failure may have found its container being removed, or not have made one.
+        _ if verdict["data"]["compensation"] == "absent" => return false,
+        Life::Leased => verdict.time("/data/expires_at"),
+        // The ledger counts in milliseconds.
+        Life::Renewed => requested_at() + Duration::from_millis(SHORT_TTL * 1000 - 1),
+        _ => requested_at(),
+    };
+    world.removed_at.lock().unwrap().get(id).is_some_and(|removed_at| *removed_at < end)
+}
+
+fn archive_of(world: &World, planned: &Planned, path: &str) -> Vec<u8> {
+    let path = format!("{}:{path}", planned.job.text("/container"));
+    world.private.engine.command(&["cp", &path, "-"]).output().unwrap().stdout
+}
+
+/// In an archive of one file, its content follows the header, and zeros follow that.
+fn file_is(world: &World, planned: &Planned, path: &str, content: &str) -> bool {
+    let archive = archive_of(world, planned, path);
+    archive.get(512..).is_some_and(|rest| rest.starts_with(format!("{content}\0").as_bytes()))
+}
+
 /// Whether the job's tree was written a second time, and whether it differs from its source.
 fn compare(world: &World, planned: &Planned) -> (bool, bool) {
     let (id, job) = (planned.job.text("/id"), &planned.job);
-    let archive_of = |dest: &str| {
-        let path = format!("{}:{dest}", job.text("/container"));
-        world.private.engine.command(&["cp", &path, "-"]).output().unwrap().stdout
-    };
-    let found = Listing::of_archive(archive_of(job.text("/sources/0/dest")).as_slice());
+    let found =
+        Listing::of_archive(archive_of(world, planned, job.text("/sources/0/dest")).as_slice());
     let mut listings = [found, world.trees[planned.tree].expected(1000, 1000)];
-    let mut lacks_a_part = job["sources"][1]["dest"].as_str().is_some_and(|note| {
-        !archive_of(note).get(512..).is_some_and(|content| content.starts_with(id.as_bytes()))
-    });
+    let mut lacks_a_part =
+        job["sources"][1]["dest"].as_str().is_some_and(|note| !file_is(world, planned, note, id));
     if job["sources"][0]["git"].is_object() {
         lacks_a_part |= !listings[0].0.contains_key(Path::new(".git/index"));
         listings[0].0.retain(|path, _| !path.starts_with(".git"));

@@ -9,6 +9,26 @@ pub const MARKER: &str = "marker";
 /// The index of the tree that is large enough for `auto` to take `exec`.
 pub const LARGE_TREE: usize = 3;
 
+/// The set-up commands of a job write this to `/ran`, if each runs once.
+pub const RAN: &str = "first\nsecond\n";
+/// The length of the leases that are to end during the run.
+pub const SHORT_TTL: u64 = 3;
+
+/// How a job's container is meant to end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Life {
+    /// It has no lease, or a long one.
+    Lasting,
+    /// Its job gives it a short lease.
+    Leased,
+    /// Its job gives it a long lease, which a renewal after the verdict makes short.
+    Renewed,
+    /// It is released after the verdict.
+    Released,
+    /// It is released as the job is published.
+    ReleasedEarly,
+}
+
 pub struct Planned {
     pub job: Value,
     /// Which of the trees it copies.
@@ -17,6 +37,7 @@ pub struct Planned {
     pub doom: Option<&'static str>,
     /// Whether another job creates its container, and may be late or fail.
     pub follows_a_creator: bool,
+    pub life: Life,
 }
 
 pub fn trees(rng: &mut Rng) -> Vec<Tree> {
@@ -64,6 +85,15 @@ fn with_any_origin(mut job: Value, tree: usize, rng: &mut Rng, web: &WebServer) 
     job.with("sources", json!([{origin: fields, "dest": dest}, note]))
 }
 
+/// The last command lets the verdict tell of a container that is gone before it can be examined.
+fn setup() -> Value {
+    json!([
+        shell("echo first >> /ran; sleep 0.2"),
+        shell("echo second >> /ran"),
+        shell(&format!("printf '{RAN}' | cmp - /ran")).with("check", false),
+    ])
+}
+
 /// Two jobs with a container each, and then three that share one. The containers are made here,
 /// unless a job is to create them.
 pub fn batch(
@@ -91,8 +121,10 @@ pub fn batch(
         let mut job = job(container, &trees[tree], &dest).with("id", &*id).with("owner", "agent");
         if !is_alone {
             job = job.with("on_failure", "keep");
-        } else if rng.bool() {
+        } else if rng.u8(..3) == 0 {
             make(&["create"], &id);
+        } else if rng.bool() {
+            job = creating(job).with("setup", setup()).with("start_first", rng.bool());
         } else {
             job = creating(job).with("start", false);
         }
@@ -114,7 +146,16 @@ pub fn batch(
             _ => (job, None),
         };
         let job = with_any_origin(job, tree, rng, web);
-        Planned { job, tree, doom, follows_a_creator: is_created && place > 2 }
+        // Each batch has one container that is to end, and the kinds take turns.
+        let endings = [Life::Leased, Life::Released, Life::Renewed, Life::ReleasedEarly];
+        let life = if place == 0 { endings[first / BATCH % endings.len()] } else { Life::Lasting };
+        let job = match life {
+            Life::Leased => job.with("ttl_secs", SHORT_TTL).with("on_failure", "keep"),
+            Life::Released | Life::ReleasedEarly => job.with("on_failure", "keep"),
+            _ if life == Life::Renewed || rng.bool() => job.with("ttl_secs", 86_400),
+            _ => job,
+        };
+        Planned { job, tree, doom, follows_a_creator: is_created && place > 2, life }
     };
     (0..BATCH).map(plan).collect()
 }

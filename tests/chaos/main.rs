@@ -1,5 +1,6 @@
 //! Three workers take a seeded stream of jobs while they, the broker and the engine are killed,
-//! and containers are paused and restarted.
+//! and containers are paused and restarted. Some jobs have set-up commands, and some containers are
+//! leased, renewed or released.
 //!
 //! `CHAOS_JOBS` and `CHAOS_SEED` choose the run. The seed fixes the jobs and the order of the
 //! faults; where each fault lands in a job's life is left to the machine.
@@ -8,9 +9,11 @@ mod checker;
 mod jobs;
 mod world;
 
+use std::time::SystemTime;
+
 use checker::Violations;
 use fastrand::Rng;
-use longshore_tests::{Fault, json};
+use longshore_tests::{Fault, Json, json};
 use world::World;
 
 fn setting(name: &str, default: u64) -> u64 {
@@ -42,10 +45,27 @@ fn every_job_gets_one_true_verdict_whatever_dies() {
 }
 
 #[test]
-fn the_checker_catches_leaks_and_a_pool_that_fails_everything() {
+fn the_checker_catches_leaks_early_removals_and_a_pool_that_fails_everything() {
     let mut world = run(15, true);
     let violations = checker::check(&world);
     assert!(!violations.leaked_containers.is_empty() && violations.too_few_successes.is_empty());
+
+    assert!(!violations.past_their_end.is_empty());
+    assert!(
+        violations.removed_before_their_end.is_empty()
+            && violations.commands_not_run_once.is_empty()
+    );
+
+    world.removed_at.lock().unwrap().values_mut().for_each(|time| *time = SystemTime::UNIX_EPOCH);
+    for planned in world.jobs.iter().filter(|planned| planned.job["setup"].is_array()) {
+        let again = ["exec", planned.job.text("/container"), "sh", "-c", "echo second >> /ran"];
+        world.private.engine.docker(&again);
+    }
+    let violations = checker::check(&world);
+    assert!(
+        !violations.removed_before_their_end.is_empty()
+            && !violations.commands_not_run_once.is_empty()
+    );
 
     let failure = json!({"data": {"error": {"code": "engine_error"}}}).to_string().into_bytes();
     world.verdicts.values_mut().for_each(|verdicts| *verdicts = vec![failure.clone()]);

@@ -2,14 +2,15 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
-    time::{Duration, Instant},
+    sync::{Arc, Mutex},
+    time::{Duration, Instant, SystemTime},
 };
 
 use fastrand::Rng;
 use longshore_tests::*;
 use rustix::process::Signal;
 
-use crate::jobs::{self, BATCH, MARKER, Planned};
+use crate::jobs::{self, BATCH, Life, MARKER, Planned, SHORT_TTL};
 
 /// How long the pool may be silent before its missing verdicts count as lost.
 const SILENCE: Duration = Duration::from_secs(120);
@@ -47,6 +48,10 @@ pub struct World {
     pub jobs: Vec<Planned>,
     /// Every terminal event, by job id, as its bytes.
     pub verdicts: HashMap<String, Vec<Vec<u8>>>,
+    /// When each job's release or renewal was first sent.
+    pub requested_at: HashMap<String, SystemTime>,
+    /// When a worker first asked the engine to remove each container, by its id.
+    pub removed_at: Arc<Mutex<HashMap<String, SystemTime>>>,
     pub private: PrivateEngine,
     broker: PrivateBroker,
 }
@@ -67,9 +72,20 @@ impl World {
             duplicates: 0,
             jobs: Vec::new(),
             verdicts: HashMap::new(),
+            requested_at: HashMap::new(),
+            removed_at: Arc::default(),
             private,
             broker,
         };
+        let removed_at = Arc::clone(&world.removed_at);
+        world.engine_link.gate(move |request| {
+            if request.starts_with(b"DELETE ") {
+                let line = String::from_utf8_lossy(request);
+                let id = line.split(['/', '?']).find(|part| part.len() == 64).unwrap();
+                removed_at.lock().unwrap().entry(id.to_owned()).or_insert_with(SystemTime::now);
+            }
+            false
+        });
         jobs::publish(&world.trees, &world.web);
         world.workers = (0..3).map(|_| world.worker()).collect();
         world.workers.iter().for_each(Worker::wait_until_ready);
@@ -111,6 +127,21 @@ impl World {
         (first..self.jobs.len())
             .chain(again)
             .for_each(|index| self.pool.publish(&self.jobs[index].job));
+        if self.jobs[first].life == Life::ReleasedEarly {
+            self.request_end(first);
+        }
+    }
+
+    /// Sends the job's release or renewal, if it is to have one.
+    fn request_end(&mut self, index: usize) {
+        let id = self.jobs[index].job.text("/id").to_owned();
+        let message = match self.jobs[index].life {
+            Life::Lasting | Life::Leased => return,
+            Life::Renewed => json!({"renew": id, "ttl_secs": SHORT_TTL}),
+            Life::Released | Life::ReleasedEarly => json!({"release": id}),
+        };
+        self.requested_at.entry(id).or_insert_with(SystemTime::now);
+        self.pool.send_control(&message);
     }
 
     /// Deals from a shuffled deck, so that even a short run sees every kind of blow.
@@ -229,6 +260,18 @@ impl World {
     /// Waits until nothing is queued, running or owed.
     pub fn settle(&mut self) {
         self.collect_until(|world| world.verdicts.len() == world.jobs.len());
+        // A renewal that was delivered twice may not shorten a lease, so a producer asks again.
+        for index in 0..self.jobs.len() {
+            if self.jobs[index].life == Life::Renewed {
+                self.request_end(index);
+            }
+        }
+        self.collect_until(|world| {
+            let listed = world.pool.command(&["sandboxes", "--json"]).run().json();
+            let mut ending = world.jobs.iter().filter(|planned| planned.life != Life::Lasting);
+            let rows = listed.as_array().unwrap();
+            !ending.any(|planned| rows.iter().any(|row| row["job_id"] == planned.job["id"]))
+        });
         self.collect_until(|world| {
             let status = world.pool.command(&["status", "--json"]).run().json();
             let queues_are_empty = status["queues"]
@@ -267,7 +310,12 @@ impl World {
             let event: Value = serde_json::from_slice(&message.data).unwrap();
             let seen = self.verdicts.entry(event.text("/subject").to_owned()).or_default();
             seen.push(message.data.clone());
-            if seen.len() == 1 && event.kind() == "succeeded" {
+            let is_first = seen.len() == 1;
+            if is_first {
+                let index = self.jobs.iter().position(|it| it.job["id"] == event["subject"]);
+                self.request_end(index.unwrap());
+            }
+            if is_first && event.kind() == "succeeded" {
                 // As the sandbox's user would, we begin to work in it. A failure shows in the check.
                 let used = Tree::empty();
                 let source = used.file(MARKER, "in use").place(MARKER);
@@ -299,8 +347,11 @@ impl World {
             *outcomes.entry(outcome).or_default() += 1;
         }
         let events: usize = self.verdicts.values().map(Vec::len).sum();
+        let mut lives = BTreeMap::<Life, usize>::new();
+        self.jobs.iter().for_each(|planned| *lives.entry(planned.life).or_default() += 1);
+        let set_up = self.jobs.iter().filter(|planned| planned.job["setup"].is_array()).count();
         format!(
-            "{} jobs, {} duplicates, {events} terminal events\nblows: {:?}\noutcomes: {outcomes:?}",
+            "{} jobs, {set_up} with set-up, {} duplicates, {events} terminal events\nblows: {:?}\nlives: {lives:?}\noutcomes: {outcomes:?}",
             self.jobs.len(),
             self.duplicates,
             self.blows

@@ -83,6 +83,9 @@ impl Ran {
 pub trait Run {
     fn start(&mut self) -> Running;
 
+    /// Like [`Self::start`], for a program that is to wait for input that never comes.
+    fn start_with_open_input(&mut self) -> Running;
+
     #[track_caller]
     fn run(&mut self) -> Ran {
         self.run_with("")
@@ -94,6 +97,10 @@ pub trait Run {
 impl Run for Command {
     fn start(&mut self) -> Running {
         Running::new(self.stdin(Stdio::null()))
+    }
+
+    fn start_with_open_input(&mut self) -> Running {
+        Running::new(self.stdin(Stdio::piped()))
     }
 
     #[track_caller]

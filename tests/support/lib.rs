@@ -14,7 +14,7 @@ mod worker;
 
 use std::{
     path::{Path, PathBuf},
-    time::{Duration, Instant},
+    time::{Duration, Instant, SystemTime},
 };
 
 pub use amqp::Amqp;
@@ -67,6 +67,17 @@ pub fn job_from(container: &str, origin: &str, fields: Value, dest: &str) -> Val
     json!({"id": unique("job"), "container": container, "sources": [{origin: fields, "dest": dest}]})
 }
 
+/// A job that creates a container, with one small file in it.
+pub fn creating(sandbox: &Sandbox) -> Value {
+    job_from(&sandbox.name, "file", json!({"text": "hello\n"}), "/hello")
+        .with("create", json!({"image": BUSYBOX}))
+}
+
+/// A set-up command.
+pub fn shell(script: &str) -> Value {
+    json!({"command": ["sh", "-c", script]})
+}
+
 pub fn base64(bytes: impl AsRef<[u8]>) -> String {
     base64::Engine::encode(&base64::engine::general_purpose::STANDARD, bytes)
 }
@@ -83,6 +94,8 @@ pub trait Json: Sized {
     /// Gives the first source's report.
     fn assert_succeeded(&self) -> &Value;
     fn assert_failed(&self, code: &str, compensation: &str);
+    fn assert_released(&self, reason: &str, compensation: &str);
+    fn time(&self, pointer: &str) -> SystemTime;
 }
 
 impl Json for Value {
@@ -128,5 +141,17 @@ impl Json for Value {
         assert_eq!(self.kind(), "failed", "{self}");
         let found = (self.text("/data/error/code"), self.text("/data/compensation"));
         assert_eq!(found, (code, compensation), "{self}");
+    }
+
+    #[track_caller]
+    fn assert_released(&self, reason: &str, compensation: &str) {
+        assert_eq!(self.kind(), "released", "{self}");
+        let found = (self.text("/data/reason"), self.text("/data/compensation"));
+        assert_eq!(found, (reason, compensation), "{self}");
+    }
+
+    #[track_caller]
+    fn time(&self, pointer: &str) -> SystemTime {
+        humantime::parse_rfc3339(self.text(pointer)).unwrap()
     }
 }

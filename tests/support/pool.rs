@@ -3,7 +3,7 @@
 use std::{path::PathBuf, process::Command};
 
 use lapin::{BasicProperties, types::FieldTable};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{Amqp, Json, Run, Tree, Worker, longshore, unique, wait_for, wait_until};
 
@@ -151,6 +151,32 @@ impl Pool {
         wait_until("a postponed job", || self.amqp.depth(&self.delay_queues()[0]).unwrap().0 > 0);
     }
 
+    pub fn parking_queue(&self) -> String {
+        format!("{}.capacity", self.queue("delay"))
+    }
+
+    /// Sends a control message, and gives the queue that its answer will go to.
+    pub fn send_control(&self, message: &Value) -> String {
+        let inbox = self.amqp.private_queue(None, FieldTable::default());
+        let properties = BasicProperties::default().with_reply_to(inbox.as_str().into());
+        assert!(self.amqp.publish(
+            &self.queue("control"),
+            message.to_string().as_bytes(),
+            properties
+        ));
+        inbox
+    }
+
+    #[track_caller]
+    pub fn release(&self, job: &Value) -> Value {
+        self.next_event(&self.send_control(&json!({"release": job["id"]})))
+    }
+
+    #[track_caller]
+    pub fn renew(&self, job: &Value, ttl_secs: u64) -> Value {
+        self.next_event(&self.send_control(&json!({"renew": job["id"], "ttl_secs": ttl_secs})))
+    }
+
     pub fn delay_queues(&self) -> [String; 2] {
         ["1s", "5s"].map(|delay| format!("{}.{delay}", self.queue("delay")))
     }
@@ -159,6 +185,7 @@ impl Pool {
 impl Drop for Pool {
     fn drop(&mut self) {
         let queues = ["jobs", "results", "dead", "control", "claim"].map(|kind| self.queue(kind));
+        self.amqp.delete(&self.parking_queue());
         self.delay_queues().iter().chain(&queues).for_each(|queue| self.amqp.delete(queue));
     }
 }

@@ -12,6 +12,24 @@ pub fn text(text: impl AsRef<[u8]>) -> String {
     escape(text.as_ref(), false)
 }
 
+/// JSON with the same value, in which no character can steer a terminal. JSON's own rules let the
+/// 8-bit controls and the marks that reorder text stand as they are.
+pub fn json(json: impl AsRef<[u8]>) -> String {
+    let mut shown = String::new();
+    for character in String::from_utf8_lossy(json.as_ref()).chars() {
+        if character > '~' && steers_terminal(character) {
+            let _ = write!(shown, "\\u{:04x}", u32::from(character));
+        } else {
+            shown.push(character);
+        }
+    }
+    shown
+}
+
+fn steers_terminal(character: char) -> bool {
+    character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
 /// The text with every URL in it cut down to its scheme, its host and its path.
 pub fn without_url_secrets(text: &str) -> String {
     let (mut shown, mut rest) = (String::new(), text);
@@ -35,8 +53,7 @@ fn escape(bytes: &[u8], double_backslashes: bool) -> String {
     let mut shown = String::with_capacity(bytes.len());
     for chunk in bytes.utf8_chunks() {
         for character in chunk.valid().chars() {
-            let reorders = matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-            if character.is_control() || reorders || (double_backslashes && character == '\\') {
+            if steers_terminal(character) || (double_backslashes && character == '\\') {
                 shown.extend(character.escape_default());
             } else {
                 shown.push(character);

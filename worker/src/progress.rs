@@ -1,11 +1,11 @@
 //! How far an import has come. The import writes it, and whoever watches reads it.
 
 use std::sync::{
-    OnceLock,
-    atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    Mutex, OnceLock, PoisonError,
+    atomic::{AtomicU64, Ordering::Relaxed},
 };
 
-use longshore_messages::{EventData, Owner};
+use longshore_messages::{Activity, EventData, Owner};
 
 #[derive(Debug, Default)]
 pub struct Progress {
@@ -14,7 +14,8 @@ pub struct Progress {
     fetched_bytes: AtomicU64,
     /// This goes up whenever data moves, so that a stall shows.
     heartbeat: AtomicU64,
-    copying: AtomicBool,
+    /// It is `None` while the attempt is preparing.
+    activity: Mutex<Option<Activity>>,
     totals: OnceLock<(u64, u64)>,
     owner: OnceLock<Owner>,
 }
@@ -53,13 +54,18 @@ impl Progress {
         self.heartbeat.fetch_add(1, Relaxed);
     }
 
-    pub fn begin_copying(&self) {
-        self.copying.store(true, Relaxed);
+    pub fn begin(&self, activity: Activity) {
+        *self.activity.lock().unwrap_or_else(PoisonError::into_inner) = Some(activity);
     }
 
-    /// A number that changes while data moves; `None` before data is meant to move.
+    fn activity(&self) -> Activity {
+        let activity = self.activity.lock().unwrap_or_else(PoisonError::into_inner);
+        activity.clone().unwrap_or(Activity::Preparing)
+    }
+
+    /// A number that changes while data moves; `None` while none is meant to move.
     pub fn heartbeat(&self) -> Option<u64> {
-        self.copying.load(Relaxed).then(|| self.heartbeat.load(Relaxed))
+        (self.activity() == Activity::Copying).then(|| self.heartbeat.load(Relaxed))
     }
 
     pub fn owner(&self) -> Option<Owner> {
@@ -68,7 +74,7 @@ impl Progress {
 
     /// Fills in the fields of a `progress` event.
     pub fn describe(&self, mut data: EventData) -> EventData {
-        data.owner = self.owner();
+        (data.owner, data.activity) = (self.owner(), Some(self.activity()));
         data.files = Some(self.files.load(Relaxed));
         data.bytes = Some(self.bytes.load(Relaxed));
         data.fetched_bytes = Some(self.fetched_bytes.load(Relaxed)).filter(|bytes| *bytes > 0);

@@ -2,13 +2,16 @@
 
 mod origin;
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
 use serde_json::Value;
 
-use crate::{Create, InvalidJob, Job, Metadata, Method, Source, text};
+use crate::{Create, InvalidJob, Job, Metadata, Method, SetupCommand, Source, text};
 
 const MAX_SOURCES: usize = 256;
+const MAX_SETUP_COMMANDS: usize = 32;
+/// Ten years.
+const MAX_TTL_SECONDS: u64 = 315_360_000;
 const MAX_PATTERNS: usize = 10_000;
 const MAX_PATH_BYTES: usize = 4095;
 const MAX_METADATA_BYTES: usize = 16 << 10;
@@ -50,7 +53,19 @@ pub(crate) fn job(job: &Job) -> Checked {
     require(job.timeout_secs != Some(0), "timeout_secs", "expected at least 1")?;
     job.owner.iter().try_for_each(|owner| user("owner", owner))?;
     job.metadata.iter().try_for_each(metadata)?;
-    job.create.iter().try_for_each(create)
+    job.ttl_secs.into_iter().try_for_each(ttl)?;
+    require(
+        job.starts() || !job.start_first,
+        "start_first",
+        "contradicts `\"start\": false`; leave one of them out",
+    )?;
+    job.create.iter().try_for_each(create)?;
+    setup(job)
+}
+
+pub(crate) fn ttl(seconds: u64) -> Checked {
+    let problem = "expected whole seconds, from 1 to 315360000 (ten years)";
+    require((1..=MAX_TTL_SECONDS).contains(&seconds), "ttl_secs", problem)
 }
 
 pub(crate) fn size(bytes: usize, limit: usize) -> Checked {
@@ -176,18 +191,8 @@ fn create(create: &Create) -> Checked {
         "create.profile",
         "expected a profile's name: up to 64 letters, digits, `_`, `.` and `-`",
     )?;
-    require(
-        create.command.iter().all(|words| !words.is_empty() && !words.concat().contains('\0')),
-        "create.command",
-        "expected at least one word, and no NUL character",
-    )?;
-    require(
-        create.env.iter().all(|(name, value)| {
-            !name.is_empty() && !name.contains(['=', '\0']) && !value.contains('\0')
-        }),
-        "create.env",
-        "a name is empty or holds `=`, or an entry holds a NUL character",
-    )?;
+    create.command.iter().try_for_each(|words| command("create.command", words))?;
+    environment("create.env", &create.env)?;
     require(
         create.labels.keys().all(|key| !key.is_empty() && !key.starts_with("longshore.")),
         "create.labels",
@@ -195,6 +200,42 @@ fn create(create: &Create) -> Checked {
     )?;
     create.user.iter().try_for_each(|name| user("create.user", name))?;
     create.workdir.iter().try_for_each(|path| absolute_path("create.workdir", path))
+}
+
+fn setup(job: &Job) -> Checked {
+    if job.setup.is_empty() {
+        return Ok(());
+    }
+    let problem = "commands can only run in a new container; add `create`";
+    require(job.create.is_some(), "setup", problem)?;
+    require(job.starts(), "setup", "commands need a running container; leave `start` out")?;
+    let problem = "expected at most 32 commands; join some in a script";
+    require(job.setup.len() <= MAX_SETUP_COMMANDS, "setup", problem)?;
+    job.setup.iter().enumerate().try_for_each(|(index, each)| setup_command(index, each))
+}
+
+fn setup_command(index: usize, setup: &SetupCommand) -> Checked {
+    let field = |name: &str| format!("setup[{index}].{name}");
+    command(&field("command"), &setup.command)?;
+    environment(&field("env"), &setup.env)?;
+    require(setup.timeout_secs != Some(0), &field("timeout_secs"), "expected at least 1")?;
+    setup.user.iter().try_for_each(|name| user(&field("user"), name))?;
+    setup.workdir.iter().try_for_each(|path| absolute_path(&field("workdir"), path))
+}
+
+fn command(field: &str, words: &[String]) -> Checked {
+    let is_usable = !words.is_empty() && !words.concat().contains('\0');
+    require(is_usable, field, "expected at least one word, and no NUL character")
+}
+
+fn environment(field: &str, variables: &BTreeMap<String, String>) -> Checked {
+    require(
+        variables.iter().all(|(name, value)| {
+            !name.is_empty() && !name.contains(['=', '\0']) && !value.contains('\0')
+        }),
+        field,
+        "a name is empty or holds `=`, or an entry holds a NUL character",
+    )
 }
 
 fn is_word(text: &str, max_bytes: usize, punctuation: &str) -> bool {

@@ -10,6 +10,7 @@ mod random_trees;
 mod replacing;
 mod sandboxes;
 mod selection;
+mod setup;
 mod system_directories;
 
 use std::path::Path;

@@ -25,7 +25,9 @@ enum Scene {
     Failing,
     /// It creates, fills and starts a container.
     Creating,
-    /// The same, but the engine refuses its uploads.
+    /// The same, with set-up commands.
+    SettingUp,
+    /// It creates a container, but the engine refuses its uploads.
     Refused,
     /// It asks for a container, never hears back, and times out.
     Unanswered,
@@ -43,13 +45,16 @@ enum Scene {
 fn scenes_that_reach(transition: Transition) -> (Scene, Option<Scene>) {
     use Scene::*;
     match transition {
-        Transition::Reserved | Transition::Creating | Transition::Created | Transition::Filled => {
-            (Creating, None)
-        }
+        Transition::Reserved
+        | Transition::Placed
+        | Transition::Creating
+        | Transition::Created
+        | Transition::Filled => (Creating, None),
         Transition::Identified | Transition::Attempting | Transition::Sealed => {
             (Plain, Some(Failing))
         }
-        Transition::Writing | Transition::Executing => (Plain, None),
+        Transition::Writing => (Plain, None),
+        Transition::Executing => (Plain, Some(SettingUp)),
         Transition::Decided => (Plain, Some(Failing)),
         Transition::Resolved => (Cloning, None),
         Transition::Removed => (Failing, None),
@@ -124,6 +129,13 @@ fn crash_and_resume(pool: &Pool, scene: Scene, moment: Moment) {
         }
     }
     assert_eq!(sandbox.exists(), !matches!(scene, Scene::Failing | Scene::Unanswered));
+    if scene == Scene::SettingUp {
+        assert_eq!(sandbox.sh("cat /ran"), "first\nsecond");
+        assert!(
+            verdict["data"]["setup"][1]["exit_code"] == 0
+                && verdict["data"]["expires_at"].is_string()
+        );
+    }
     if let (Scene::Outage, Moment::After(_)) = (scene, moment) {
         assert_eq!(verdict["data"]["attempt"], 1);
     }
@@ -135,6 +147,9 @@ fn stage(scene: Scene, tree: &Tree, sandbox: &Sandbox) -> Value {
     let creating = job.clone().with("create", json!({"image": GNU}));
     match scene {
         Scene::Creating | Scene::Refused => creating,
+        Scene::SettingUp => creating
+            .with("ttl_secs", 3600)
+            .with("setup", json!([shell("echo first >> /ran"), shell("echo second >> /ran")])),
         Scene::Unanswered => creating.with("timeout_secs", 3),
         Scene::Early => job,
         Scene::Cloning => {
@@ -255,6 +270,15 @@ fn a_failing_job_fails_and_loses_its_container() {
 #[test]
 fn a_creating_job_ends_with_one_running_container() {
     crash_everywhere_in(&[Scene::Creating, Scene::Refused]);
+}
+
+#[test]
+fn in_the_container_that_succeeds_each_set_up_command_has_run_once() {
+    crash_everywhere_in(&[Scene::SettingUp]);
+    let pool = Pool::declared();
+    for moment in [Moment::Before(Transition::Decided), Moment::Before(Transition::Sealed)] {
+        crash_and_resume(&pool, Scene::SettingUp, moment);
+    }
 }
 
 #[test]

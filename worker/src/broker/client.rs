@@ -7,7 +7,7 @@ use lapin::{
     options::{BasicConsumeOptions, QueueBindOptions, QueueDeclareOptions},
     types::{FieldTable, ShortString},
 };
-use longshore_messages::{Cancel, EVENTS_EXCHANGE, Pool};
+use longshore_messages::{Control, EVENTS_EXCHANGE, Pool};
 
 use super::{
     Address, BrokerError, Delivery,
@@ -89,11 +89,15 @@ impl Client {
         .await
     }
 
-    pub async fn cancel(&self, request: &Cancel) -> Result<(), BrokerError> {
-        let body = request.to_json();
+    pub async fn control(
+        &self,
+        request: &Control,
+        reply_to: Option<&Inbox>,
+    ) -> Result<(), BrokerError> {
+        let (body, queues) = (request.to_json(), reply_to.iter().map(|inbox| inbox.queue.clone()));
+        let properties = queues.fold(json_properties(), BasicProperties::with_reply_to);
         with_timeout(
-            Outgoing::to_queue(&self.pool.control_queue(), &body, json_properties())
-                .send(&self.channel),
+            Outgoing::to_queue(&self.pool.control_queue(), &body, properties).send(&self.channel),
         )
         .await
     }

@@ -19,6 +19,23 @@ const EARLIEST: Duration = Duration::from_secs(1_577_836_800);
 
 pub struct Delivery(pub(super) lapin::message::Delivery);
 
+/// Where the answer to a message is to go. The ledger stores it as JSON.
+#[derive(Default, serde::Deserialize, serde::Serialize)]
+pub struct Sender {
+    pub(super) reply_to: Option<String>,
+    pub(super) correlation_id: Option<String>,
+}
+
+impl Sender {
+    pub fn to_text(&self) -> String {
+        serde_json::to_string(self).unwrap_or_default()
+    }
+
+    pub fn from_text(text: &str) -> Self {
+        serde_json::from_str(text).unwrap_or_default()
+    }
+}
+
 impl Delivery {
     pub fn body(&self) -> &[u8] {
         &self.0.data
@@ -44,6 +61,11 @@ impl Delivery {
         self.0.properties.correlation_id().as_ref().map(ShortString::as_str)
     }
 
+    /// Whether the broker has handed it out before.
+    pub fn is_redelivered(&self) -> bool {
+        self.0.redelivered
+    }
+
     /// How long ago it was published, if it says.
     pub fn age(&self) -> Option<Duration> {
         let exact = self.published_ms().and_then(|ms| ms.try_into().ok());
@@ -62,12 +84,19 @@ impl Delivery {
         self.0.properties.headers().as_ref()?.inner().get(name)
     }
 
-    /// A worker must not be turned into a producer of jobs or cancels, in its pool or another.
-    pub(super) fn reply_to(&self) -> Option<&ShortString> {
-        let usable = |queue: &&ShortString| {
-            !queue.as_str().is_empty() && !queue.as_str().starts_with("longshore.")
-        };
-        self.0.properties.reply_to().as_ref().filter(usable)
+    pub fn sender(&self) -> Sender {
+        // A worker must not be turned into a producer of jobs or cancels, in its pool or another.
+        let is_usable = |queue: &String| !queue.is_empty() && !queue.starts_with("longshore.");
+        Sender {
+            reply_to: self
+                .0
+                .properties
+                .reply_to()
+                .as_ref()
+                .map(ToString::to_string)
+                .filter(is_usable),
+            correlation_id: self.correlation_id().map(str::to_owned),
+        }
     }
 
     /// The properties for publishing it again. The others could close the channel (`user_id`),

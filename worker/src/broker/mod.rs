@@ -16,9 +16,9 @@ pub use self::{
     address::{Address, TlsFiles},
     client::{Client, Depth, Inbox},
     dead::DeadLetter,
-    delivery::Delivery,
+    delivery::{Delivery, Sender},
     error::BrokerError,
     publisher::Publisher,
-    session::{Incoming, Session},
+    session::{Incoming, ParkingQueue, Session},
     topology::{Delay, queue_names},
 };

@@ -40,8 +40,8 @@ impl<'a> Outgoing<'a> {
     }
 
     /// A reply is not mandatory, because for direct reply-to the broker's returns mean nothing.
-    pub fn reply(queue: &ShortString, body: &'a [u8], properties: BasicProperties) -> Self {
-        Self { is_mandatory: false, ..Self::to_queue(queue.as_str(), body, properties) }
+    pub fn reply(queue: &str, body: &'a [u8], properties: BasicProperties) -> Self {
+        Self { is_mandatory: false, ..Self::to_queue(queue, body, properties) }
     }
 
     pub fn to_subscribers(event: &Event, body: &'a [u8]) -> Self {

@@ -14,7 +14,7 @@ use lapin::{Channel, Connection, types::AMQPValue};
 use longshore_messages::{ErrorInfo, Event, Pool};
 
 use super::{
-    Address, BrokerError, Delay, Delivery,
+    Address, BrokerError, Delay, Delivery, Sender,
     address::{self, CALL_TIMEOUT, with_timeout},
     dead,
     delivery::REPEATED,
@@ -121,7 +121,7 @@ impl Publisher {
     /// Returns once the results queue holds the terminal event, whose bytes are `body`.
     pub async fn publish_terminal(
         &self,
-        about: &Delivery,
+        sender: &Sender,
         event: &Event,
         body: &[u8],
         is_repeated: bool,
@@ -132,20 +132,21 @@ impl Publisher {
             event_properties(event),
         ))
         .await;
-        let reply = async {
-            let Some(queue) = about.reply_to() else { return };
-            let properties = about
-                .correlation_id()
-                .into_iter()
-                .fold(event_properties(event), |properties, id| {
-                    properties.with_correlation_id(id.into())
-                });
-            let repeated = is_repeated.then_some((REPEATED, AMQPValue::Boolean(true)));
-            let properties = properties.with_headers(topology::table(repeated));
-            self.send_best_effort(&Outgoing::reply(queue, body, properties)).await;
-        };
         let for_subscribers = Outgoing::to_subscribers(event, body);
+        let reply = self.reply(sender, event, body, is_repeated);
         tokio::join!(reply, self.send_best_effort(&for_subscribers));
+    }
+
+    /// Publishes an event to its sender's own queue, if there is one. It may be lost.
+    pub async fn reply(&self, sender: &Sender, event: &Event, body: &[u8], is_repeated: bool) {
+        let Some(queue) = &sender.reply_to else { return };
+        let properties =
+            sender.correlation_id.iter().fold(event_properties(event), |properties, id| {
+                properties.with_correlation_id(id.as_str().into())
+            });
+        let repeated = is_repeated.then_some((REPEATED, AMQPValue::Boolean(true)));
+        let properties = properties.with_headers(topology::table(repeated));
+        self.send_best_effort(&Outgoing::reply(queue, body, properties)).await;
     }
 
     /// Returns once the dead-letter queue holds a copy.
@@ -161,13 +162,17 @@ impl Publisher {
 
     /// Returns once a delay queue holds a copy.
     pub async fn postpone(&self, delivery: &Delivery, delay: Delay) {
+        self.copy(delivery, &delay.queue(&self.pool)).await;
+    }
+
+    /// Returns once the queue of jobs that wait for a place holds a copy.
+    pub async fn park(&self, delivery: &Delivery) {
+        self.copy(delivery, &topology::parking_queue(&self.pool)).await;
+    }
+
+    async fn copy(&self, delivery: &Delivery, queue: &str) {
         let properties = delivery.properties_for_copy(Vec::new());
-        self.send_until_confirmed(&Outgoing::to_queue(
-            &delay.queue(&self.pool),
-            delivery.body(),
-            properties,
-        ))
-        .await;
+        self.send_until_confirmed(&Outgoing::to_queue(queue, delivery.body(), properties)).await;
     }
 
     pub async fn close(&self) {

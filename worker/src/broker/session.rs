@@ -19,7 +19,8 @@ use super::{
 
 /// Declaring quorum queues on a busy cluster takes a while.
 const OPENING_TIMEOUT: Duration = Duration::from_secs(60);
-const CONTROL_PREFETCH: u16 = 16;
+/// Releases are acknowledged only after their removals, and must not hold up a renewal.
+const CONTROL_PREFETCH: u16 = 1000;
 
 pub struct Session {
     connection: Connection,
@@ -30,6 +31,21 @@ pub struct Session {
     control_channel: Channel,
     control: Option<Consumer>,
     claim: Consumer,
+    parking: ParkingQueue,
+}
+
+/// The jobs that wait for a place. No worker subscribes to them: each is asked for.
+#[derive(Clone)]
+pub struct ParkingQueue {
+    name: String,
+    channel: Channel,
+}
+
+impl ParkingQueue {
+    /// The one that has waited longest. If it is requeued, it is the first again.
+    pub async fn first(&self) -> Result<Option<Delivery>, BrokerError> {
+        with_timeout(get(&self.channel, &self.name)).await
+    }
 }
 
 pub enum Incoming {
@@ -53,6 +69,8 @@ impl Session {
             topology::declare(&jobs_channel, pool).await?;
             let control_channel = channel(&connection, CONTROL_PREFETCH).await?;
             let (jobs_queue, control_queue) = (pool.jobs_queue(), pool.control_queue());
+            let channel = connection.create_channel().await?;
+            let parking = ParkingQueue { name: topology::parking_queue(pool), channel };
             Ok(Self {
                 connection,
                 jobs_queue,
@@ -62,6 +80,7 @@ impl Session {
                 control_channel,
                 control: None,
                 claim,
+                parking,
             })
         };
         tokio::time::timeout(OPENING_TIMEOUT, opening).await.unwrap_or(Err(BrokerError::TimedOut))
@@ -77,6 +96,10 @@ impl Session {
             Ok(waiting)
         })
         .await
+    }
+
+    pub fn parking_queue(&self) -> ParkingQueue {
+        self.parking.clone()
     }
 
     /// Begins or stops taking jobs. Those already taken can still be acknowledged.

@@ -42,6 +42,12 @@ impl Delay {
     }
 }
 
+/// Where `create` jobs wait for a place. It is named like the delay queues, so that the broker
+/// permissions that workers have been given cover it.
+pub(super) fn parking_queue(pool: &Pool) -> String {
+    format!("longshore.delay.{pool}.capacity")
+}
+
 pub(super) type Argument = (&'static str, AMQPValue);
 
 pub(super) fn text(name: &'static str, value: &str) -> Argument {
@@ -98,6 +104,7 @@ fn queues(pool: &Pool) -> Vec<(String, Vec<Argument>)> {
         ),
         (pool.results_queue(), vec![number("x-message-ttl", RESULTS_TTL_MS)]),
         (pool.control_queue(), Vec::new()),
+        (parking_queue(pool), Vec::new()),
     ];
     for delay in Delay::ALL {
         let ttl = number("x-message-ttl", delay.seconds() * 1000);

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use indicatif::{HumanBytes, HumanCount, ProgressBar, ProgressStyle};
 use longshore_messages::EventData;
 
-use super::output;
+use super::{output, summary};
 
 const LINE_INTERVAL: Duration = Duration::from_millis(900);
 const BAR: &str = "{wide_bar:.cyan/blue} {msg}, {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left";
@@ -29,6 +29,9 @@ impl Meter {
         let (template, message, amount) =
             match (data.total_files.zip(data.total_bytes), data.fetched_bytes) {
                 _ if self.is_quiet => return,
+                _ if let Some(activity) = summary::activity(data) => {
+                    (SPINNER, activity, String::new())
+                }
                 (Some((total_files, total_bytes)), _) => {
                     let files = HumanCount(data.files.unwrap_or(0));
                     let amount = format!(", {}/{}", HumanBytes(bytes), HumanBytes(total_bytes));

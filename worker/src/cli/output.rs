@@ -6,6 +6,7 @@ use std::{
 };
 
 use super::exit::CliError;
+use crate::printable;
 
 /// A result, on stdout.
 pub(super) fn line(text: impl Display) -> Result<(), CliError> {
@@ -26,5 +27,5 @@ pub(super) fn either(
     json: &serde_json::Value,
     text: impl Display,
 ) -> Result<(), CliError> {
-    if as_json { line(json) } else { line(text) }
+    if as_json { line(printable::json(json.to_string())) } else { line(text) }
 }

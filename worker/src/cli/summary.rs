@@ -1,7 +1,9 @@
 //! Events in words.
 
 use indicatif::{HumanBytes, HumanCount};
-use longshore_messages::{Compensation, Event, EventKind, SourceReport, Warning};
+use longshore_messages::{
+    Activity, Compensation, Event, EventData, EventKind, ReleaseReason, SourceReport, Warning,
+};
 
 use super::{
     exit::{CliError, CommandResult, Exit},
@@ -9,11 +11,15 @@ use super::{
 };
 use crate::printable;
 
-/// Ends `import` or `submit`: the terminal event as JSON, or as one line and its warnings.
+/// Ends `import` or `submit`: the terminal event as JSON, or as one line, its warnings, and the
+/// output of its set-up commands.
 pub(super) fn print_verdict(event: &Event, body: &[u8], as_json: bool) -> CommandResult {
     let exit = Exit::of(event);
+    if !as_json {
+        setup_output(&event.data).for_each(output::note);
+    }
     let printed = match (as_json, exit) {
-        (true, _) => output::line(String::from_utf8_lossy(body)),
+        (true, _) => output::line(printable::json(body)),
         (false, Exit::Done) => output::line(one_line(event)),
         (false, _) => Ok(()),
     };
@@ -28,6 +34,45 @@ pub(super) fn print_verdict(event: &Event, body: &[u8], as_json: bool) -> Comman
     }
 }
 
+/// Each line is indented, so that no command's output can pass for ours.
+fn setup_output(data: &EventData) -> impl Iterator<Item = String> {
+    data.setup.iter().flatten().enumerate().flat_map(|(index, report)| {
+        let end = report.exit_code.map_or("cut off".to_owned(), |code| format!("exit code {code}"));
+        let seconds = report.duration_ms as f64 / 1000.;
+        let note = if report.truncated { "; only the end of its output follows" } else { "" };
+        let lines = report.stdout.lines().chain(report.stderr.lines());
+        let output =
+            lines.map(|line| format!("  | {}", printable::text(line.replace('\t', "    "))));
+        std::iter::once(format!("setup[{index}]: {end} after {seconds:.2} s{note}")).chain(output)
+    })
+}
+
+/// What a job is doing, if the counts of its `progress` event would not tell.
+pub(super) fn activity(data: &EventData) -> Option<String> {
+    match (data.activity.as_ref()?, data.fetched_bytes) {
+        (Activity::Pulling, None) => Some("pulling the image".to_owned()),
+        (Activity::Pulling, Some(bytes)) => {
+            Some(format!("pulling the image, {} so far", HumanBytes(bytes)))
+        }
+        (Activity::SettingUp, _) => Some("running the set-up commands".to_owned()),
+        _ => None,
+    }
+}
+
+fn release(data: &EventData, container: &str) -> String {
+    let what = match (&data.compensation, &data.container) {
+        (Some(Compensation::Removed), _) => format!("{container} was removed"),
+        (Some(Compensation::Pending), _) => format!("{container} is still to be removed"),
+        (_, Some(_)) => format!("{container} was gone already"),
+        (_, None) if data.reason == Some(ReleaseReason::Requested) && data.attempt == 0 => {
+            "it has not begun, and now never will; if you expected a container, check the id and --pool".to_owned()
+        }
+        (_, None) => "the pool has no container for this job".to_owned(),
+    };
+    let why = data.reason.iter().map(|reason| format!(" ({reason})"));
+    what + &why.collect::<String>()
+}
+
 pub(super) fn warning(warning: &Warning) -> String {
     printable::text(format!("warning: {}: {} ({})", warning.path, warning.message, warning.code))
 }
@@ -36,6 +81,9 @@ pub(super) fn one_line(event: &Event) -> String {
     let (kind, data) = (event.kind(), &event.data);
     let container = data.container.as_ref().map_or("the container", |container| &container.name);
     let details = match (&data.error, &data.sources) {
+        _ if kind == EventKind::Released => release(data, container),
+        _ if kind == EventKind::Renewed => container.to_owned(),
+        _ if let Some(activity) = activity(data) => activity,
         (Some(error), _) => match &data.compensation {
             Some(Compensation::Removed) => format!("{error} [{container} was removed]"),
             Some(Compensation::Kept) => format!("{error} [{container} was kept]"),
@@ -58,7 +106,8 @@ pub(super) fn one_line(event: &Event) -> String {
         }
         (None, None) => format!("attempt {} on {}", data.attempt, data.worker),
     };
-    printable::text(format!("{} {kind}: {details}", data.job_id))
+    let lease = data.expires_at.map(|end| format!(", leased until {end}")).unwrap_or_default();
+    printable::text(format!("{} {kind}: {details}{lease}", data.job_id))
 }
 
 pub(super) fn totals(sources: &[SourceReport]) -> String {

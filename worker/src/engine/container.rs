@@ -3,10 +3,10 @@
 use std::{collections::HashMap, io, path::PathBuf};
 
 use bollard::{
-    models::{ContainerInspectResponse, ContainerStateStatusEnum, HostConfig},
-    query_parameters::InspectContainerOptions,
+    models::{ContainerInspectResponse, ContainerStateStatusEnum, HostConfig, NetworkSettings},
+    query_parameters::{InspectContainerOptions, ListContainersOptions},
 };
-use longshore_messages::ContainerRef;
+use longshore_messages::{ContainerRef, Endpoints, PublishedPort};
 
 use super::{Engine, EngineError, Mount, Reason, usage::ResourceLimits};
 
@@ -26,6 +26,9 @@ pub struct Container {
     /// When it was last started, in the engine's words. A restart changes it.
     started_at: String,
     pub was_never_started: bool,
+    /// How its main process ended, if it has run and is stopped now.
+    pub exit_code: Option<i64>,
+    pub endpoints: Endpoints,
     pub has_read_only_root: bool,
     /// Whether its root may give files away, and write to and change other users' files.
     pub root_has_file_capabilities: bool,
@@ -36,6 +39,13 @@ pub struct Container {
     runtime: String,
     /// Where an overlay driver keeps the container's changes to its image, on the engine's host.
     upper_directory: Option<PathBuf>,
+}
+
+/// A container as the engine lists it.
+pub struct Listed {
+    pub labels: HashMap<String, String>,
+    /// In the engine's word, such as `running` or `exited`.
+    pub state: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,6 +82,17 @@ impl Engine {
         let is_meant = found.name == name_or_id
             || (name_or_id.len() >= MIN_ID_DIGITS && found.id.starts_with(name_or_id));
         Ok(is_meant.then_some(found))
+    }
+
+    /// Every container, by its id. Unlike an inspection, this does not wait for an upload.
+    pub async fn list(&self) -> Result<HashMap<String, Listed>, EngineError> {
+        let options = ListContainersOptions { all: true, ..Default::default() };
+        let listed = self.client().await?.list_containers(Some(options)).await?;
+        let by_id = listed.into_iter().map(|each| {
+            let state = each.state.map(|state| state.to_string()).unwrap_or_default();
+            (each.id.unwrap_or_default(), Listed { labels: each.labels.unwrap_or_default(), state })
+        });
+        Ok(by_id.collect())
     }
 
     /// Whether the container runs on a kernel of its own, as under gVisor or Kata, which does not
@@ -145,6 +166,10 @@ impl From<ContainerInspectResponse> for Container {
         let config = inspected.config.unwrap_or_default();
         let state = inspected.state.unwrap_or_default();
         let host = inspected.host_config.unwrap_or_default();
+        let was_never_started = state.status == Some(ContainerStateStatusEnum::CREATED);
+        // Between the runs of a restart policy, Docker calls a container running.
+        let is_running = state.running == Some(true) && state.restarting != Some(true);
+        let network = inspected.network_settings.filter(|_| is_running);
         Self {
             id: inspected.id.unwrap_or_default(),
             name: inspected.name.unwrap_or_default().trim_start_matches('/').to_owned(),
@@ -157,7 +182,11 @@ impl From<ContainerInspectResponse> for Container {
                 _ => State::Stopped,
             },
             started_at: state.started_at.unwrap_or_default(),
-            was_never_started: state.status == Some(ContainerStateStatusEnum::CREATED),
+            was_never_started,
+            exit_code: state
+                .exit_code
+                .filter(|_| !is_running && !was_never_started && state.paused != Some(true)),
+            endpoints: network.map(endpoints).unwrap_or_default(),
             has_read_only_root: host.readonly_rootfs == Some(true),
             root_has_file_capabilities: root_has_file_capabilities(&host),
             mounts: Mount::all_of(inspected.mounts.unwrap_or_default(), &host),
@@ -170,6 +199,24 @@ impl From<ContainerInspectResponse> for Container {
             runtime: host.runtime.unwrap_or_default(),
         }
     }
+}
+
+fn endpoints(settings: NetworkSettings) -> Endpoints {
+    let mut endpoints = Endpoints::default();
+    for (name, network) in settings.networks.unwrap_or_default() {
+        let mut addresses = network.ip_address.into_iter().chain(network.global_ipv6_address);
+        endpoints.addresses.extend(addresses.find(|ip| !ip.is_empty()).map(|ip| (name, ip)));
+    }
+    for (port, bindings) in settings.ports.unwrap_or_default() {
+        for binding in bindings.into_iter().flatten() {
+            let Some(Ok(host_port)) = binding.host_port.map(|port| port.parse()) else { continue };
+            // Podman leaves the address empty for a port on all interfaces.
+            let host_ip = binding.host_ip.filter(|ip| !ip.is_empty()).unwrap_or("0.0.0.0".into());
+            let published = endpoints.ports.entry(port.clone()).or_default();
+            published.push(PublishedPort::new(host_ip, host_port));
+        }
+    }
+    endpoints
 }
 
 fn root_has_file_capabilities(host: &HostConfig) -> bool {

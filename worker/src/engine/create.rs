@@ -4,12 +4,11 @@ use std::collections::HashMap;
 
 use bollard::{
     models::{ContainerCreateBody, Mount, MountBindOptions, MountType},
-    query_parameters::{CreateContainerOptions, CreateImageOptions},
+    query_parameters::CreateContainerOptions,
 };
-use futures_util::TryStreamExt;
 use longshore_messages::Create;
 
-use super::{Engine, EngineError, NO_TIMEOUT, Reason};
+use super::{Engine, EngineError};
 
 /// The engine's own create request, as the operator wrote it.
 #[derive(Clone, Default)]
@@ -99,23 +98,11 @@ impl ContainerSpec {
 }
 
 impl Engine {
-    /// Gives the new container's id. A missing image is [`Reason::NotFound`].
+    /// Gives the new container's id. A missing image is [`super::Reason::NotFound`].
     pub async fn create(&self, spec: &ContainerSpec) -> Result<String, EngineError> {
         let options =
             CreateContainerOptions { name: Some(spec.name.clone()), ..Default::default() };
         Ok(self.client().await?.create_container(Some(options), spec.request()).await?.id)
-    }
-
-    pub async fn pull(&self, image: &str) -> Result<(), EngineError> {
-        // Without a tag the engine would pull every tag of the repository.
-        let is_pinned = image.rsplit('/').next().is_some_and(|name| name.contains([':', '@']));
-        let tag = (!is_pinned).then(|| "latest".to_owned());
-        let options =
-            CreateImageOptions { from_image: Some(image.to_owned()), tag, ..Default::default() };
-        let client = self.client().await?.with_timeout(NO_TIMEOUT);
-        let pulling = client.create_image(Some(options), None, None);
-        let pulled = pulling.try_for_each(|_| async { Ok(()) }).await;
-        pulled.map_err(|error| EngineError::read_with(error, Reason::of_pull))
     }
 
     /// Whether the engine can make a bind mount read-only together with the mounts below it.

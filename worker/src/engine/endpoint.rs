@@ -17,6 +17,8 @@ pub(super) struct Endpoint {
     address: String,
     /// The directory with `ca.pem`, `cert.pem` and `key.pem`, if the connection uses TLS.
     certificates: Option<PathBuf>,
+    /// The directory of the docker command's configuration.
+    config: PathBuf,
 }
 
 fn variable(name: &str) -> Option<String> {
@@ -41,7 +43,8 @@ impl Endpoint {
                 address: host.unwrap_or_else(|| "unix:///var/run/docker.sock".to_owned()),
                 certificates: variable("DOCKER_TLS_VERIFY")
                     .or_else(|| variable("DOCKER_TLS"))
-                    .map(|_| variable("DOCKER_CERT_PATH").map_or(config, PathBuf::from)),
+                    .map(|_| variable("DOCKER_CERT_PATH").map_or(config.clone(), PathBuf::from)),
+                config,
             },
         };
         match endpoint.address.split_once("://") {
@@ -63,11 +66,16 @@ impl Endpoint {
             ))
         })?;
         let certificates = config.join("contexts/tls").join(digest).join("docker");
-        Ok(Self { address, certificates: certificates.is_dir().then_some(certificates) })
+        let certificates = certificates.is_dir().then_some(certificates);
+        Ok(Self { address, certificates, config: config.to_owned() })
     }
 
     pub fn address(&self) -> &str {
         &self.address
+    }
+
+    pub fn config_file(&self) -> PathBuf {
+        self.config.join("config.json")
     }
 
     pub async fn connect(&self, timeout: Duration) -> Result<Docker, EngineError> {

@@ -18,9 +18,12 @@ const EXIT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Command {
     pub words: Vec<String>,
-    /// The user as `uid:gid`, or `None` for the container's own user.
+    /// `None` for the container's own user.
     pub user: Option<String>,
-    pub env: &'static [&'static str],
+    /// `None` for the container's own working directory.
+    pub workdir: Option<String>,
+    /// Entries as `NAME=VALUE`.
+    pub env: Vec<String>,
     pub reads_input: bool,
 }
 
@@ -35,6 +38,14 @@ pub enum Output {
     Stderr(Bytes),
 }
 
+pub enum ExecState {
+    /// It is running, or has not begun.
+    Unfinished,
+    Exited(i64),
+    /// The engine forgets a container's commands when that stops.
+    Forgotten,
+}
+
 impl Engine {
     /// Gives the id for [`Self::start_exec`].
     pub async fn create_exec(
@@ -45,9 +56,8 @@ impl Engine {
         let config = ExecConfig {
             cmd: Some(command.words),
             user: command.user,
-            env: Some(command.env.iter().map(|&entry| entry.to_owned()).collect()),
-            // The container's own working directory may be gone, or closed to this user.
-            working_dir: Some("/".to_owned()),
+            env: Some(command.env),
+            working_dir: command.workdir,
             attach_stdin: Some(command.reads_input),
             attach_stdout: Some(true),
             attach_stderr: Some(true),
@@ -78,6 +88,14 @@ impl Engine {
         Ok(found.filter(|exec| exec.running == Some(true)).map(|exec| {
             let process = exec.process_config.unwrap_or_default();
             process.entrypoint.into_iter().chain(process.arguments.unwrap_or_default()).collect()
+        }))
+    }
+
+    pub async fn exec_state(&self, exec_id: &str) -> Result<ExecState, EngineError> {
+        let found = unless_missing(self.client().await?.inspect_exec(exec_id).await)?;
+        Ok(found.map_or(ExecState::Forgotten, |exec| {
+            let exit_code = exec.exit_code.filter(|_| exec.running != Some(true));
+            exit_code.map_or(ExecState::Unfinished, ExecState::Exited)
         }))
     }
 

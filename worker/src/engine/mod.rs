@@ -6,7 +6,9 @@ mod endpoint;
 mod error;
 mod exec;
 mod files;
+mod login;
 mod mounts;
+mod pull;
 mod reason;
 mod usage;
 
@@ -14,17 +16,18 @@ use std::{sync::Arc, time::Duration};
 
 use bollard::{
     Docker,
-    query_parameters::{RemoveContainerOptions, StartContainerOptions},
+    query_parameters::{KillContainerOptions, RemoveContainerOptions, StartContainerOptions},
 };
 use tokio::sync::{Mutex, watch};
 
 use self::endpoint::Endpoint;
 pub use self::{
-    container::{Container, Privilege, State},
+    container::{Container, Listed, Privilege, State},
     create::{Bind, ContainerSpec, InvalidProfile, Profile},
     error::EngineError,
-    exec::{Command, Exec, Output},
+    exec::{Command, Exec, ExecState, Output},
     files::{OnConflict, PathStat},
+    login::LoginError,
     mounts::{Mount, MountKind},
     reason::Reason,
 };
@@ -113,10 +116,15 @@ impl Engine {
         Ok(self.client().await?.start_container(id, None::<StartContainerOptions>).await?)
     }
 
-    /// The one function that removes containers. One that is already gone counts as removed.
-    pub async fn remove(&self, id: &str) -> Result<(), EngineError> {
+    /// Ends every process in a running container.
+    pub async fn kill(&self, id: &str) -> Result<(), EngineError> {
+        Ok(self.client().await?.kill_container(id, None::<KillContainerOptions>).await?)
+    }
+
+    /// The one function that removes containers. Says whether there was one to remove.
+    pub async fn remove(&self, id: &str) -> Result<bool, EngineError> {
         let options = RemoveContainerOptions { force: true, v: true, link: false };
         let removed = self.client().await?.remove_container(id, Some(options)).await;
-        error::unless_missing(removed).map(drop)
+        Ok(error::unless_missing(removed)?.is_some())
     }
 }

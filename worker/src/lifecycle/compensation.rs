@@ -24,9 +24,9 @@ const LATE_CREATION: Duration = Duration::from_secs(5);
 impl Run<'_> {
     /// What the verdict says if the job turns out to have nothing to remove.
     pub fn compensation_without_removal(&self, error: &JobError) -> Compensation {
-        use SandboxError::{BeingRemoved, Engine, NameTaken, NotFound};
+        use SandboxError::{BeingRemoved, Ended, Engine, NameTaken, NotFound};
         match error {
-            JobError::Sandbox(NotFound(_) | BeingRemoved { .. }) => Compensation::Absent,
+            JobError::Sandbox(NotFound(_) | BeingRemoved { .. } | Ended(_)) => Compensation::Absent,
             // After an engine error we cannot know that there is none.
             JobError::Sandbox(NameTaken(_) | Engine(_)) => Compensation::Kept,
             _ if self.job.create.is_some() && self.record.container().is_none() => {
@@ -38,12 +38,15 @@ impl Run<'_> {
 
     /// Removes the container if that is owed. `None` if there was nothing to remove.
     pub async fn compensate(&mut self) -> Option<Compensation> {
-        if self.job.on_failure != OnFailure::Remove {
+        let limit = Watchdog::start(self.lifecycle, self.job).time_limit();
+        let limit = limit.clamp(REMOVAL_TIME.0, REMOVAL_TIME.1);
+        if self.job.on_failure != OnFailure::Remove && !self.record.has_given_up_container() {
+            if timeout(limit, self.end_setup()).await.is_err() {
+                tracing::warn!("cannot end the set-up command: the engine does not answer");
+            }
             return None;
         }
-        let limit = Watchdog::start(self.lifecycle, self.job).time_limit();
-        let removing = timeout(limit.clamp(REMOVAL_TIME.0, REMOVAL_TIME.1), self.remove());
-        removing.await.unwrap_or(Some(Compensation::Pending))
+        timeout(limit, self.remove()).await.unwrap_or(Some(Compensation::Pending))
     }
 
     async fn remove(&mut self) -> Option<Compensation> {

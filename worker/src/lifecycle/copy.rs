@@ -129,9 +129,8 @@ impl<'r, 'a> Copying<'r, 'a> {
             Err(PlanError::Refused(refusal))
                 if refusal.involves(&Obstacle::Stopped) && job.starts() =>
             {
-                let reference = self.container.reference();
-                lifecycle.sandboxes.start(job, &reference).await?;
-                self.container = lifecycle.sandboxes.inspect(&reference).await?;
+                self.container =
+                    lifecycle.sandboxes.start(job, &self.container.reference()).await?;
                 Ok(lifecycle.probe(&self.container, each, self.owner, requested).plan().await?)
             }
             planned => Ok(planned?),

@@ -5,6 +5,7 @@ use std::time::Duration;
 use humantime::format_duration;
 use longshore_messages::{ErrorCode, ErrorInfo, Timestamp};
 
+use super::Wait;
 use crate::{
     engine::EngineError,
     origin::{Fault, GitCause, OriginError},
@@ -31,6 +32,8 @@ pub enum JobError {
     Sandbox(#[from] SandboxError),
     #[error("the import took longer than {}; import less, or raise `timeout_secs`", format_duration(*.0))]
     TimedOut(Duration),
+    #[error("the job ran out of its {} during {command}; see the output in `setup`, or raise the job's `timeout_secs`", format_duration(*.limit))]
+    TimedOutInSetup { command: String, limit: Duration },
     #[error("the upload stalled: nothing moved for {}; check the engine, and the source's disk", format_duration(*.0))]
     Stalled(Duration),
     #[error("an earlier import's tar was still running in the container after {}; unpause or restart the container", format_duration(*.0))]
@@ -41,6 +44,8 @@ pub enum JobError {
     Expired(Timestamp),
     #[error("the job was cancelled; to run it after all, send it with a new id")]
     Cancelled,
+    #[error("the job was released before its verdict; to run it after all, send it with a new id")]
+    Released,
     #[error("interrupted; what was copied so far is incomplete")]
     Interrupted,
     #[error(
@@ -84,9 +89,13 @@ impl Retryable for JobError {
 }
 
 impl JobError {
-    /// Such an error is no failure: the job waits for that fetch, and then uses its result.
-    pub fn is_another_jobs_fetch(&self) -> bool {
-        matches!(self, Self::Origin(OriginError { fault: Fault::Busy, .. }))
+    /// Such an error is no failure: the job waits for that download, and then uses its result.
+    pub fn other_jobs_download(&self) -> Option<Wait> {
+        match self {
+            Self::Origin(OriginError { fault: Fault::Busy, .. }) => Some(Wait::Fetch),
+            Self::Sandbox(SandboxError::BeingPulled) => Some(Wait::Pull),
+            _ => None,
+        }
     }
 
     /// The error as an event reports it.
@@ -97,11 +106,12 @@ impl JobError {
             Self::Plan(refusal) => (plan_code(&refusal.cause), Some(refusal.path.as_path())),
             Self::Transport(error) => (transport_code(error), error.path()),
             Self::Sandbox(error) => (sandbox_code(error), error.path()),
-            Self::TimedOut(_) | Self::Stalled(_) | Self::StillBeingWritten(_) => {
-                (ErrorCode::Timeout, None)
-            }
+            Self::TimedOut(_)
+            | Self::TimedOutInSetup { .. }
+            | Self::Stalled(_)
+            | Self::StillBeingWritten(_) => (ErrorCode::Timeout, None),
             Self::Expired(_) => (ErrorCode::Expired, None),
-            Self::Cancelled | Self::Interrupted => (ErrorCode::Cancelled, None),
+            Self::Cancelled | Self::Released | Self::Interrupted => (ErrorCode::Cancelled, None),
             Self::WorkerLost { .. } | Self::Shutdown => (ErrorCode::WorkerLost, None),
         };
         let mut info = ErrorInfo::new(code, printable::text(self.to_string()));
@@ -181,14 +191,23 @@ fn sandbox_code(error: &SandboxError) -> ErrorCode {
     use SandboxError::*;
     match error {
         Engine(_) | Restarted(_) | AccountFileChanged(_) => ErrorCode::EngineError,
-        NotFound(_) | BeingRemoved { .. } => ErrorCode::ContainerNotFound,
+        NotFound(_) | BeingRemoved { .. } | Ended(_) => ErrorCode::ContainerNotFound,
         NotManaged { .. } => ErrorCode::ContainerNotManaged,
         NameTaken(_) => ErrorCode::ContainerExists,
         ImageNotAllowed(_) | WritableMountNotAllowed(_) | Profile(ProfileError::Missing(_)) => {
             ErrorCode::NotAllowed
         }
-        Profile(_) | MountNotUtf8(_) | MountNotReadOnly(_) | CreateRefused(_)
+        Profile(_)
+        | MountNotUtf8(_)
+        | MountNotReadOnly(_)
+        | CreateRefused(_)
+        | ImageMissing(_)
+        | BeingPulled
+        | PullRefused { .. }
+        | NoLogin { .. }
         | RegistryFailed(_) => ErrorCode::CreateFailed,
+        SetupExited { .. } | StoppedInSetup { .. } => ErrorCode::SetupFailed,
+        SetupTimedOut { .. } => ErrorCode::Timeout,
         StartRefused(_) => ErrorCode::StartFailed,
         NoSuchAccount { .. } => ErrorCode::OwnerNotFound,
         AccountFileTooLarge(_) => ErrorCode::LimitExceeded,

@@ -1,20 +1,25 @@
-//! One attempt at filling a job's container: get the trees, get the container, copy each source.
+//! One attempt at filling a job's container: get the trees, get the container, copy each source,
+//! and run the set-up commands.
 
 use std::sync::Arc;
 
-use longshore_messages::{
-    ContainerRef, Create, Job, Method, Route, SourceReport, Warning, WarningCode,
-};
+use longshore_messages::{Activity, Job, Method, Route, SourceReport, Warning, WarningCode};
 
-use super::{JobError, Lifecycle, Record, Surveyed, copy::Copying, holding::Resource, job::Run};
+use super::{JobError, Lifecycle, Record, Surveyed, copy::Copying, job::Run};
 use crate::{
-    engine::State, plan, progress::Progress, sandbox::SandboxError, telemetry::Phase, tree::Tally,
+    engine::{Container, State},
+    plan,
+    progress::Progress,
+    sandbox::SandboxError,
+    telemetry::Phase,
+    tree::Tally,
 };
 
-#[derive(Default)]
 pub(super) struct Filled {
     pub sources: Vec<SourceReport>,
     pub warnings: Vec<Warning>,
+    /// The container as the attempt left it.
+    pub container: Container,
     pub needs_start: bool,
 }
 
@@ -36,76 +41,66 @@ impl Run<'_> {
         progress.counted(total(|tally| tally.files), total(|tally| tally.bytes));
 
         let reference = match (&job.create, self.record.container()) {
-            (Some(create), _) => timings.time(Phase::Create, self.create(create, &sources)).await?,
+            (Some(create), _) => self.create(create, &sources, progress).await?,
             (None, Some(container)) => container.clone(),
             (None, None) => return Err(SandboxError::NotFound(job.container.clone()).into()),
         };
-        let container = sandboxes.inspect(&reference).await?;
+        let mut container = sandboxes.inspect(&reference).await?;
         let user = job.owner.as_deref().unwrap_or(&container.user);
         let owner = sandboxes.look_up(&container, user, job.create.is_some());
         let owner = timings.time(Phase::Owner, owner).await?;
         progress.owned_by(owner);
-        progress.begin_copying();
-
         let has_exited = self.record.saw_running && container.state == State::Stopped;
+        if job.start_first {
+            container = timings.time(Phase::Start, sandboxes.start(job, &reference)).await?;
+        }
+        progress.begin(Activity::Copying);
         let mut copying = Copying::new(self, container, owner, progress);
         let copied = copy_all(&mut copying, &sources).await;
         // A container that went away or restarted spoils a success, and explains most failures.
-        let mut filled = match (copied, sandboxes.check_unchanged(&copying.container).await) {
-            (Err(error), Err(SandboxError::Engine(_))) => return Err(error),
-            (copied, unchanged) => unchanged.map(|()| copied)??,
-        };
+        let (mut container, (reports, mut warnings)) =
+            match (copied, sandboxes.check_unchanged(&copying.container).await) {
+                (Err(error), Err(SandboxError::Engine(_))) => return Err(error),
+                (copied, unchanged) => (unchanged?, copied?),
+            };
         if has_exited {
             let message = "the container stopped during an earlier attempt of this job; check its log and its memory limit";
-            filled.warnings.push(Warning::new(WarningCode::ContainerExited, message, "/"));
+            warnings.push(Warning::new(WarningCode::ContainerExited, message, "/"));
         }
-        filled.needs_start = job.starts() && copying.container.state == State::Stopped;
-        Ok(filled)
-    }
-
-    async fn create(
-        &mut self,
-        create: &Create,
-        sources: &[Surveyed<'_>],
-    ) -> Result<ContainerRef, JobError> {
-        let (sandboxes, job) = (&self.lifecycle.sandboxes, self.job);
-        let mounts = sources.iter().filter(|each| each.source.method == Method::Mount);
-        let spec = sandboxes
-            .spec(job, create, mounts.map(|each| (each.source, &*each.opened.tree)).collect())
-            .await?;
-
-        let is_only_request =
-            self.record.duty_for(&Resource::Creation(job.container.clone())).is_none();
-        self.apply(|record| record.request_creation(&job.container)).await;
-        self.is_creation_in_flight = true;
-        let created = sandboxes.create(&job.id, &spec).await;
-        self.is_creation_in_flight = false;
-        let container = created?;
-        self.apply(|record| record.created(container.clone(), is_only_request)).await;
-        // The pool's jobs wait for the reserved name, so only one of another pool can hold the lock.
-        while !self.lock_container().await {
-            tokio::time::sleep(super::compensation::LOCK_POLL).await;
+        let is_started =
+            container.state != State::Stopped || job.start_first || !job.setup.is_empty();
+        // The cache may evict the trees now, however long the commands take.
+        drop(sources);
+        // Set-up is part of the attempt, so that one that breaks off begins again in a new container.
+        if !job.setup.is_empty() {
+            progress.begin(Activity::SettingUp);
+            container = self.set_up(container).await?;
         }
-        Ok(container)
+        Ok(Filled {
+            sources: reports,
+            warnings,
+            container,
+            needs_start: job.starts() && !is_started,
+        })
     }
 }
 
 async fn copy_all(
     copying: &mut Copying<'_, '_>,
     sources: &[Surveyed<'_>],
-) -> Result<Filled, JobError> {
-    let (mut filled, timings) = (Filled::default(), copying.run.timings);
+) -> Result<(Vec<SourceReport>, Vec<Warning>), JobError> {
+    let (mut reports, mut warnings, timings) = (Vec::new(), Vec::new(), copying.run.timings);
     for each in sources {
         let Surveyed { source, opened, .. } = each;
         if source.method == Method::Mount {
-            filled.sources.push(each.tally.report(&opened.tree, &source.dest, Route::Mount));
+            reports.push(each.tally.report(&opened.tree, &source.dest, Route::Mount));
             continue;
         }
-        let (report, warnings) = timings.time(Phase::Copy, Box::pin(copying.copy(each))).await?;
-        filled.sources.push(opened.complete(report));
-        filled.warnings.extend(opened.warnings.iter().cloned().chain(warnings));
+        let (report, more) = timings.time(Phase::Copy, Box::pin(copying.copy(each))).await?;
+        reports.push(opened.complete(report));
+        warnings.extend(opened.warnings.iter().cloned().chain(more));
     }
-    Ok(filled)
+    Ok((reports, warnings))
 }
 
 impl Lifecycle {

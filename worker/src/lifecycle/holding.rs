@@ -12,6 +12,8 @@ pub struct Holding {
 pub enum Resource {
     /// The name of a container that the job is going to create.
     Name(String),
+    /// One of the pool's places, until the verdict hands it on to the container.
+    Place,
     /// A create request for this name. It may land even after the job has stopped waiting for it.
     Creation(String),
     /// The only container that the job ever writes to or removes.
@@ -39,6 +41,7 @@ impl Resource {
     pub fn to_columns(&self) -> (&'static str, &str, &str) {
         match self {
             Self::Name(name) => ("name", name, ""),
+            Self::Place => ("place", "", ""),
             Self::Creation(name) => ("creation", name, ""),
             Self::Container(container) => ("container", &container.id, &container.name),
             Self::Exec { id, container_id } => ("exec", id, container_id),
@@ -51,6 +54,7 @@ impl Resource {
     pub fn from_columns(kind: &str, key: String, detail: String) -> Option<Self> {
         Some(match kind {
             "name" => Self::Name(key),
+            "place" => Self::Place,
             "creation" => Self::Creation(key),
             "container" => Self::Container(ContainerRef::new(key, detail)),
             "exec" => Self::Exec { id: key, container_id: detail },

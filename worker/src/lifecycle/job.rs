@@ -13,7 +13,7 @@ use std::{
     time::Duration,
 };
 
-use longshore_messages::{Event, EventData, EventKind, Job, OnFailure};
+use longshore_messages::{Event, EventData, EventKind, Job, OnFailure, Warning, WarningCode};
 
 use super::{
     JobError, Lifecycle, Observer, Outcome, Record, Stage, Wait,
@@ -26,7 +26,9 @@ use super::{
     watchdog::Watchdog,
 };
 use crate::{
+    engine::Container,
     progress::Progress,
+    sandbox::Transcript,
     telemetry::{Phase, Timings, metrics},
 };
 
@@ -39,10 +41,12 @@ pub(super) struct Run<'a> {
     pub job: &'a Job,
     pub record: Record,
     pub timings: &'a Timings,
-    job_lock: Guard,
+    pub job_lock: Guard,
     pub container_lock: Option<Guard>,
     /// Whether this run has sent a create request and not had its answer.
     pub is_creation_in_flight: bool,
+    /// One for each set-up command that this run has begun.
+    pub transcripts: Vec<Transcript>,
     /// How long ago the job was published, if its message says.
     age: Option<Duration>,
 }
@@ -68,6 +72,7 @@ impl Lifecycle {
             job_lock,
             container_lock: None,
             is_creation_in_flight: false,
+            transcripts: Vec::new(),
             age,
         };
         let outcome = loop {
@@ -125,10 +130,13 @@ impl Run<'_> {
         data.owner = progress.owner();
         let filled = match filled {
             Ok(filled) => filled,
-            Err(error) => return self.fail(data, error, watchdog, observer).await,
+            Err(error) => {
+                return self.fail(data, self.blame_setup(error), watchdog, observer).await;
+            }
         };
         (data.sources, data.warnings) = (Some(filled.sources), Some(filled.warnings));
         if !filled.needs_start {
+            self.note_readiness(&mut data, filled.container);
             return self.decide(data, None, watchdog).await;
         }
         data.duration_ms = Some(watchdog.elapsed_ms());
@@ -137,18 +145,32 @@ impl Run<'_> {
     }
 
     /// Starts the filled container. It is too late to cancel the job now.
-    async fn start(&mut self, data: EventData, observer: &impl Observer) -> Step {
+    async fn start(&mut self, mut data: EventData, observer: &impl Observer) -> Step {
         if !self.lock_container().await {
             return self.wait(Wait::ContainerBusy).await;
         }
         let watchdog = Watchdog::start(self.lifecycle, self.job);
         if let Some(container) = self.record.container() {
             let starting = async { Ok(self.lifecycle.sandboxes.start(self.job, container).await?) };
-            if let Err(error) = self.timings.time(Phase::Start, watchdog.limit(starting)).await {
-                return self.fail(data, error, watchdog, observer).await;
+            match self.timings.time(Phase::Start, watchdog.limit(starting)).await {
+                Ok(started) => self.note_readiness(&mut data, started),
+                Err(error) => return self.fail(data, error, watchdog, observer).await,
             }
         }
         self.decide(data, None, watchdog).await
+    }
+
+    /// Says where the container can be reached, or that it has stopped again since its start.
+    fn note_readiness(&self, data: &mut EventData, container: Container) {
+        if let Some(code) = container.exit_code.filter(|_| self.job.starts()) {
+            let message = format!(
+                "the container has stopped again, with exit code {code}; check its log, or give it a command that keeps running"
+            );
+            let mut warning = Warning::new(WarningCode::ContainerExited, message, "/");
+            warning.exit_code = Some(code);
+            data.warnings.get_or_insert_default().push(warning);
+        }
+        data.endpoints = Some(container.endpoints);
     }
 
     /// Ends the run if the job is to be tried again. Otherwise the error becomes its verdict.
@@ -159,14 +181,10 @@ impl Run<'_> {
         watchdog: Watchdog<'_>,
         observer: &impl Observer,
     ) -> Step {
-        if error.is_another_jobs_fetch() {
-            tracing::info!(
-                waiting_for = Wait::Fetch.as_str(),
-                container = self.job.container,
-                "waiting"
-            );
-            self.apply(|record| record.refund(Some(Wait::Fetch))).await;
-            return Break(Outcome::Waiting(Wait::Fetch));
+        if let Some(wait) = error.other_jobs_download() {
+            tracing::info!(waiting_for = wait.as_str(), container = self.job.container, "waiting");
+            self.apply(|record| record.refund(Some(wait))).await;
+            return Break(Outcome::Waiting(wait));
         }
         // Without a ledger nothing would remember the attempts, so there is only one.
         let next = if self.lifecycle.store.is_durable() {
@@ -215,22 +233,26 @@ impl Run<'_> {
     ) -> Step {
         data.duration_ms = Some(data.duration_ms.unwrap_or(0) + watchdog.elapsed_ms());
         data.warnings.get_or_insert_default();
-        if let Some(error) = error {
+        data.setup = self.setup_reports();
+        let is_released = self.lifecycle.store.is_released(&self.job.id).await;
+        if let Some(error) = error.or(is_released.then_some(JobError::Released)) {
             data.compensation = Some(self.compensation_without_removal(&error));
-            (data.sources, data.error) = (None, Some(error.to_wire()));
+            let error = if is_released { JobError::Released } else { error };
+            (data.sources, data.endpoints, data.error) = (None, None, Some(error.to_wire()));
         }
-        let removes_on_failure = self.job.on_failure == OnFailure::Remove;
+        let removes_on_failure = is_released || self.job.on_failure == OnFailure::Remove;
         self.apply(|record| record.decide(data, removes_on_failure)).await;
         Continue(())
     }
 
-    /// Removes a failed job's container, and fixes the event that says what became of it.
+    /// Removes a failed job's container or lets it live on, and fixes the event that says so.
     async fn seal(&mut self, mut data: EventData) -> Step {
         let kind = if data.error.is_some() { EventKind::Failed } else { EventKind::Succeeded };
         if kind == EventKind::Failed {
             data.compensation = self.compensate().await.or(data.compensation);
             data.container = self.record.container().cloned();
         }
+        self.grant_lease(&mut data).await;
         let event = Event::new(&kind, data);
         self.apply(|record| record.seal(&event)).await;
         metrics::concluded(&kind, &event.data);

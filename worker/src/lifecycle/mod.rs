@@ -2,17 +2,23 @@
 //!
 //! Start reading in `job.rs`, which has the life of a job from its first sight to its verdict.
 
+mod capacity;
+mod census;
 mod compensation;
 mod copy;
+mod create;
 mod error;
+mod expiry;
 mod fill;
 mod holding;
 mod identity;
 mod job;
+mod lease;
 mod ledger;
 mod policy;
 mod record;
 mod report;
+mod setup;
 mod sources;
 mod store;
 mod sweep;
@@ -28,7 +34,8 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::{
     error::JobError,
-    ledger::{Ledger, LedgerError},
+    lease::Renewal,
+    ledger::{Ledger, LedgerError, Parked, Terms},
     record::{Record, Stage},
     report::Author,
     sources::Surveyed,
@@ -57,9 +64,25 @@ pub struct Settings {
     /// The time limit for a job that names none.
     pub job_timeout: Duration,
     pub stall_timeout: Duration,
+    pub terms: Terms,
+    /// The most containers of its own that the pool may have.
+    pub max_sandboxes: Option<u32>,
 }
 
 impl Settings {
+    /// The grants and the rules for sandboxes, which all workers of a pool should agree on.
+    pub fn as_flags(&self) -> String {
+        let seconds = |ttl: Option<Duration>| ttl.map(|ttl| ttl.as_secs());
+        let rules = [
+            ("default-ttl", seconds(self.terms.default_ttl)),
+            ("max-ttl", seconds(self.terms.max_ttl)),
+            ("max-sandboxes", self.max_sandboxes.map(u64::from)),
+        ];
+        let flags =
+            rules.iter().filter_map(|(flag, value)| Some(format!(" --{flag} {}", (*value)?)));
+        self.grants.to_string() + &flags.collect::<String>()
+    }
+
     pub fn origins(&self) -> Origins {
         Origins::new(
             self.grants.clone(),
@@ -86,6 +109,8 @@ pub struct Lifecycle {
     isolation: RwLock<()>,
     /// Wakes the sweep when a job has left it something to do.
     leftovers: Notify,
+    /// This bounds the removals of released and expired containers that run at once.
+    removals: Semaphore,
 }
 
 /// How one run of a job ended.
@@ -121,6 +146,10 @@ pub enum Wait {
     EarlierTransfer,
     /// Another job is fetching a source that this one needs too.
     Fetch,
+    /// Another job is pulling the image.
+    Pull,
+    /// The pool has as many containers as it may.
+    Capacity,
     /// A job that is suspected of killing its workers has this worker to itself, or waits to.
     Isolation,
     /// The engine was down.
@@ -129,7 +158,7 @@ pub enum Wait {
     Resources,
 }
 
-/// Receives a job's events that are not terminal.
+/// Receives the events that are not terminal.
 pub trait Observer: Sync {
     const PROGRESS_INTERVAL: Duration;
 
@@ -146,6 +175,7 @@ impl Lifecycle {
             spare_streams: Semaphore::new(streams.saturating_sub(1)),
             isolation: RwLock::default(),
             leftovers: Notify::new(),
+            removals: Semaphore::new(expiry::REMOVALS_AT_ONCE),
             settings,
             store,
             stop,

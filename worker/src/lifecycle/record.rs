@@ -102,6 +102,10 @@ impl Record {
         self.enter(Transition::Identified).hold(Resource::Container(container));
     }
 
+    pub(super) fn take_place(&mut self) {
+        self.enter(Transition::Placed).hold(Resource::Place);
+    }
+
     pub(super) fn wait(&mut self, wait: Wait) {
         self.enter(Transition::Waiting).note_wait(Some(wait));
     }
@@ -183,16 +187,16 @@ impl Record {
     }
 
     /// The verdict and the duty to remove the container are one transition, so that no crash can
-    /// part them.
+    /// part them. A container that the job never heard of is of no use to anyone, and always goes.
     pub(super) fn decide(&mut self, data: EventData, removes_on_failure: bool) {
         self.end_attempt();
         let (has_failed, has_container) = (data.error.is_some(), self.container().is_some());
-        let removes = has_failed && removes_on_failure;
+        let removes = has_failed && (removes_on_failure || !has_container);
         let state = self.enter(Transition::Decided);
         state.stage = Stage::Decided(data);
         state.reassign(|holding| match holding.resource {
             Resource::Container(_) if removes => Some(Duty::Owed),
-            Resource::Container(_) => Some(Duty::Held),
+            Resource::Container(_) | Resource::Place => Some(Duty::Held),
             Resource::Creation(_) if removes && !has_container => Some(Duty::Owed),
             Resource::Creation(_) if removes => Some(Duty::Watched),
             Resource::Exec { .. } if has_failed => Some(Duty::Watched),
@@ -218,6 +222,7 @@ impl Record {
     pub(super) fn seal(&mut self, event: &Event) {
         let state = self.enter(Transition::Sealed);
         state.stage = Stage::Sealed(event.to_json());
+        state.let_go(|resource| *resource == Resource::Place);
         if event.data.compensation != Some(Compensation::Pending) {
             state.watch_creation();
         }
@@ -263,6 +268,26 @@ impl State {
 
     pub fn owes_removal(&self) -> bool {
         self.holdings.iter().any(|holding| holding.duty == Duty::Owed)
+    }
+
+    /// Whether this is a `create` job. That is known only until it is sealed.
+    pub fn creates(&self) -> bool {
+        let mut resources = self.holdings.iter().map(|holding| &holding.resource);
+        resources.any(|resource| matches!(resource, Resource::Name(_) | Resource::Place))
+    }
+
+    /// The event of the verdict, once the job is sealed.
+    pub fn verdict(&self) -> Option<Event> {
+        let Stage::Sealed(body) = &self.stage else { return None };
+        Event::parse(body).ok()
+    }
+
+    /// Whether the job has failed, and its container has been removed for that, or is to be.
+    pub fn has_given_up_container(&self) -> bool {
+        let compensation = self.verdict().and_then(|event| event.data.compensation);
+        self.owes_removal()
+            || self.transition == Some(Transition::Removed)
+            || matches!(compensation, Some(Compensation::Removed | Compensation::Pending))
     }
 
     /// What the job is waiting for now.

@@ -80,7 +80,7 @@ impl Store {
     }
 
     /// Like [`Self::call`], for a call that takes one id or name.
-    async fn call_on<T: Default + Send + 'static>(
+    pub(super) async fn call_on<T: Default + Send + 'static>(
         &self,
         key: &str,
         call: fn(&Ledger, &str) -> Result<T, LedgerError>,
@@ -116,6 +116,22 @@ impl Store {
         .await;
     }
 
+    /// Like [`Self::save`], for a record that has taken a place. Says whether there was one.
+    pub(super) async fn save_if_room(
+        &self,
+        record: &Record,
+        job_lock: &Guard,
+        limit: u32,
+        must_queue: bool,
+    ) -> bool {
+        let (record, job_lock) = (record.clone(), job_lock.clone());
+        self.call(move |ledger| {
+            let _held = &job_lock;
+            ledger.save_if_room(&record, limit, must_queue)
+        })
+        .await
+    }
+
     /// `None` if someone else holds it.
     pub(super) async fn lock_job(&self, job_id: &str) -> Option<Guard> {
         self.guard(self.call_on(job_id, Ledger::lock_job).await)
@@ -124,6 +140,11 @@ impl Store {
     /// `None` if someone else holds it. Take the job's lock first.
     pub(super) async fn lock_container(&self, container_id: &str) -> Option<Guard> {
         self.guard(self.call_on(container_id, Ledger::lock_container).await)
+    }
+
+    /// `None` if someone else holds it.
+    pub(super) async fn lock_pull(&self, image: &str) -> Option<Guard> {
+        self.guard(self.call_on(image, Ledger::lock_pull).await)
     }
 
     fn guard(&self, lock: Option<Lock>) -> Option<Guard> {
@@ -136,6 +157,10 @@ impl Store {
 
     pub(super) async fn is_cancelled(&self, job_id: &str) -> bool {
         self.call_on(job_id, Ledger::is_cancelled).await
+    }
+
+    pub(super) async fn is_released(&self, job_id: &str) -> bool {
+        self.call_on(job_id, Ledger::is_released).await
     }
 
     pub(super) async fn busy_container(&self, name_or_id: &str) -> Option<ContainerRef> {

@@ -101,7 +101,10 @@ impl Lifecycle {
             Resource::Exec { id, .. } if self.engine().running_command(id).await?.is_some() => {
                 return Ok(false);
             }
-            Resource::Exec { .. } | Resource::Name(_) | Resource::Directory { .. } => {
+            Resource::Exec { .. }
+            | Resource::Name(_)
+            | Resource::Place
+            | Resource::Directory { .. } => {
                 record.lower_duty(&holding.resource);
             }
         }
@@ -130,7 +133,7 @@ impl Lifecycle {
         }
         self.store.call(move |ledger| ledger.forget(&unneeded, RETENTION)).await;
         if last_id.is_none() {
-            self.store.call(|ledger| ledger.forget_cancels(RETENTION)).await;
+            self.store.call(|ledger| ledger.forget_old_requests(RETENTION)).await;
         }
         Ok(last_id)
     }

@@ -10,6 +10,8 @@ pub enum Transition {
     Reserved,
     /// The job has found its container. From now on it uses only that id.
     Identified,
+    /// A `create` job has taken one of the pool's places.
+    Placed,
     /// The job cannot begin yet.
     Waiting,
     /// An attempt is counted and about to begin.

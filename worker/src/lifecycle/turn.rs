@@ -7,8 +7,8 @@ use longshore_messages::{ContainerRef, Job};
 use tokio::sync::{RwLockReadGuard, RwLockWriteGuard};
 
 use super::{
-    JobError, Lifecycle, Record, Wait, holding::Resource, identity, job::Run, policy::MAX_ATTEMPTS,
-    watchdog::Watchdog,
+    JobError, Ledger, Lifecycle, Record, Wait, holding::Resource, identity, job::Run,
+    policy::MAX_ATTEMPTS, watchdog::Watchdog,
 };
 use crate::{sandbox::SandboxError, telemetry::Phase, transport};
 
@@ -118,8 +118,14 @@ impl<'a> Run<'a> {
         {
             return Ok(Some(wait));
         }
+        if !self.take_place().await {
+            return Ok(Some(Wait::Capacity));
+        }
         if self.is_being_fetched() {
             return Ok(Some(Wait::Fetch));
+        }
+        if self.is_being_pulled().await {
+            return Ok(Some(Wait::Pull));
         }
         let is_locked = self.lock_container().await;
         let Some(container) = self.record.container() else { return Ok(None) };
@@ -128,6 +134,10 @@ impl<'a> Run<'a> {
         }
         if !is_locked {
             return Ok(Some(Wait::ContainerBusy));
+        }
+        // Otherwise one job after another could keep a container past its lease.
+        if self.lifecycle.store.call_on(&container.id, Ledger::has_ended).await {
+            return Err(SandboxError::Ended(container.name.clone()).into());
         }
         // A `create` job is about to replace its container, and with it whatever runs there.
         let is_being_written = job.create.is_none() && self.is_being_written(container).await?;

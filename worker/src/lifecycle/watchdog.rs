@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use longshore_messages::{Job, Timestamp};
+use longshore_messages::Job;
 use tokio::time::sleep;
 
 use super::{JobError, Lifecycle};
@@ -41,13 +41,8 @@ impl<'a> Watchdog<'a> {
 
     /// Fails if the job is no longer wanted.
     pub async fn check(self) -> Result<(), JobError> {
-        if self.lifecycle.store.is_cancelled(&self.job.id).await {
-            return Err(JobError::Cancelled);
-        }
-        match self.job.deadline {
-            Some(deadline) if deadline <= Timestamp::now() => Err(JobError::Expired(deadline)),
-            _ => Ok(()),
-        }
+        let deadline = self.job.deadline.map(Into::into);
+        self.lifecycle.why_unwanted(&self.job.id, deadline).await.map_or(Ok(()), Err)
     }
 
     /// Waits for `work` without counting its time, for as long as the job is wanted.

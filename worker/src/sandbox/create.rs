@@ -2,12 +2,13 @@
 
 use std::{fs, path::Path};
 
-use longshore_messages::{ContainerRef, Create, Job, Source};
+use longshore_messages::{Activity, ContainerRef, Create, Job, Source};
 
 use super::{SandboxError, Sandboxes};
 use crate::{
-    engine::{Bind, Container, ContainerSpec, EngineError, Reason},
+    engine::{Bind, Container, ContainerSpec, EngineError, Listed, Reason},
     grants::Containers,
+    progress::Progress,
     tree::Tree,
 };
 
@@ -74,19 +75,17 @@ impl Sandboxes {
         })
     }
 
-    /// Creates the container, after pulling its image if that is missing.
+    /// Fails with [`SandboxError::ImageMissing`] if the image has to be pulled first.
     pub async fn create(
         &self,
         job_id: &str,
         spec: &ContainerSpec,
     ) -> Result<ContainerRef, SandboxError> {
-        let mut created = self.engine.create(spec).await;
-        if created.as_ref().is_err_and(|error| error.reason() == Some(&Reason::NotFound)) {
-            self.pull(&spec.create.image).await?;
-            created = self.engine.create(spec).await;
-        }
-        match created {
+        match self.engine.create(spec).await {
             Ok(id) => Ok(ContainerRef::new(id, &spec.name)),
+            Err(EngineError::Refused(refusal)) if refusal.reason == Reason::NotFound => {
+                Err(SandboxError::ImageMissing(refusal.message))
+            }
             Err(error) if error.reason() == Some(&Reason::Conflict) => {
                 match self.engine.inspect(&spec.name).await {
                     Ok(Some(holder)) if !self.was_created_by(&holder, job_id) => {
@@ -101,14 +100,38 @@ impl Sandboxes {
         }
     }
 
-    async fn pull(&self, image: &str) -> Result<(), SandboxError> {
-        self.engine.pull(image).await.map_err(|error| match error {
-            EngineError::Refused(refusal) if refusal.reason == Reason::ImageUnavailable => {
-                SandboxError::CreateRefused(refusal.message)
+    /// If the login cannot be read, this tries without one, since the image may be public.
+    pub async fn pull(&self, image: &str, progress: &Progress) -> Result<(), SandboxError> {
+        progress.begin(Activity::Pulling);
+        let (login, login_error) = match self.engine.login_for(image).await {
+            Ok(login) => (login, None),
+            Err(error) => {
+                tracing::warn!(%error, "pulling without a login");
+                (None, Some(error))
             }
-            EngineError::Refused(refusal) => SandboxError::RegistryFailed(refusal.message),
-            other => other.into(),
+        };
+        let had_login = login.is_some();
+        tracing::info!(image, had_login, "pulling");
+        let pulled = self.engine.pull(image, login, |bytes| progress.fetched(bytes)).await;
+        progress.begin(Activity::Preparing);
+        pulled.map_err(|error| match (error, login_error) {
+            (EngineError::Refused(refusal), _) if refusal.reason != Reason::ImageUnavailable => {
+                SandboxError::RegistryFailed(refusal.message)
+            }
+            (EngineError::Refused(refusal), None) => {
+                SandboxError::PullRefused { answer: refusal.message, had_login }
+            }
+            (EngineError::Refused(refusal), Some(cause)) => {
+                SandboxError::NoLogin { answer: refusal.message, cause }
+            }
+            (other, _) => other.into(),
         })
+    }
+
+    /// The job that a listed container says it was created by, if that was in this pool.
+    pub fn claimed_creator<'a>(&self, container: &'a Listed) -> Option<&'a String> {
+        let labels = &container.labels;
+        labels.get(JOB_LABEL).filter(|_| labels.get(POOL_LABEL) == Some(&self.pool))
     }
 
     pub(super) fn was_created_by(&self, container: &Container, job_id: &str) -> bool {

@@ -1,10 +1,13 @@
-//! How finding, creating or starting a container fails.
+//! How finding, creating, starting or setting up a container fails.
 
-use std::path::{Path, PathBuf};
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use super::ProfileError;
 use crate::{
-    engine::EngineError,
+    engine::{EngineError, LoginError},
     grants::RequiredLabel,
     printable,
     retry::{Retry, Retryable},
@@ -18,6 +21,10 @@ pub enum SandboxError {
     NotFound(String),
     #[error("container `{name}` is being removed, because job `{job_id}` failed; use a new one")]
     BeingRemoved { name: String, job_id: String },
+    #[error(
+        "container `{0}` is being removed, because it was released or its lease has ended; use a new one"
+    )]
+    Ended(String),
     #[error("container `{name}` has not opted in; {}", opt_in_advice(.label.as_ref()))]
     NotManaged { name: String, label: Option<RequiredLabel> },
     #[error(
@@ -41,10 +48,28 @@ pub enum SandboxError {
     Profile(#[from] ProfileError),
     #[error("the container was not created: {0}; check `create` and the profile")]
     CreateRefused(String),
+    #[error("the container was not created: {0}; check `create` and the profile")]
+    ImageMissing(String),
+    /// This never becomes a verdict: the job waits.
+    #[error("another job is pulling the image")]
+    BeingPulled,
+    #[error("the image could not be pulled: {answer}; check its name, and {}", login_advice(*.had_login))]
+    PullRefused { answer: String, had_login: bool },
+    #[error("the image could not be pulled without a login ({answer}), and {cause}")]
+    NoLogin { answer: String, cause: LoginError },
     #[error("the image could not be pulled: {0}; check the registry, and the way to it")]
     RegistryFailed(String),
     #[error("the container did not start: {0}; check its command, user and profile")]
     StartRefused(String),
+
+    #[error(
+        "{command} exited with code {exit_code}; see its output in `setup`, or set `check` to false"
+    )]
+    SetupExited { command: String, exit_code: i64 },
+    #[error("the container stopped{} before {command} was done; give it a command that keeps running, such as `sleep infinity`, and check its memory limit", with_code(*.exit_code))]
+    StoppedInSetup { command: String, exit_code: Option<i64> },
+    #[error("{command} took longer than {}; see its output in `setup`, or raise its `timeout_secs`", humantime::format_duration(*.limit))]
+    SetupTimedOut { command: String, limit: Duration },
 
     #[error(
         "the container has no {kind} `{name}` in {file}; name one that it has, or give `uid:gid` as numbers"
@@ -61,6 +86,17 @@ fn opt_in_advice(label: Option<&RequiredLabel>) -> String {
         Some(label) => format!("create it with the label {label}"),
         None => "this pool may use no existing container".to_owned(),
     }
+}
+
+fn login_advice(had_login: bool) -> &'static str {
+    match had_login {
+        true => "that the worker's login for its registry is valid and may read it",
+        false => "if it is private, run `docker login` as the worker's user",
+    }
+}
+
+fn with_code(exit_code: Option<i64>) -> String {
+    exit_code.map(|code| format!(" with exit code {code}")).unwrap_or_default()
 }
 
 impl SandboxError {
@@ -80,9 +116,10 @@ impl Retryable for SandboxError {
         match self {
             Self::Engine(error) => error.retry(),
             Self::Profile(error) => error.retry(),
-            Self::Restarted(_) | Self::RegistryFailed(_) | Self::AccountFileChanged(_) => {
-                Retry::Transient
-            }
+            Self::Restarted(_)
+            | Self::RegistryFailed(_)
+            | Self::NoLogin { .. }
+            | Self::AccountFileChanged(_) => Retry::Transient,
             _ => Retry::Permanent,
         }
     }

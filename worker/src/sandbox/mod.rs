@@ -1,9 +1,11 @@
-//! A job's container: finding, creating, starting and removing it, and looking up its users.
+//! A job's container: finding, creating, starting, setting up and removing it, and looking up its
+//! users.
 
 mod accounts;
 mod create;
 mod error;
 mod profiles;
+mod setup;
 
 use std::time::Duration;
 
@@ -14,6 +16,7 @@ pub use self::{
     create::MANAGED_LABEL,
     error::SandboxError,
     profiles::{ProfileError, Profiles},
+    setup::Transcript,
 };
 use crate::{
     engine::{Container, Engine, EngineError, Reason, State},
@@ -23,6 +26,8 @@ use crate::{
 /// How often, and how far apart, to ask again while someone else's removal is under way.
 const REMOVAL_TRIES: u32 = 10;
 const REMOVAL_PAUSE: Duration = Duration::from_millis(200);
+/// The engine learns about 10 ms after a start that the container's command has ended at once.
+const START_SETTLE: Duration = Duration::from_millis(25);
 
 /// The containers of one pool.
 pub struct Sandboxes {
@@ -73,27 +78,37 @@ impl Sandboxes {
         found.ok_or_else(|| SandboxError::NotFound(container.name.clone()))
     }
 
-    /// Fails if the container has gone or been restarted, since what was written may then be lost.
-    pub async fn check_unchanged(&self, earlier: &Container) -> Result<(), SandboxError> {
-        if self.inspect(&earlier.reference()).await?.has_changed_since(earlier) {
+    /// The container as it is now. Fails if it has gone or been restarted, since what was written
+    /// may then be lost.
+    pub async fn check_unchanged(&self, earlier: &Container) -> Result<Container, SandboxError> {
+        let now = self.inspect(&earlier.reference()).await?;
+        if now.has_changed_since(earlier) {
             return Err(SandboxError::Restarted(earlier.name.clone()));
         }
-        Ok(())
+        Ok(now)
     }
 
-    /// This is safe to repeat: a container that the job created is started once only.
-    pub async fn start(&self, job: &Job, container: &ContainerRef) -> Result<(), SandboxError> {
+    /// Gives the container as it is then. This is safe to repeat: a container that the job created
+    /// is started once only.
+    pub async fn start(
+        &self,
+        job: &Job,
+        container: &ContainerRef,
+    ) -> Result<Container, SandboxError> {
         let now = self.inspect(container).await?;
         if now.state != State::Stopped || (job.create.is_some() && !now.was_never_started) {
-            return Ok(());
+            return Ok(now);
         }
         self.engine.start(&now.id).await.map_err(|error| match error {
             EngineError::Refused(refusal) => SandboxError::StartRefused(refusal.message),
             other => other.into(),
-        })
+        })?;
+        tokio::time::sleep(START_SETTLE).await;
+        self.inspect(container).await
     }
 
-    pub async fn remove(&self, container: &ContainerRef) -> Result<(), EngineError> {
+    /// Says whether the container was still there.
+    pub async fn remove(&self, container: &ContainerRef) -> Result<bool, EngineError> {
         for _ in 0..REMOVAL_TRIES {
             match self.engine.remove(&container.id).await {
                 Err(error) if error.reason() == Some(&Reason::Conflict) => {}

@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use longshore_messages::{Compensation, ErrorCode, EventData, EventKind, Pool};
+use longshore_messages::{Compensation, ErrorCode, EventData, EventKind, Pool, ReleaseReason};
 use metrics::{counter, describe_counter, describe_gauge, describe_histogram, gauge, histogram};
 use metrics_exporter_prometheus::{BuildError, PrometheusBuilder, PrometheusHandle};
 use strum::IntoEnumIterator;
@@ -24,6 +24,11 @@ const CONCURRENCY_LIMIT: &str = "longshore_concurrency_limit";
 const RETRIES: &str = "longshore_retries_total";
 const COMPENSATIONS: &str = "longshore_compensations_total";
 const PENDING_REMOVALS: &str = "longshore_pending_removals";
+const SANDBOXES: &str = "longshore_sandboxes";
+const SANDBOX_LIMIT: &str = "longshore_sandboxes_limit";
+const OVERDUE_LEASES: &str = "longshore_overdue_leases";
+const RELEASES: &str = "longshore_releases_total";
+const SETUP_TIMEOUTS: &str = "longshore_setup_timeouts_total";
 const BACKPRESSURE: &str = "longshore_backpressure_seconds_total";
 const FETCHED_BYTES: &str = "longshore_fetched_bytes_total";
 const CACHE_LOOKUPS: &str = "longshore_cache_lookups_total";
@@ -57,11 +62,16 @@ pub struct Gauges {
 #[derive(Clone)]
 pub struct Exporter(PrometheusHandle);
 
-pub fn install(pool: &Pool, concurrency: u16) -> Result<Exporter, BuildError> {
+pub fn install(
+    pool: &Pool,
+    concurrency: u16,
+    max_sandboxes: Option<u32>,
+) -> Result<Exporter, BuildError> {
     let handle = PrometheusBuilder::new().set_buckets(&BUCKETS)?.install_recorder()?;
     describe();
     register_at_zero();
     gauge!(CONCURRENCY_LIMIT).set(concurrency);
+    gauge!(SANDBOX_LIMIT).set(max_sandboxes.unwrap_or(0));
     gauge!(BUILD_INFO, "version" => env!("CARGO_PKG_VERSION"), "pool" => pool.to_string()).set(1);
     Ok(Exporter(handle))
 }
@@ -91,6 +101,17 @@ fn describe() {
         PENDING_REMOVALS,
         "Containers that the pool still has to remove. Its workers all report the same."
     );
+    describe_gauge!(
+        SANDBOXES,
+        "Containers that the pool has created or is creating. Its workers all report the same."
+    );
+    describe_gauge!(SANDBOX_LIMIT, "The worker's --max-sandboxes, or 0 if it has none.");
+    describe_gauge!(
+        OVERDUE_LEASES,
+        "Containers that are past their lease or released, and still there. The pool's workers all report the same."
+    );
+    describe_counter!(RELEASES, "Containers that were released, by reason.");
+    describe_counter!(SETUP_TIMEOUTS, "Jobs that failed as `timeout` while a set-up command ran.");
     describe_counter!(FETCHED_BYTES, "Bytes downloaded from git servers and URLs.");
     describe_counter!(
         CACHE_LOOKUPS,
@@ -118,11 +139,15 @@ fn register_at_zero() {
     for result in Compensation::KNOWN {
         counter!(COMPENSATIONS, "result" => result.as_str()).increment(0);
     }
+    for reason in ReleaseReason::KNOWN {
+        counter!(RELEASES, "reason" => reason.as_str()).increment(0);
+    }
+    sandboxes(0, 0);
     for result in ["hit", "miss"] {
         counter!(CACHE_LOOKUPS, "result" => result).increment(0);
     }
     cache_tidied(0, 0, 0, 0);
-    for name in [IMPORTED_BYTES, IMPORTED_FILES, RETRIES, FETCHED_BYTES] {
+    for name in [IMPORTED_BYTES, IMPORTED_FILES, RETRIES, FETCHED_BYTES, SETUP_TIMEOUTS] {
         counter!(name).increment(0);
     }
     for phase in Phase::iter() {
@@ -168,6 +193,9 @@ fn resident_bytes() -> Option<f64> {
 pub fn concluded(kind: &EventKind, data: &EventData) {
     let code = data.error.as_ref().map_or(NO_CODE, |error| error.code.as_str());
     counter!(JOBS, "outcome" => kind.to_string(), "code" => code.to_owned()).increment(1);
+    if code == ErrorCode::Timeout.as_str() && data.setup.iter().flatten().next().is_some() {
+        counter!(SETUP_TIMEOUTS).increment(1);
+    }
     if let Some(milliseconds) = data.duration_ms {
         histogram!(JOB_DURATION).record(Duration::from_millis(milliseconds));
     }
@@ -182,6 +210,15 @@ pub fn concluded(kind: &EventKind, data: &EventData) {
 
 pub fn compensated(result: &Compensation) {
     counter!(COMPENSATIONS, "result" => result.to_string()).increment(1);
+}
+
+pub fn released(reason: &ReleaseReason) {
+    counter!(RELEASES, "reason" => reason.to_string()).increment(1);
+}
+
+pub fn sandboxes(count: u32, overdue: u32) {
+    gauge!(SANDBOXES).set(count);
+    gauge!(OVERDUE_LEASES).set(overdue);
 }
 
 pub fn retried() {

@@ -17,10 +17,12 @@ pub enum Phase {
     Identify,
     Fetch,
     Survey,
+    Pull,
     Create,
     Owner,
     Copy,
     Start,
+    Setup,
     Compensate,
     Publish,
 }

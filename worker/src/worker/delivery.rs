@@ -1,5 +1,5 @@
 //! Answers one delivery. It is acknowledged only after the broker has confirmed whatever takes
-//! its place: a terminal event, or a copy in a delay queue.
+//! its place: a terminal event, or a copy in a queue where it waits.
 
 use std::{sync::Arc, time::Duration};
 
@@ -74,9 +74,9 @@ impl<'a> Handler<'a> {
             };
             let line = format!("{} {}", job.container, wait.as_str());
             place = place.or_else(|| worker.waiting_room.enter(line, delivery.body().len()));
-            // A wait for the engine or for resources is not over in a moment.
+            // These waits are not over in a moment.
             place.take_if(|place| {
-                matches!(wait, Wait::Engine | Wait::Resources) || !place.may_stay()
+                matches!(wait, Wait::Engine | Wait::Resources | Wait::Capacity) || !place.may_stay()
             });
             let Some(place) = &mut place else { return self.answer(job, outcome).await };
             drop(slot);
@@ -97,12 +97,9 @@ impl<'a> Handler<'a> {
         match outcome {
             Outcome::Verdict { event: body, is_repeated } => match Event::parse(&body) {
                 Ok(event) => {
-                    let publishing = self.worker.publisher.publish_terminal(
-                        self.delivery,
-                        &event,
-                        &body,
-                        is_repeated,
-                    );
+                    let sender = self.delivery.sender();
+                    let publishing =
+                        self.worker.publisher.publish_terminal(&sender, &event, &body, is_repeated);
                     Timings::default().time(Phase::Publish, publishing).await;
                     self.delivery.ack().await;
                 }
@@ -119,6 +116,7 @@ impl<'a> Handler<'a> {
                 )
                 .await;
             }
+            Outcome::Waiting(Wait::Capacity) => self.park(job).await,
             Outcome::Waiting(_) | Outcome::Retry { attempts: ..=1 } => {
                 self.postpone(Delay::Short).await
             }
@@ -138,6 +136,14 @@ impl<'a> Handler<'a> {
         }
     }
 
+    async fn park(&self, job: &Job) {
+        if self.delivery.is_ours() {
+            self.worker.lifecycle.park(job, self.delivery.sender().to_text()).await;
+            self.worker.publisher.park(self.delivery).await;
+            self.delivery.ack().await;
+        }
+    }
+
     async fn reject(&self, job_id: &str, metadata: Option<&Metadata>, error: ErrorInfo) {
         let (worker, delivery) = (self.worker, self.delivery);
         tracing::warn!(job_id, code = %error.code, reason = error.message, "rejected");
@@ -146,7 +152,10 @@ impl<'a> Handler<'a> {
         data.error = Some(error);
         let event = Event::new(&EventKind::Rejected, data);
         metrics::concluded(&event.kind(), &event.data);
-        worker.publisher.publish_terminal(delivery, &event, &event.to_json(), false).await;
+        worker
+            .publisher
+            .publish_terminal(&delivery.sender(), &event, &event.to_json(), false)
+            .await;
         delivery.ack().await;
     }
 }

@@ -56,6 +56,7 @@ impl Worker {
             tokio::time::timeout(BACKLOG_TIMEOUT, self.lifecycle.store.backlog()).await
         {
             metrics::pending_removals(backlog.pending_removals);
+            metrics::sandboxes(backlog.sandboxes, backlog.overdue_leases);
             for wait in Wait::iter().filter(|wait| *wait != Wait::Duplicate) {
                 let count = backlog.waiting.iter().find(|(each, _)| *each == wait);
                 metrics::waiting(wait.as_str(), count.map_or(0, |(_, count)| *count));

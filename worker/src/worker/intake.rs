@@ -6,10 +6,13 @@ use std::{
     time::Duration,
 };
 
-use tokio::time::{Instant, sleep_until};
+use tokio::{
+    sync::OwnedSemaphorePermit,
+    time::{Instant, sleep_until},
+};
 use tokio_util::sync::CancellationToken;
 
-use super::{Worker, control, delivery};
+use super::{Worker, control, delivery, parking};
 use crate::{
     backoff::Backoff,
     broker::{Address, BrokerError, Delivery, Incoming, Session},
@@ -37,12 +40,15 @@ pub(super) async fn run(
         match idle.run_until_cancelled(opening).await {
             None => return Ok(()),
             Some(Err(error @ BrokerError::PoolTaken(_))) if !has_worked => return Err(error),
-            Some(Err(error)) => tracing::error!(%error, "waiting for the broker"),
+            Some(Err(error)) => {
+                tracing::error!(%error, "waiting for the broker");
+                worker.caught_up.cancel();
+            }
             Some(Ok(mut session)) => {
                 (backoff, has_worked) = (Backoff::new(), true);
                 tracing::info!("connected to the broker");
                 worker.broker_health.is_connected.store(true, Relaxed);
-                let ended = idle.run_until_cancelled(receive(worker, &mut session)).await;
+                let ended = idle.run_until_cancelled(serve(worker, &mut session)).await;
                 worker.broker_health.is_connected.store(false, Relaxed);
                 worker.broker_health.is_consuming.store(false, Relaxed);
                 session.close().await;
@@ -55,16 +61,29 @@ pub(super) async fn run(
     }
 }
 
-async fn receive(worker: &Arc<Worker>, session: &mut Session) -> Result<Infallible, BrokerError> {
+async fn serve(worker: &Arc<Worker>, session: &mut Session) -> Result<Infallible, BrokerError> {
     let session_over = worker.shutdown.drain.child_token();
     let _end_session = session_over.clone().drop_guard();
-    let mut engine = worker.lifecycle.engine().watch_health();
-    let (mut load, mut fetch_at) = (worker.waiting_room.watch_load(), Instant::now());
     worker.publisher.warm_up().await;
     // Cancels come first, or a job could finish before we see the one that waited beside it.
     while let Some(delivery) = session.control_backlog().await? {
-        control::handle(Arc::clone(worker), delivery).await;
+        control::handle(worker, delivery).await;
     }
+    worker.caught_up.cancel();
+    let parked = session.parking_queue();
+    tokio::select! {
+        ended = receive(worker, session, &session_over) => ended,
+        ended = parking::admit(worker, parked, &session_over) => ended,
+    }
+}
+
+async fn receive(
+    worker: &Arc<Worker>,
+    session: &mut Session,
+    session_over: &CancellationToken,
+) -> Result<Infallible, BrokerError> {
+    let mut engine = worker.lifecycle.engine().watch_health();
+    let (mut load, mut fetch_at) = (worker.waiting_room.watch_load(), Instant::now());
     loop {
         let is_draining = worker.shutdown.drain.is_cancelled();
         let wants_jobs = engine.borrow_and_update().is_up && !is_draining;
@@ -86,15 +105,19 @@ async fn receive(worker: &Arc<Worker>, session: &mut Session) -> Result<Infallib
             },
         };
         match incoming {
-            Incoming::Job(delivery) => spawn_job(worker, delivery, session_over.clone()),
-            Incoming::Control(delivery) => {
-                worker.deliveries.spawn(control::handle(Arc::clone(worker), delivery));
-            }
+            Incoming::Job(delivery) => spawn_job(worker, delivery, session_over.clone(), None),
+            Incoming::Control(delivery) => control::handle(worker, delivery).await,
         }
     }
 }
 
-fn spawn_job(worker: &Arc<Worker>, delivery: Delivery, session_over: CancellationToken) {
+/// `permit` is held until the delivery is answered.
+pub(super) fn spawn_job(
+    worker: &Arc<Worker>,
+    delivery: Delivery,
+    session_over: CancellationToken,
+    permit: Option<OwnedSemaphorePermit>,
+) {
     let (counted, delivery) = (worker.waiting_room.count_delivery(), Arc::new(delivery));
     let job =
         tokio::spawn(delivery::handle(Arc::clone(worker), Arc::clone(&delivery), session_over));
@@ -104,6 +127,6 @@ fn spawn_job(worker: &Arc<Worker>, delivery: Delivery, session_over: Cancellatio
             tracing::error!(%error, "a delivery ended abnormally; please report this as a bug");
             delivery.requeue().await;
         }
-        drop(counted);
+        drop((counted, permit));
     });
 }

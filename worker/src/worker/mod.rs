@@ -5,6 +5,7 @@ mod delivery;
 mod health;
 mod http;
 mod intake;
+mod parking;
 mod waiting;
 
 use std::{io, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
@@ -24,6 +25,8 @@ use crate::{
 
 /// The time that aborted jobs get to note that their attempt does not count, and to requeue.
 const WIND_DOWN: Duration = Duration::from_secs(3);
+/// The longest that leases wait for a new worker to read the renewals that are queued.
+const CATCH_UP: Duration = Duration::from_secs(10);
 
 pub struct Settings {
     pub broker: Address,
@@ -66,6 +69,7 @@ pub enum StartError {
 struct Worker {
     pool: Pool,
     concurrency: u16,
+    has_sandbox_limit: bool,
     lifecycle: Lifecycle,
     publisher: Publisher,
     broker_health: BrokerHealth,
@@ -74,6 +78,8 @@ struct Worker {
     slots: Semaphore,
     waiting_room: WaitingRoom,
     deliveries: TaskTracker,
+    /// This is set off once the worker has read the control queue, or has found the broker down.
+    caught_up: CancellationToken,
 }
 
 /// Returns after a shutdown, or if the worker cannot start.
@@ -91,13 +97,14 @@ pub async fn run(settings: Settings, shutdown: Shutdown) -> Result<(), StartErro
     let ledger = Ledger::open(&state_dir, &pool)?;
     let cache = lifecycle.cache.clone();
     cache.prepare().map_err(|error| StartError::Cache(cache.directory().to_owned(), error))?;
-    let (identity, grants) = (ledger.identity()?, lifecycle.grants.to_string());
+    let (identity, grants) = (ledger.identity()?, lifecycle.as_flags());
+    let max_sandboxes = lifecycle.max_sandboxes;
     let _registration = ledger.register_worker(&grants)?;
     let other_grants = ledger.grants_in_use().into_iter().find(|other| *other != grants);
     let bound =
         TcpListener::bind(listen).await.and_then(|listener| Ok((listener.local_addr()?, listener)));
     let (listen, listener) = bound.map_err(|error| StartError::Listen(listen, error))?;
-    let exporter = metrics::install(&pool, concurrency)?;
+    let exporter = metrics::install(&pool, concurrency, max_sandboxes)?;
     let store = Store::durable(ledger).map_err(StartError::Thread)?;
     let lifecycle = Lifecycle::new(engine, lifecycle, store, shutdown.abort.clone());
     let name = &lifecycle.author.worker;
@@ -116,6 +123,8 @@ pub async fn run(settings: Settings, shutdown: Shutdown) -> Result<(), StartErro
         slots: Semaphore::new(concurrency.into()),
         waiting_room: WaitingRoom::new(),
         deliveries: TaskTracker::new(),
+        caught_up: CancellationToken::new(),
+        has_sandbox_limit: max_sandboxes.is_some(),
         lifecycle,
         pool,
         concurrency,
@@ -126,6 +135,8 @@ pub async fn run(settings: Settings, shutdown: Shutdown) -> Result<(), StartErro
     tokio::spawn(cache.keep_tidy());
     let sweeper = Arc::clone(&worker);
     tokio::spawn(async move { sweeper.lifecycle.keep_sweeping().await });
+    tokio::spawn(Arc::clone(&worker).keep_sandboxes());
+    tokio::spawn(parking::keep_answering(Arc::clone(&worker)));
 
     let idle = CancellationToken::new();
     let drain = async {
@@ -140,6 +151,15 @@ pub async fn run(settings: Settings, shutdown: Shutdown) -> Result<(), StartErro
 }
 
 impl Worker {
+    async fn keep_sandboxes(self: Arc<Self>) {
+        let expiring = async {
+            // A producer that renewed in time must not lose its sandbox because no worker was up.
+            let _ = tokio::time::timeout(CATCH_UP, self.caught_up.cancelled()).await;
+            self.lifecycle.keep_expiring(&self.publisher).await;
+        };
+        tokio::join!(expiring, self.lifecycle.keep_counting(&self.publisher));
+    }
+
     async fn drain(&self, grace: Duration) {
         self.shutdown.drain.cancelled().await;
         tracing::info!(

@@ -9,12 +9,13 @@ use std::{
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use longshore_messages::{
-    Create, InvalidJob, Job, Metadata, Method, OnFailure, Symlinks, Timestamp, Transport,
-    Unreadable,
+    Create, InvalidJob, Job, Metadata, Method, OnFailure, SetupCommand, Symlinks, Timestamp,
+    Transport, Unreadable,
 };
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
-use super::{Reader, source::OriginArgs, time_limit};
+use super::{Reader, source::OriginArgs, time_limit, ttl};
 use crate::{cli::exit::CliError, printable};
 
 const MAX_BATCH_BYTES: u64 = 64 << 20;
@@ -75,7 +76,7 @@ struct FieldArgs {
     /// What becomes of the container [default: keep; remove with --image, or with --job if it opted in]
     #[arg(long, value_name = "ACTION", value_parser = choice::<OnFailure>(["keep", "remove"]))]
     on_failure: Option<OnFailure>,
-    /// Fail if the import takes longer, such as 90 or 5m
+    /// Fail if the import and its set-up take longer, such as 90 or 5m
     #[arg(long, alias = "timeout-secs", value_name = "TIME", value_parser = time_limit)]
     timeout: Option<Duration>,
     /// Fail past this time (RFC 3339)
@@ -87,6 +88,16 @@ struct FieldArgs {
     /// Do not start the container
     #[arg(long)]
     no_start: bool,
+    /// Start the container before it is filled
+    #[arg(long, conflicts_with = "no_start")]
+    start_first: bool,
+    /// Run this in the new container once it is filled; repeatable. COMMAND is a line for `sh -c`,
+    /// a JSON list of words, or a JSON object with the fields of a set-up command
+    #[arg(long, value_name = "COMMAND")]
+    setup: Vec<String>,
+    /// Have the pool remove the container this long after the verdict; not for `import`
+    #[arg(long, alias = "ttl-secs", value_name = "TIME", value_parser = ttl)]
+    ttl: Option<Duration>,
     /// A JSON object that comes back in every event
     #[arg(long, value_name = "JSON", value_parser = |text: &str| serde_json::from_str::<Metadata>(text))]
     metadata: Option<Metadata>,
@@ -143,6 +154,14 @@ impl JobArgs {
             let mut job = self.fields.applied_to(job);
             job.sources.iter_mut().for_each(|source| self.origin.apply_to(source));
             job.create = self.create.applied_to(job.create)?;
+            if !self.fields.setup.is_empty() {
+                job.setup = self
+                    .fields
+                    .setup
+                    .iter()
+                    .map(|text| setup_command(text))
+                    .collect::<Result<_, _>>()?;
+            }
             // The job goes through JSON, so that flags are checked and tidied as a message is.
             body_of(&job)
                 .and_then(|body| Job::parse(&body))
@@ -162,6 +181,7 @@ impl JobArgs {
             return invalid.clone().into();
         };
         let typed = match field.rsplit('.').next().unwrap_or(field) {
+            _ if field.starts_with("setup") => format!("--{field}"),
             "path" | "url" => "SRC".to_owned(),
             "ref" => "REF".to_owned(),
             "dest" => "DEST".to_owned(),
@@ -171,7 +191,10 @@ impl JobArgs {
             "sources" => "--exclude".to_owned(),
             other => format!("--{}", other.split('[').next().unwrap_or(other)),
         };
-        CliError::Usage(invalid.to_string().replacen(field, &typed, 1))
+        let message = invalid.to_string().replacen(field, &typed, 1);
+        CliError::Usage(
+            message.replace("add `create`", "add --image").replace("`start`", "--no-start"),
+        )
     }
 
     /// One job for each container, with its sources in the order given.
@@ -227,6 +250,23 @@ pub fn body_of(job: &Job) -> Result<Vec<u8>, InvalidJob> {
     Ok(body)
 }
 
+/// A shell's `{ a; }` and `[ -f x ]` are no JSON, so the three forms cannot be mistaken.
+fn setup_command(text: &str) -> Result<SetupCommand, CliError> {
+    // serde's own words are left out, since they may quote a secret.
+    let malformed = |_| {
+        CliError::usage(
+            r#"--setup takes a shell's command line, a list such as ["make", "test"], or an object with `command` and any of `workdir`, `env`, `user`, `timeout_secs` and `check`"#,
+        )
+    };
+    match serde_json::from_str(text) {
+        Ok(list @ Value::Array(_)) => {
+            serde_json::from_value::<Vec<String>>(list).map(SetupCommand::new).map_err(malformed)
+        }
+        Ok(object @ Value::Object(_)) => serde_json::from_value(object).map_err(malformed),
+        _ => Ok(SetupCommand::new(["sh", "-c", text])),
+    }
+}
+
 fn read_batch(file: &Path) -> Result<Vec<u8>, CliError> {
     let unreadable = |cause: &dyn std::fmt::Display| {
         CliError::Usage(format!("cannot read the job file {}: {cause}", printable::path(file)))
@@ -245,7 +285,9 @@ fn read_batch(file: &Path) -> Result<Vec<u8>, CliError> {
 
 impl FieldArgs {
     fn applied_to(&self, job: Job) -> Job {
-        let mut job = self.timeout.into_iter().fold(job, Job::timeout);
+        let job = self.timeout.into_iter().fold(job, Job::timeout);
+        let mut job = self.ttl.into_iter().fold(job, Job::ttl);
+        job.start_first |= self.start_first;
         job.id = self.id.clone().unwrap_or(job.id);
         job.owner = self.owner.clone().or(job.owner);
         job.transport = self.transport.unwrap_or(job.transport);

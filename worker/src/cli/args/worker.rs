@@ -13,11 +13,11 @@ use clap::{
 };
 use tracing::level_filters::LevelFilter;
 
-use super::{BrokerArgs, duration, time_limit};
+use super::{BrokerArgs, duration, time_limit, ttl};
 use crate::{
     cache::Cache,
     grants::{Containers, Grants, RequiredLabel, Urls},
-    lifecycle::Settings,
+    lifecycle::{Settings, Terms},
     origin::{Authority, Credentials},
     remote_url::UrlPrefix,
     sandbox::Profiles,
@@ -67,11 +67,11 @@ pub struct WorkerArgs {
         env = "LONGSHORE_ALLOW_URL",
         value_name = "PREFIX",
         value_delimiter = ',',
-        value_parser = url_prefix,
+        value_parser = unless_empty(str::parse::<UrlPrefix>),
         hide_env_values = true,
         help_heading = "Grants"
     )]
-    allow_url: Vec<AllowedUrl>,
+    allow_url: Vec<Setting<UrlPrefix>>,
     /// The label by which a container opts in to being filled and removed
     #[arg(
         long,
@@ -93,6 +93,16 @@ pub struct WorkerArgs {
     /// Let jobs mount sources writable, and copy into bind mounts
     #[arg(long, env = "LONGSHORE_ALLOW_HOST_WRITES", value_parser = BoolishValueParser::new(), help_heading = "Grants")]
     allow_host_writes: bool,
+
+    /// The lease of a container that the pool creates, if its job gives none [default: --max-ttl]
+    #[arg(long, env = "LONGSHORE_DEFAULT_TTL", value_name = "TIME", value_parser = unless_empty(ttl), help_heading = "Sandboxes")]
+    default_ttl: Option<Setting<Duration>>,
+    /// The longest lease, and renewal, of a container that the pool creates [default: no limit]
+    #[arg(long, env = "LONGSHORE_MAX_TTL", value_name = "TIME", value_parser = unless_empty(ttl), help_heading = "Sandboxes")]
+    max_ttl: Option<Setting<Duration>>,
+    /// `create` jobs wait while the pool has this many containers of its own [default: no limit]
+    #[arg(long, env = "LONGSHORE_MAX_SANDBOXES", value_name = "N", value_parser = unless_empty(positive), help_heading = "Sandboxes")]
+    max_sandboxes: Option<Setting<u32>>,
 
     #[command(flatten)]
     pub broker: BrokerArgs,
@@ -163,10 +173,19 @@ fn path_or_empty() -> impl TypedValueParser<Value = PathBuf> {
 }
 
 /// It is `None` for an empty value.
-type AllowedUrl = Option<UrlPrefix>;
+type Setting<T> = Option<T>;
 
-fn url_prefix(text: &str) -> Result<AllowedUrl, &'static str> {
-    Some(text.trim()).filter(|text| !text.is_empty()).map(str::parse).transpose()
+fn unless_empty<T>(
+    parse: fn(&str) -> Result<T, &'static str>,
+) -> impl Fn(&str) -> Result<Setting<T>, &'static str> + Clone {
+    move |text| Some(text.trim()).filter(|text| !text.is_empty()).map(parse).transpose()
+}
+
+fn positive(text: &str) -> Result<u32, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|number| *number > 0)
+        .ok_or("expected a number above 0; for no limit, leave it out")
 }
 
 pub fn size(text: &str) -> Result<u64, &'static str> {
@@ -196,7 +215,22 @@ impl WorkerArgs {
             streams: self.import.streams(),
             job_timeout: self.job_timeout,
             stall_timeout: self.import.stall_timeout,
+            terms: self.terms(),
+            max_sandboxes: self.max_sandboxes.flatten(),
         })
+    }
+
+    fn terms(&self) -> Terms {
+        Terms { default_ttl: self.default_ttl.flatten(), max_ttl: self.max_ttl.flatten() }
+    }
+
+    pub fn check_terms(&self) -> Result<(), &'static str> {
+        match self.terms() {
+            Terms { default_ttl: Some(default), max_ttl: Some(max) } if default > max => {
+                Err("--default-ttl is longer than --max-ttl; lower the one or raise the other")
+            }
+            _ => Ok(()),
+        }
     }
 
     pub fn source_roots(&self) -> Vec<PathBuf> {
@@ -250,6 +284,8 @@ impl ImportLimitArgs {
             streams: self.streams(),
             job_timeout: Duration::MAX,
             stall_timeout: self.stall_timeout,
+            terms: Terms::default(),
+            max_sandboxes: None,
         }
     }
 }

@@ -1,6 +1,6 @@
 //! `longshore cancel`
 
-use longshore_messages::Cancel;
+use longshore_messages::{Cancel, Control};
 use serde_json::json;
 
 use crate::cli::{
@@ -11,7 +11,7 @@ use crate::cli::{
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The job; it is too late once its container is filled
+    /// The job; it is too late once its container is filled and set up
     job_id: String,
     /// Print JSON
     #[arg(long)]
@@ -21,9 +21,9 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> CommandResult {
-    let request = Cancel::new(&args.job_id).map_err(CliError::usage)?;
+    let request = Control::Cancel(Cancel::new(&args.job_id).map_err(CliError::usage)?);
     let client = args.broker.connect("cancel").await?;
-    client.cancel(&request).await?;
+    client.control(&request, None).await?;
     client.close().await;
     let (id, pool) = (request.job_id(), args.broker.pool.as_str());
     let text = format!(

@@ -117,7 +117,7 @@ fn as_text(letter: &Value) -> String {
     )
 }
 
-/// The start of the body, without the values of `create.env`, inline content, and the logins and
+/// The start of the body, without the values of `env`, inline content, and the logins and
 /// queries of URLs. These messages are the misspelt and the broken ones, so anything that looks like
 /// those is hidden.
 fn masked(body: &[u8]) -> String {
@@ -139,10 +139,11 @@ fn masked(body: &[u8]) -> String {
 
 fn cut_at_secrets(text: &str) -> String {
     let lowercase = text.to_ascii_lowercase();
-    let first = ["env", "create", "url", "file", "archive", "text", "base64", "password", "://"]
-        .iter()
-        .filter_map(|word| Some(lowercase.find(word)? + word.len()))
-        .min();
+    let first =
+        ["env", "create", "setup", "url", "file", "archive", "text", "base64", "password", "://"]
+            .iter()
+            .filter_map(|word| Some(lowercase.find(word)? + word.len()))
+            .min();
     first
         .and_then(|end| text.get(..end))
         .map_or_else(|| text.to_owned(), |start| format!("{start} {MASK}"))
@@ -152,6 +153,7 @@ fn cut_at_secrets(text: &str) -> String {
 enum Zone {
     Open,
     Create,
+    Setup,
     /// Inside `git`, `archive` or `file`.
     Origin,
     /// A URL or a path, however malformed.
@@ -175,15 +177,22 @@ fn mask(value: &mut Value, zone: Zone) {
                         Zone::Create,
                         "image" | "profile" | "command" | "user" | "workdir" | "labels",
                     ) => Zone::Open,
+                    (Zone::Setup, "command" | "workdir" | "user" | "timeout_secs" | "check") => {
+                        Zone::Open
+                    }
                     (Zone::Origin | Zone::Open, "url" | "path") => Zone::Address,
                     (
                         Zone::Origin,
                         "ref" | "depth" | "git_dir" | "submodules" | "lfs" | "sha256"
                         | "strip_components" | "mode",
                     ) => Zone::Open,
-                    (Zone::Create | Zone::Origin | Zone::Address | Zone::Secret, _) => Zone::Secret,
+                    (
+                        Zone::Create | Zone::Setup | Zone::Origin | Zone::Address | Zone::Secret,
+                        _,
+                    ) => Zone::Secret,
                     (Zone::Open, "git" | "archive" | "file") => Zone::Origin,
                     (Zone::Open, "create") => Zone::Create,
+                    (Zone::Open, "setup") => Zone::Setup,
                     (Zone::Open, name) if SECRET_NAMES.iter().any(|word| name.contains(word)) => {
                         Zone::Secret
                     }

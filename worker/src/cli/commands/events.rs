@@ -53,7 +53,7 @@ pub async fn run(args: Args) -> CommandResult {
     while let Some(delivery) = interrupted.run_until_cancelled(inbox.next()).await {
         let delivery = delivery?;
         match Event::parse(delivery.body()) {
-            Ok(_) if args.json => output::line(String::from_utf8_lossy(delivery.body()))?,
+            Ok(_) if args.json => output::line(printable::json(delivery.body()))?,
             Ok(event) => output::line(format_args!(
                 "{} {} {}",
                 event.time,

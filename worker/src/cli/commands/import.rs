@@ -46,6 +46,11 @@ pub struct Args {
 
 pub async fn run(args: Args) -> CommandResult {
     let (jobs, temporary) = (args.job.jobs(Reader::ThisProcess)?, TemporaryCache::new());
+    if jobs.iter().any(|job| job.ttl_secs.is_some()) && !args.job.dry_run {
+        return Err(CliError::usage(
+            "`import` ends with the verdict, so nothing would remove the container when its lease does; leave --ttl or `ttl_secs` out, or use `submit`",
+        ));
+    }
     let cache = args.cache.or_in(temporary.directory());
     let settings = args.settings.callers_settings(cache.clone());
     settings.credentials.check().map_err(CliError::usage)?;

@@ -9,6 +9,8 @@ mod dry_run;
 mod events;
 mod health;
 mod import;
+mod lease;
+mod sandboxes;
 mod status;
 mod submit;
 mod worker;
@@ -36,6 +38,13 @@ pub(super) enum Command {
     Submit(submit::Args),
     /// Fail a queued or running job as `cancelled`
     Cancel(cancel::Args),
+    /// Remove a job's container now, and cancel the job if it is unfinished
+    Release(lease::Args),
+    /// Set when a job's container ends
+    #[command(after_help = "Example:\n  longshore renew task-17 15m")]
+    Renew(lease::RenewArgs),
+    /// List the containers that the pool has created or given a lease
+    Sandboxes(sandboxes::Args),
     /// Follow the stream of events
     #[command(after_help = events::EXAMPLES)]
     Events(events::Args),
@@ -74,6 +83,9 @@ impl Command {
             Self::Import(args) => import::run(args).await,
             Self::Submit(args) => submit::run(args).await,
             Self::Cancel(args) => cancel::run(args).await,
+            Self::Release(args) => lease::release(args).await,
+            Self::Renew(args) => lease::renew(args).await,
+            Self::Sandboxes(args) => sandboxes::run(args).await,
             Self::Events(args) => events::run(args).await,
             Self::Status(args) => status::run(args).await,
             Self::Dead(args) => dead::run(args).await,

@@ -16,6 +16,8 @@ use crate::{
 
 const RECENT_JOBS: u32 = 10;
 const UNFINISHED_JOBS: u32 = 1000;
+/// Thousands of jobs may wait for a place, and the text shows only the first of them.
+const SHOWN_PARKED_JOBS: usize = 10;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -96,11 +98,21 @@ fn jobs(ledger: &Ledger) -> Result<View, LedgerError> {
         ("owed_removals", ledger.owed_removals()?),
         ("recent", ledger.recently_finished(RECENT_JOBS)?),
     ];
-    let (mut json, mut lines) = (Map::new(), Vec::new());
+    let backlog = ledger.backlog()?;
+    let parked = backlog.waiting.iter().find(|(wait, _)| *wait == Wait::Capacity);
+    let parked = parked.map_or(0, |(_, count)| *count as usize);
+    let (mut json, mut lines) = (Map::new(), vec![format!("\nsandboxes: {}", backlog.sandboxes)]);
+    json.insert("sandboxes".to_owned(), backlog.sandboxes.into());
     for (name, records) in groups {
         let views: Vec<_> = records.iter().map(|record| describe(ledger, record)).collect();
-        lines.push(format!("\n{}: {}", name.replace('_', " "), records.len()));
-        lines.extend(views.iter().filter_map(|view| Some(format!("  {}", view.lines.first()?))));
+        let others =
+            records.iter().filter(|record| record.waiting_for() != Some(Wait::Capacity)).count();
+        let total = others + if name == "waiting" { parked } else { 0 };
+        lines.push(format!("\n{}: {total}", name.replace('_', " ")));
+        let shown = views.iter().take(others + SHOWN_PARKED_JOBS);
+        let hidden = total.saturating_sub(shown.len());
+        lines.extend(shown.filter_map(|view| Some(format!("  {}", view.lines.first()?))));
+        lines.extend((hidden > 0).then(|| format!("  and {hidden} more that wait for a place")));
         json.insert(name.to_owned(), views.into_iter().map(|view| view.json).collect());
     }
     let grants = ledger.grants_in_use();

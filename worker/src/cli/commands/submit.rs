@@ -26,6 +26,7 @@ Examples:
   longshore submit /srv/repos/app sandbox:/workspace --owner agent
   longshore submit --as-file 'https://git.example/app.git#main' box:/work fix.patch box:/tmp/
   tar -cz src | longshore submit - sandbox:/workspace
+  longshore submit /srv/repos/app box:/app --image sandbox/rust --ttl 15m --setup 'make -C /app'
   longshore submit --job job.json --json
   generate-jobs | longshore submit --job - --no-wait
 

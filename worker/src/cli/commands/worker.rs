@@ -15,10 +15,12 @@ pub const EXAMPLES: &str = "\
 Examples:
   longshore worker --source-root /srv/repos
   longshore worker --allow-url https://git.example/acme --credentials /etc/longshore/logins.json
-  longshore worker --source-root /srv/repos --allow-image 'sandbox/*' --profiles ./profiles";
+  longshore worker --source-root /srv/repos --allow-image 'sandbox/*' --profiles ./profiles
+  longshore worker --allow-image 'sandbox/*' --max-sandboxes 50 --default-ttl 1h";
 
 pub async fn run(args: WorkerArgs) -> CommandResult {
     let lifecycle = args.settings().map_err(CliError::usage)?;
+    args.check_terms().map_err(CliError::usage)?;
     lifecycle.profiles.check().map_err(CliError::usage)?;
     lifecycle.credentials.check().map_err(CliError::usage)?;
     let settings = Settings {

@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use longshore_messages::ContainerRef;
 
-use super::{Ledger, LedgerError, before, now, records::parse};
+use super::{Ledger, LedgerError, before, now, records::parse, time_until};
 use crate::lifecycle::Wait;
 
 /// A job that waits records that again at this interval, to show that its message is not lost.
 pub const WAIT_REFRESH: Duration = Duration::from_secs(60);
-/// A job that has been silent for this long must have lost its message.
+/// A job that has been silent for this long must have lost its message, unless that is parked.
 const SILENCE: Duration = Duration::from_secs(3600);
 
 /// What the whole pool has not finished.
@@ -17,6 +17,8 @@ const SILENCE: Duration = Duration::from_secs(3600);
 pub struct Backlog {
     pub pending_removals: u32,
     pub waiting: Vec<(Wait, u32)>,
+    pub sandboxes: u32,
+    pub overdue_leases: u32,
 }
 
 impl Ledger {
@@ -38,7 +40,8 @@ impl Ledger {
         let select = "
             SELECT job_id FROM holdings INDEXED BY holdings_of_names
             CROSS JOIN jobs ON jobs.pool = holdings.pool AND jobs.id = job_id
-            WHERE kind = 'name' AND key = ? AND holdings.pool = ? AND updated_at > ?
+            WHERE kind = 'name' AND key = ? AND holdings.pool = ?
+              AND (updated_at > ? OR EXISTS (SELECT 1 FROM parked WHERE pool = jobs.pool AND job_id = id))
             ORDER BY holdings.rowid LIMIT 1";
         let first: Vec<String> =
             self.rows(select, (name, &self.pool, before(SILENCE)), |row| row.get(0))?;
@@ -48,9 +51,10 @@ impl Ledger {
     /// The container with this name, or whose id begins so, if a job has it locked right now.
     pub fn busy_container(&self, name_or_id: &str) -> Result<Option<ContainerRef>, LedgerError> {
         let select = "
-            SELECT DISTINCT key, detail FROM jobs INDEXED BY jobs_by_stage
+            SELECT DISTINCT key, detail FROM jobs INDEXED BY jobs_under_way
             CROSS JOIN holdings ON holdings.pool = jobs.pool AND job_id = jobs.id AND kind = 'container'
-            WHERE jobs.pool = ?1 AND stage < 3
+            WHERE jobs.pool = ?1
+              AND stage < 3 AND (transition IS NOT 'waiting' OR waiting_for IS NOT 'capacity')
               AND (detail = ?2 OR (length(?2) >= 12 AND instr(key, ?2) = 1))";
         let known = self.rows(select, (&self.pool, name_or_id), |row| {
             Ok(ContainerRef::new(row.get::<_, String>(0)?, row.get::<_, String>(1)?))
@@ -97,9 +101,7 @@ impl Ledger {
     pub fn time_until_due(&self) -> Result<Option<Duration>, LedgerError> {
         let select = "SELECT due_at FROM holdings WHERE pool = ? AND due_at IS NOT NULL ORDER BY due_at LIMIT 1";
         let due_at: Option<i64> = self.rows(select, [&self.pool], |row| row.get(0))?.pop();
-        Ok(due_at.map(|due_at| {
-            Duration::from_millis(due_at.saturating_sub(now()).max(0).unsigned_abs())
-        }))
+        Ok(due_at.map(time_until))
     }
 
     pub fn backlog(&self) -> Result<Backlog, LedgerError> {
@@ -107,10 +109,13 @@ impl Ledger {
                     WHERE duty = 'owed' AND pool = ?";
         let waiting = "
             SELECT waiting_for, count(*) FROM jobs
-            WHERE pool = ? AND stage < 2 AND updated_at > ?
+            WHERE pool = ? AND stage < 2
+              AND (updated_at > ? OR EXISTS (SELECT 1 FROM parked WHERE pool = jobs.pool AND job_id = id))
               AND transition IN ('waiting', 'refunded') AND waiting_for IS NOT NULL
             GROUP BY waiting_for";
         Ok(Backlog {
+            sandboxes: self.places_taken()?,
+            overdue_leases: self.overdue_leases()?,
             pending_removals: self.rows(owed, [&self.pool], |row| row.get(0))?.pop().unwrap_or(0),
             waiting: self.rows(waiting, (&self.pool, before(SILENCE)), |row| {
                 Ok((parse(&row.get::<_, String>(0)?)?, row.get(1)?))

@@ -1,7 +1,9 @@
-//! Locks on jobs and containers, and the list of live workers. Each is a locked file in the state
+//! Locks on jobs, containers and pulls, and the list of live workers. Each is a locked file in the state
 //! directory, which the kernel unlocks when its worker dies.
 
 use std::{fs, path::PathBuf};
+
+use sha2::{Digest, Sha256};
 
 use super::{Ledger, LedgerError};
 use crate::file_lock::{Lock, is_locked};
@@ -17,6 +19,15 @@ impl Ledger {
     /// `None` if someone else holds it. Take the job's lock first.
     pub fn lock_container(&self, container_id: &str) -> Result<Option<Lock>, LedgerError> {
         self.lock(&format!("container.{container_id}"))
+    }
+
+    /// `None` if someone else is pulling this image.
+    pub fn lock_pull(&self, image: &str) -> Result<Option<Lock>, LedgerError> {
+        self.lock(&pull_lock_name(image))
+    }
+
+    pub fn is_being_pulled(&self, image: &str) -> Result<bool, LedgerError> {
+        Ok(is_locked(&self.lock_path(&pull_lock_name(image))))
     }
 
     /// Whether a worker has this job in hand right now.
@@ -69,4 +80,8 @@ impl Ledger {
         Lock::try_take(self.lock_path(name))
             .map_err(|error| LedgerError::from_io(&self.directory, &error))
     }
+}
+
+fn pull_lock_name(image: &str) -> String {
+    format!("pull.{}", hex::encode(Sha256::digest(image.strip_suffix(":latest").unwrap_or(image))))
 }

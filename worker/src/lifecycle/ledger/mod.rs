@@ -2,8 +2,12 @@
 //!
 //! Every call here blocks. A worker makes them on the ledger's own thread, through a `Store`.
 
+mod census;
 mod holdings;
+mod leases;
 mod locks;
+mod parked;
+mod places;
 mod records;
 mod schema;
 #[cfg(test)]
@@ -17,9 +21,14 @@ use std::{
 };
 
 use longshore_messages::Pool;
-use rusqlite::{Connection, ErrorCode, Params, Row, params};
+use rusqlite::{Connection, ErrorCode, Params, Row, Transaction, TransactionBehavior};
 
-pub use self::holdings::{Backlog, WAIT_REFRESH};
+pub use self::{
+    census::Sandbox,
+    holdings::{Backlog, WAIT_REFRESH},
+    leases::{Lease, Terms},
+    parked::Parked,
+};
 use crate::printable;
 
 const FILE_NAME: &str = "ledger.db";
@@ -87,7 +96,7 @@ impl Ledger {
     }
 
     fn with(connection: Connection, directory: &Path, pool: &Pool) -> Self {
-        connection.set_prepared_statement_cache_capacity(32);
+        connection.set_prepared_statement_cache_capacity(64);
         Self { directory: directory.to_owned(), pool: pool.to_string(), connection }
     }
 
@@ -107,6 +116,31 @@ impl Ledger {
         self.query(|db| db.prepare_cached(statement)?.query_map(values, read)?.collect())
     }
 
+    /// Gives the number of rows that changed.
+    fn execute(&self, statement: &str, values: impl Params) -> Result<usize, LedgerError> {
+        self.query(|db| db.prepare_cached(statement)?.execute(values))
+    }
+
+    fn exists(&self, statement: &str, values: impl Params) -> Result<bool, LedgerError> {
+        self.query(|db| db.prepare_cached(statement)?.exists(values))
+    }
+
+    /// Runs `write` as one transaction. One that a removal or an event follows is binding, and is
+    /// flushed to the disk, since those cannot be taken back. The others survive the death of a
+    /// process, and are repeated after a power cut.
+    fn transact<T>(
+        &self,
+        is_binding: bool,
+        write: impl FnOnce() -> Result<T, LedgerError>,
+    ) -> Result<T, LedgerError> {
+        let transaction = self.query(|db| {
+            db.pragma_update(None, "synchronous", if is_binding { "FULL" } else { "NORMAL" })?;
+            Transaction::new_unchecked(&self.connection, TransactionBehavior::Immediate)
+        })?;
+        let written = write()?;
+        self.query(|_| transaction.commit()).map(|()| written)
+    }
+
     /// A text that is equal for the workers that share this directory, and only for those. A copy
     /// of the directory has another inode, and a clone of the machine has another boot id.
     pub fn identity(&self) -> Result<String, LedgerError> {
@@ -120,24 +154,44 @@ impl Ledger {
 
     /// The job need not have been seen yet.
     pub fn cancel(&self, job_id: &str) -> Result<(), LedgerError> {
-        let insert = "INSERT OR REPLACE INTO cancels (pool, id, updated_at) VALUES (?, ?, ?)";
-        self.query(|db| db.execute(insert, params![self.pool, job_id, now()]).map(drop))
+        self.note_cancel(job_id, false)
+    }
+
+    fn note_cancel(&self, job_id: &str, is_release: bool) -> Result<(), LedgerError> {
+        let upsert = "
+            INSERT INTO cancels (pool, id, updated_at, is_release) VALUES (?1, ?2, ?3, ?4)
+            ON CONFLICT DO UPDATE SET updated_at = ?3, is_release = max(is_release, ?4)";
+        self.execute(upsert, (&self.pool, job_id, now(), is_release)).map(drop)
     }
 
     pub fn is_cancelled(&self, job_id: &str) -> Result<bool, LedgerError> {
-        let select = "SELECT 1 FROM cancels WHERE pool = ? AND id = ?";
-        self.query(|db| db.prepare_cached(select)?.exists((&self.pool, job_id)))
+        self.exists("SELECT 1 FROM cancels WHERE pool = ? AND id = ?", (&self.pool, job_id))
     }
 
-    pub fn forget_cancels(&self, age: Duration) -> Result<(), LedgerError> {
-        let delete = "DELETE FROM cancels WHERE pool = ? AND updated_at < ?";
-        self.query(|db| db.execute(delete, (&self.pool, before(age))).map(drop))
+    pub fn is_released(&self, job_id: &str) -> Result<bool, LedgerError> {
+        let select = "SELECT 1 FROM cancels WHERE pool = ? AND id = ? AND is_release";
+        self.exists(select, (&self.pool, job_id))
+    }
+
+    /// Forgets the cancels, and the sandboxes that have ended, once they are this old.
+    pub fn forget_old_requests(&self, age: Duration) -> Result<(), LedgerError> {
+        let values = (&self.pool, before(age));
+        self.execute("DELETE FROM cancels WHERE pool = ? AND updated_at < ?", values)?;
+        self.execute("DELETE FROM sandboxes WHERE pool = ? AND ended_at < ?", values).map(drop)
     }
 }
 
 /// The ledger stores times as milliseconds since 1970.
 fn milliseconds(time: SystemTime) -> i64 {
     time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_millis() as i64
+}
+
+fn time(milliseconds: i64) -> SystemTime {
+    SystemTime::UNIX_EPOCH + Duration::from_millis(milliseconds.unsigned_abs())
+}
+
+fn time_until(milliseconds: i64) -> Duration {
+    Duration::from_millis(milliseconds.saturating_sub(now()).max(0).unsigned_abs())
 }
 
 fn now() -> i64 {

@@ -1,15 +1,10 @@
 //! Reading and writing a job's record: a row in `jobs`, and its rows in `holdings`.
 
-use std::{
-    str::FromStr,
-    time::{Duration, SystemTime},
-};
+use std::{str::FromStr, time::Duration};
 
-use rusqlite::{
-    Connection, Params, Row, Transaction, TransactionBehavior, named_params, types::Type,
-};
+use rusqlite::{Connection, Params, Row, named_params, types::Type};
 
-use super::{Ledger, LedgerError, before, milliseconds, now};
+use super::{Ledger, LedgerError, before, milliseconds, now, time};
 use crate::lifecycle::{
     Record, Stage,
     holding::{Duty, Holding, Resource},
@@ -22,8 +17,11 @@ impl Ledger {
         Ok(self.records("pool = ? AND id = ?", (&self.pool, job_id))?.pop())
     }
 
+    /// Those that wait for a place come last, since there may be thousands.
     pub fn unfinished(&self, limit: u32) -> Result<Vec<Record>, LedgerError> {
-        self.records("pool = ? AND stage < 3 ORDER BY updated_at LIMIT ?", (&self.pool, limit))
+        let condition = "pool = ? AND stage < 3
+            ORDER BY transition IS 'waiting' AND waiting_for IS 'capacity', updated_at LIMIT ?";
+        self.records(condition, (&self.pool, limit))
     }
 
     pub fn recently_finished(&self, limit: u32) -> Result<Vec<Record>, LedgerError> {
@@ -36,7 +34,11 @@ impl Ledger {
         self.records(condition, [&self.pool])
     }
 
-    fn records(&self, condition: &str, values: impl Params) -> Result<Vec<Record>, LedgerError> {
+    pub(super) fn records(
+        &self,
+        condition: &str,
+        values: impl Params,
+    ) -> Result<Vec<Record>, LedgerError> {
         self.query(|db| {
             // The open statement holds one snapshot, so a job and its holdings fit together.
             let mut select = db.prepare_cached(&format!("SELECT * FROM jobs WHERE {condition}"))?;
@@ -44,16 +46,15 @@ impl Ledger {
         })
     }
 
-    /// A write that a removal or an event follows is flushed to the disk, since those cannot be
-    /// taken back. The others survive the death of a process, and are repeated after a power cut.
     pub(in crate::lifecycle) fn save(&self, record: &Record) -> Result<(), LedgerError> {
         let is_binding = record.owes_removal() || record.transition == Some(Transition::Sealed);
+        self.transact(is_binding, || self.write(record))
+    }
+
+    pub(super) fn write(&self, record: &Record) -> Result<(), LedgerError> {
         self.query(|db| {
-            db.pragma_update(None, "synchronous", if is_binding { "FULL" } else { "NORMAL" })?;
-            let transaction = Transaction::new_unchecked(db, TransactionBehavior::Immediate)?;
             write_job(db, &self.pool, record)?;
-            write_holdings(db, &self.pool, record)?;
-            transaction.commit()
+            write_holdings(db, &self.pool, record)
         })
     }
 
@@ -68,6 +69,7 @@ impl Ledger {
             SELECT id, (SELECT key FROM holdings WHERE pool = ?1 AND job_id = id AND kind = 'container')
             FROM jobs WHERE pool = ?1 AND id > ?2 AND updated_at < ?3
               AND NOT EXISTS (SELECT 1 FROM holdings WHERE pool = ?1 AND job_id = id AND duty != 'held')
+              AND NOT EXISTS (SELECT 1 FROM parked WHERE pool = ?1 AND job_id = id)
             ORDER BY id LIMIT 100";
         self.rows(select, (&self.pool, after_id, before(age)), |row| row.try_into())
     }
@@ -81,20 +83,18 @@ impl Ledger {
         let delete = "DELETE FROM jobs
             WHERE pool = ? AND id IN (SELECT value FROM json_each(?)) AND +updated_at < ?";
         let job_ids = serde_json::Value::from(job_ids).to_string();
-        self.query(|db| db.execute(delete, (&self.pool, job_ids, before(age))).map(drop))
+        self.execute(delete, (&self.pool, job_ids, before(age))).map(drop)
     }
 }
 
-fn damaged(what: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> rusqlite::Error {
+pub(super) fn damaged(
+    what: impl Into<Box<dyn std::error::Error + Send + Sync>>,
+) -> rusqlite::Error {
     rusqlite::Error::FromSqlConversionFailure(0, Type::Text, what.into())
 }
 
 pub(super) fn parse<T: FromStr>(word: &str) -> rusqlite::Result<T> {
     word.parse().map_err(|_| damaged("it holds a word that this version does not know"))
-}
-
-fn time(milliseconds: i64) -> SystemTime {
-    SystemTime::UNIX_EPOCH + Duration::from_millis(milliseconds.unsigned_abs())
 }
 
 fn read(db: &Connection, row: &Row<'_>) -> rusqlite::Result<Record> {
@@ -142,7 +142,7 @@ fn read_holdings(db: &Connection, pool: &str, job_id: &str) -> rusqlite::Result<
     holdings?.collect()
 }
 
-fn json(value: &impl serde::Serialize) -> rusqlite::Result<String> {
+pub(super) fn json(value: &impl serde::Serialize) -> rusqlite::Result<String> {
     serde_json::to_string(value)
         .map_err(|error| rusqlite::Error::ToSqlConversionFailure(error.into()))
 }

@@ -147,7 +147,9 @@ pub(super) fn command(
     Command {
         words: words.iter().map(|word| word.as_ref().to_owned()).collect(),
         user: user.map(|user| format!("{}:{}", user.uid, user.gid)),
-        env: ENVIRONMENT,
+        // The container's own working directory may be gone, or closed to this user.
+        workdir: Some("/".to_owned()),
+        env: ENVIRONMENT.iter().map(|&entry| entry.to_owned()).collect(),
         reads_input,
     }
 }

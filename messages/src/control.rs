@@ -1,0 +1,147 @@
+//! What a producer may ask of a pool about a job that it has sent.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::{InvalidJob, job::whole_seconds, lenient::whole_number, text, validate};
+
+const EXPECTED: &str =
+    r#"expected {"cancel": "JOB_ID"}, {"release": "JOB_ID"} or {"renew": "JOB_ID", "ttl_secs": N}"#;
+
+/// A message for [`Pool::control_queue`](crate::Pool::control_queue).
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(untagged)]
+#[non_exhaustive]
+pub enum Control {
+    /// Fail the job.
+    Cancel(Cancel),
+    /// Remove the job's container.
+    Release(Release),
+    /// Set when the job's container ends.
+    Renew(Renew),
+}
+
+impl Control {
+    /// Reads a message's body. Unknown fields are ignored.
+    pub fn parse(body: &[u8]) -> Result<Self, InvalidJob> {
+        if let Ok(cancel) = Cancel::parse(body) {
+            return Ok(Self::Cancel(cancel));
+        }
+        validate::size(body.len(), crate::Job::MAX_BYTES)?;
+        let message: Value = serde_json::from_str(&text::decode(body)?).unwrap_or_default();
+        match ["cancel", "release", "renew"].map(|name| message[name].as_str()) {
+            [Some(job_id), ..] => Cancel::new(job_id).map(Self::Cancel),
+            [None, Some(job_id), None] => Release::new(job_id).map(Self::Release),
+            [None, None, Some(job_id)] => {
+                let seconds = whole_number(&message["ttl_secs"]).ok().flatten().unwrap_or(0);
+                Renew::new(job_id, Duration::from_secs(seconds)).map(Self::Renew)
+            }
+            _ => Err(InvalidJob::new("", EXPECTED)),
+        }
+    }
+
+    /// The id of the job that this is about.
+    pub fn job_id(&self) -> &str {
+        match self {
+            Self::Cancel(request) => request.job_id(),
+            Self::Release(request) => request.job_id(),
+            Self::Renew(request) => request.job_id(),
+        }
+    }
+
+    /// The message's body.
+    pub fn to_json(&self) -> Vec<u8> {
+        text::to_json(self)
+    }
+}
+
+/// Asks a pool to fail a queued or running job as `cancelled`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cancel {
+    cancel: String,
+}
+
+impl Cancel {
+    /// A request for the job with this id.
+    pub fn new(job_id: impl Into<String>) -> Result<Self, InvalidJob> {
+        let cancel = job_id.into();
+        validate::id(&cancel)?;
+        Ok(Self { cancel })
+    }
+
+    /// Reads a message from [`Pool::control_queue`](crate::Pool::control_queue).
+    pub fn parse(body: &[u8]) -> Result<Self, InvalidJob> {
+        let request: Self = serde_json::from_slice(body)
+            .map_err(|_| InvalidJob::new("", r#"expected {"cancel": "JOB_ID"}"#))?;
+        Self::new(request.cancel)
+    }
+
+    /// The id of the job to cancel.
+    pub fn job_id(&self) -> &str {
+        &self.cancel
+    }
+
+    /// The message's body.
+    pub fn to_json(&self) -> Vec<u8> {
+        text::to_json(self)
+    }
+}
+
+/// Asks a pool to remove a job's container now. A job that has no verdict yet is cancelled.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Release {
+    release: String,
+}
+
+impl Release {
+    /// A request for the job with this id.
+    pub fn new(job_id: impl Into<String>) -> Result<Self, InvalidJob> {
+        let release = job_id.into();
+        validate::id(&release)?;
+        Ok(Self { release })
+    }
+
+    /// The id of the job whose container is to go.
+    pub fn job_id(&self) -> &str {
+        &self.release
+    }
+
+    /// The message's body.
+    pub fn to_json(&self) -> Vec<u8> {
+        text::to_json(self)
+    }
+}
+
+/// Asks a pool to end a job's container a given time from now.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Renew {
+    renew: String,
+    ttl_secs: u64,
+}
+
+impl Renew {
+    /// A request for the job with this id. `ttl` is rounded up to whole seconds.
+    pub fn new(job_id: impl Into<String>, ttl: Duration) -> Result<Self, InvalidJob> {
+        let (renew, ttl_secs) = (job_id.into(), whole_seconds(ttl));
+        validate::id(&renew)?;
+        validate::ttl(ttl_secs).map_err(|invalid| invalid.about_job(&renew))?;
+        Ok(Self { renew, ttl_secs })
+    }
+
+    /// The id of the job whose container is meant.
+    pub fn job_id(&self) -> &str {
+        &self.renew
+    }
+
+    /// How long the container is to live from now.
+    pub fn ttl(&self) -> Duration {
+        Duration::from_secs(self.ttl_secs)
+    }
+
+    /// The message's body.
+    pub fn to_json(&self) -> Vec<u8> {
+        text::to_json(self)
+    }
+}

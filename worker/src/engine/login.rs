@@ -1,0 +1,112 @@
+//! The login for an image's registry, from the Docker configuration and its credential helpers.
+//!
+//! The engine keeps no logins itself: whoever asks for a pull has to send one along.
+
+use std::{fs, io, path::PathBuf, time::Duration};
+
+use bollard::auth::DockerCredentials;
+use docker_credential::{CredentialRetrievalError, DockerCredential};
+
+use super::Engine;
+use crate::printable;
+
+/// The name under which `docker login` keeps the login for Docker Hub.
+const DOCKER_HUB: &str = "https://index.docker.io/v1/";
+const HELPER_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// It has no `Debug` that could show it.
+pub struct Login(pub(super) DockerCredentials);
+
+/// This never quotes the file or a helper's output, since either may hold a secret.
+#[derive(Debug, thiserror::Error)]
+#[error("the login for {registry} could not be read from {}: {cause}", printable::path(.file))]
+pub struct LoginError {
+    registry: String,
+    file: PathBuf,
+    cause: String,
+}
+
+impl Engine {
+    /// `None` if no login is configured. The file is read each time, since logins expire.
+    pub async fn login_for(&self, image: &str) -> Result<Option<Login>, LoginError> {
+        let (registry, file) = (registry_of(image).to_owned(), self.endpoint.config_file());
+        let looking = tokio::task::spawn_blocking({
+            let (registry, file) = (registry.clone(), file.clone());
+            move || match fs::read(file) {
+                Ok(config) => look_up(&config, &registry),
+                Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+                Err(error) => Err(error.to_string()),
+            }
+        });
+        let found = match tokio::time::timeout(HELPER_TIMEOUT, looking).await {
+            Ok(Ok(found)) => found,
+            _ => Err("its credential helper did not answer in 30 s".to_owned()),
+        };
+        found.map_err(|cause| LoginError { registry, file, cause })
+    }
+}
+
+fn look_up(config: &[u8], registry: &str) -> Result<Option<Login>, String> {
+    use CredentialRetrievalError::*;
+    let mut login =
+        DockerCredentials { serveraddress: Some(registry.to_owned()), ..Default::default() };
+    match docker_credential::get_credential_from_reader(config, registry) {
+        Ok(DockerCredential::IdentityToken(token)) => login.identitytoken = Some(token),
+        Ok(DockerCredential::UsernamePassword(user, password)) => {
+            (login.username, login.password) = (Some(user), Some(password));
+        }
+        Err(NoCredentialConfigured | ConfigNotFound) => return Ok(None),
+        // The helpers' protocol fixes these words.
+        Err(HelperFailure { stdout, .. }) if stdout.starts_with("credentials not found") => {
+            return Ok(None);
+        }
+        Err(HelperFailure { helper, .. }) => {
+            return Err(format!("`{} get` failed; run it by hand", printable::text(helper)));
+        }
+        Err(HelperCommunicationError) => {
+            return Err("its credential helper could not be run; put it on the PATH".to_owned());
+        }
+        Err(MalformedHelperResponse) => {
+            return Err("its credential helper did not answer with a login".to_owned());
+        }
+        Err(ConfigReadError | CredentialDecodingError | CredentialMismatchError) => {
+            return Err("the file is malformed; run `docker login` again".to_owned());
+        }
+    }
+    Ok(Some(Login(login)))
+}
+
+/// The first part of a name is a registry only if it looks like a host.
+fn registry_of(image: &str) -> &str {
+    let is_host = |first: &&str| {
+        *first == "localhost" || first.contains(|c: char| c == '.' || c == ':' || c.is_uppercase())
+    };
+    match image.split_once('/').map(|(first, _)| first).filter(is_host) {
+        None | Some("docker.io" | "index.docker.io") => DOCKER_HUB,
+        Some(host) => host,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_login_goes_only_to_its_own_registry() {
+        let config = br#"{"auths": {
+            "https://index.docker.io/v1/": {"auth": "aHViOng="},
+            "registry.example:5000": {"auth": "b3duOng="}}}"#;
+        let cases = [
+            ("debian:12", Some("hub")),
+            ("acme/app@sha256:00", Some("hub")),
+            ("docker.io/acme/app", Some("hub")),
+            ("registry.example:5000/app:1", Some("own")),
+            ("registry.example/app", None),
+            ("localhost/registry.example:5000/app", None),
+        ];
+        for (image, user) in cases {
+            let login = look_up(config, registry_of(image)).unwrap();
+            assert_eq!(login.and_then(|login| login.0.username).as_deref(), user, "{image}");
+        }
+    }
+}

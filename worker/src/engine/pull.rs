@@ -1,0 +1,54 @@
+//! Pulling an image.
+
+use std::collections::HashMap;
+
+use bollard::{models::CreateImageInfo, query_parameters::CreateImageOptions};
+use futures_util::TryStreamExt;
+
+use super::{Engine, EngineError, NO_TIMEOUT, Reason, login::Login};
+
+impl Engine {
+    /// `downloaded` is told of the bytes as they arrive.
+    pub async fn pull(
+        &self,
+        image: &str,
+        login: Option<Login>,
+        downloaded: impl Fn(u64),
+    ) -> Result<(), EngineError> {
+        // Without a tag the engine would pull every tag of the repository.
+        let is_pinned = image.rsplit('/').next().is_some_and(|name| name.contains([':', '@']));
+        let tag = (!is_pinned).then(|| "latest".to_owned());
+        let options =
+            CreateImageOptions { from_image: Some(image.to_owned()), tag, ..Default::default() };
+        let client = self.client().await?.with_timeout(NO_TIMEOUT);
+        let mut reports = client.create_image(Some(options), None, login.map(|login| login.0));
+        let mut layers = Layers::default();
+        let refused = |error| EngineError::read_with(error, Reason::of_pull);
+        while let Some(report) = reports.try_next().await.map_err(refused)? {
+            downloaded(layers.new_bytes(report));
+        }
+        Ok(())
+    }
+}
+
+/// The bytes of each layer that have been counted, and its size.
+#[derive(Default)]
+struct Layers(HashMap<String, (i64, i64)>);
+
+impl Layers {
+    fn new_bytes(&mut self, report: CreateImageInfo) -> u64 {
+        let (counted, size) = self.0.entry(report.id.unwrap_or_default()).or_default();
+        let detail = report.progress_detail.unwrap_or_default();
+        let arrived = match report.status.as_deref() {
+            Some("Downloading") => {
+                *size = detail.total.unwrap_or(0);
+                detail.current.unwrap_or(0)
+            }
+            // The engine reports only now and then, and so misses the last bytes.
+            Some("Download complete") => *size,
+            _ => 0,
+        };
+        let before = std::mem::replace(counted, arrived.max(*counted));
+        counted.abs_diff(before)
+    }
+}
