@@ -21,13 +21,13 @@ static BOOT_ID: LazyLock<String> =
     LazyLock::new(|| fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default());
 
 /// A directory that is not deleted while this is held.
-pub struct Lease {
+pub struct InUse {
     path: PathBuf,
     directory: File,
     chores: Arc<Chores>,
 }
 
-impl Lease {
+impl InUse {
     /// `None` if the directory is missing, or is being deleted.
     pub(super) fn take(path: PathBuf, chores: &Arc<Chores>) -> io::Result<Option<Self>> {
         let directory = match File::open(&path) {
@@ -63,7 +63,7 @@ impl Lease {
     }
 }
 
-impl Drop for Lease {
+impl Drop for InUse {
     fn drop(&mut self) {
         let _ = self.directory.unlock();
         self.chores.wake.notify_one();
@@ -81,17 +81,17 @@ pub(super) fn take_if_unused(path: &Path) -> io::Result<Option<File>> {
 }
 
 pub struct Entry {
-    pub lease: Lease,
+    pub in_use: InUse,
     pub manifest: Manifest,
 }
 
 impl Entry {
     /// `None` if the entry cannot be trusted.
-    pub(super) fn open(lease: Lease) -> io::Result<Option<Self>> {
-        let manifest = Manifest::read(&lease.path)?.filter(Manifest::is_sound);
+    pub(super) fn open(in_use: InUse) -> io::Result<Option<Self>> {
+        let manifest = Manifest::read(&in_use.path)?.filter(Manifest::is_sound);
         // The directory's mtime says when the entry was last used.
-        lease.directory.set_modified(SystemTime::now())?;
-        Ok(manifest.filter(|_| lease.content().exists()).map(|manifest| Self { lease, manifest }))
+        in_use.directory.set_modified(SystemTime::now())?;
+        Ok(manifest.filter(|_| in_use.content().exists()).map(|manifest| Self { in_use, manifest }))
     }
 }
 

@@ -32,7 +32,7 @@ use tokio::sync::Notify;
 
 pub use self::{
     disk::{disk_usage, remove_tree},
-    entry::{Entry, Kind, Lease, Manifest},
+    entry::{Entry, InUse, Kind, Manifest},
     latest::{Etag, Latest},
     upkeep::Listed,
 };
@@ -105,10 +105,10 @@ impl Cache {
 
     /// Takes an entry into use, if it is there.
     pub fn get(&self, key: &Key) -> io::Result<Option<Entry>> {
-        let Some(lease) = Lease::take(self.path(ENTRIES, key), &self.chores)? else {
+        let Some(in_use) = InUse::take(self.path(ENTRIES, key), &self.chores)? else {
             return Ok(None);
         };
-        let entry = Entry::open(lease)?;
+        let entry = Entry::open(in_use)?;
         if entry.is_none() {
             self.evict(key);
         }
@@ -136,30 +136,30 @@ impl Cache {
     }
 
     /// A new, empty directory. Unless it is inserted, it is deleted once it is let go.
-    pub fn scratch(&self) -> io::Result<Lease> {
+    pub fn scratch(&self) -> io::Result<InUse> {
         self.prepare()?;
         loop {
             let path = self.new_scratch_path();
             fs::DirBuilder::new().mode(0o700).create(&path)?;
             // Until it is held, another worker's upkeep may take it for a leftover.
-            if let Some(lease) = Lease::take(path, &self.chores)? {
-                return Ok(lease);
+            if let Some(in_use) = InUse::take(path, &self.chores)? {
+                return Ok(in_use);
             }
         }
     }
 
-    /// Makes an entry of what was built at [`Lease::content`]. This walks it to measure it.
-    pub fn insert(&self, key: &Key, mut built: Lease, manifest: Manifest) -> io::Result<Entry> {
+    /// Makes an entry of what was built at [`InUse::content`]. This walks it to measure it.
+    pub fn insert(&self, key: &Key, mut built: InUse, manifest: Manifest) -> io::Result<Entry> {
         let manifest = manifest.measure_and_write(built.path())?;
         // If an entry of this name is in the way, this one serves its job and is then deleted.
         built.move_unless_taken(self.path(ENTRIES, key))?;
         self.note_growth();
-        Ok(Entry { lease: built, manifest })
+        Ok(Entry { in_use: built, manifest })
     }
 
     /// Measures an entry anew, after something was added to it.
     pub fn remeasure(&self, entry: &Entry) -> io::Result<()> {
-        entry.manifest.clone().measure_and_write(entry.lease.path())?;
+        entry.manifest.clone().measure_and_write(entry.in_use.path())?;
         self.note_growth();
         Ok(())
     }

@@ -37,7 +37,7 @@ fn the_least_recently_used_entry_that_is_not_in_use_goes_first() {
     assert_eq!(sources(&cache), ["held", "a"]);
 
     cache.shrink_to(0).unwrap();
-    assert!(held.lease.content().exists() && cache.is_in_use(&key("held")));
+    assert!(held.in_use.content().exists() && cache.is_in_use(&key("held")));
     drop(held);
     cache.shrink_to(0).unwrap();
     assert!(sources(&cache).is_empty());
@@ -62,8 +62,8 @@ fn an_entry_that_a_power_cut_may_have_spoilt_is_not_used() {
     let directory = TempDir::new().unwrap();
     let cache = Cache::new(directory.path(), 10 * MIB);
     for (name, unflushed_in) in [("flushed", None), ("spoilt", Some("another boot".to_owned()))] {
-        let Entry { lease, manifest } = insert(&cache, name);
-        Manifest { unflushed_in, ..manifest }.write(lease.path()).unwrap();
+        let Entry { in_use, manifest } = insert(&cache, name);
+        Manifest { unflushed_in, ..manifest }.write(in_use.path()).unwrap();
     }
     assert!(cache.get(&key("flushed")).unwrap().is_some());
     assert!(cache.get(&key("spoilt")).unwrap().is_none());

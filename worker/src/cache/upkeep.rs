@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use super::{Cache, ENTRIES, Key, LOCKS, Lease, Manifest, SCRATCH, disk, entry};
+use super::{Cache, ENTRIES, InUse, Key, LOCKS, Manifest, SCRATCH, disk, entry};
 use crate::{blocking, file_lock::Lock, telemetry::metrics};
 
 /// Other workers use the cache too, so it is looked at this often even when nothing happens here.
@@ -135,17 +135,18 @@ impl Cache {
             let path = self.path(ENTRIES, &key);
             let is_pending = manifest.unflushed_in.is_some() && manifest.is_sound();
             if is_pending && is_old(&path) && due.len() < MAX_FLUSHED_AT_ONCE {
-                due.extend(Lease::take(path, &self.chores)?.map(|lease| (lease, last_used)));
+                due.extend(InUse::take(path, &self.chores)?.map(|in_use| (in_use, last_used)));
             }
         }
         if !due.is_empty() {
             disk::flush_file_system(&self.root)?;
         }
-        for (lease, last_used) in due {
+        for (in_use, last_used) in due {
             // A repository that has grown meanwhile has a new manifest, and waits for a later round.
-            if let Some(manifest) = Manifest::read(lease.path())?.filter(|_| is_old(lease.path())) {
-                Manifest { unflushed_in: None, ..manifest }.write(lease.path())?;
-                fs::File::open(lease.path())?.set_modified(last_used)?;
+            if let Some(manifest) = Manifest::read(in_use.path())?.filter(|_| is_old(in_use.path()))
+            {
+                Manifest { unflushed_in: None, ..manifest }.write(in_use.path())?;
+                fs::File::open(in_use.path())?.set_modified(last_used)?;
             }
         }
         Ok(())

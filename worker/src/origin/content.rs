@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     blocking,
-    cache::{Entry, Key, Kind, Latest, Lease, Manifest},
+    cache::{Entry, InUse, Key, Kind, Latest, Manifest},
     remote_url::RemoteUrl,
     telemetry::metrics,
     tree::{Limits, Stat, Tree, TreeErrorKind},
@@ -41,25 +41,25 @@ pub(super) struct Wanted<'a> {
 
 /// A file or an unpacked tree on this host.
 pub(super) struct Content {
-    lease: Lease,
+    in_use: InUse,
     sha256: Option<String>,
     warnings: Vec<Warning>,
     was_cached: bool,
 }
 
 impl Content {
-    fn of(Entry { lease, manifest }: Entry, was_cached: bool) -> Self {
+    fn of(Entry { in_use, manifest }: Entry, was_cached: bool) -> Self {
         metrics::looked_in_cache(was_cached);
-        Self { lease, sha256: manifest.version, warnings: manifest.warnings, was_cached }
+        Self { in_use, sha256: manifest.version, warnings: manifest.warnings, was_cached }
     }
 
     pub fn path(&self) -> PathBuf {
-        self.lease.content()
+        self.in_use.content()
     }
 
     pub fn opened_as(self, tree: Tree) -> Opened {
-        let Self { lease, sha256, warnings, was_cached } = self;
-        Opened { sha256, warnings, cached: Some(was_cached), ..Opened::new(tree, Some(lease)) }
+        let Self { in_use, sha256, warnings, was_cached } = self;
+        Opened { sha256, warnings, cached: Some(was_cached), ..Opened::new(tree, Some(in_use)) }
     }
 }
 
@@ -70,14 +70,14 @@ impl Wanted<'_> {
         fetch: &Fetch<'_>,
         reader: impl Read + Send + 'static,
     ) -> Result<Content, Fault> {
-        let (lease, limits) = (fetch.origins.cache.scratch()?, fetch.limits);
+        let (in_use, limits) = (fetch.origins.cache.scratch()?, fetch.limits);
         let (form, expected) = (self.form, self.sha256.map(str::to_owned));
         blocking::run(move |stop| {
-            let file = File::create(lease.path().join(SPOOLED))?;
+            let file = File::create(in_use.path().join(SPOOLED))?;
             let sha256 = Spool::new(Some(file), limits.bytes).drain(reader, stop)?;
             check_sha256(expected.as_deref(), &sha256)?;
-            let warnings = form.make_of_spooled(&lease, INLINE, limits, stop)?;
-            Ok(Content { lease, sha256: Some(sha256), warnings, was_cached: false })
+            let warnings = form.make_of_spooled(&in_use, INLINE, limits, stop)?;
+            Ok(Content { in_use, sha256: Some(sha256), warnings, was_cached: false })
         })
         .await
     }
@@ -105,10 +105,10 @@ impl Wanted<'_> {
             if let Some(entry) = cache.get(&key)? {
                 return Ok(Content::of(entry, true));
             }
-            let (_lock, lease) = (lock.ok_or(Fault::Busy)?, cache.scratch()?);
-            let warnings = unless_changed(form.unpack(&file, &lease, &path, limits, stop))?;
+            let (_lock, in_use) = (lock.ok_or(Fault::Busy)?, cache.scratch()?);
+            let warnings = unless_changed(form.unpack(&file, &in_use, &path, limits, stop))?;
             let manifest = Manifest::new(Kind::Archive, &path, Some(&sha256), warnings);
-            Ok(Content::of(cache.insert(&key, lease, manifest)?, false))
+            Ok(Content::of(cache.insert(&key, in_use, manifest)?, false))
         })
         .await
     }
@@ -124,8 +124,8 @@ impl Wanted<'_> {
             return Ok(Content::of(entry, true));
         }
 
-        let lease = cache.scratch()?;
-        let spooled = lease.path().join(SPOOLED);
+        let in_use = cache.scratch()?;
+        let spooled = in_use.path().join(SPOOLED);
         let saved = Request::get(url).save(fetch, &spooled, fetch.limits.bytes).await?;
         check_sha256(self.sha256, &saved.sha256)?;
         let key = self.entry_key(fetch.origins, url, &saved.sha256);
@@ -136,10 +136,10 @@ impl Wanted<'_> {
             let entry = match cache.get(&key)? {
                 Some(unchanged) => unchanged,
                 None => {
-                    let warnings = form.make_of_spooled(&lease, &label, limits, stop)?;
+                    let warnings = form.make_of_spooled(&in_use, &label, limits, stop)?;
                     let manifest =
                         Manifest::new(form.kind(), &label, Some(&saved.sha256), warnings);
-                    cache.insert(&key, lease, manifest)?
+                    cache.insert(&key, in_use, manifest)?
                 }
             };
             if !has_checksum {
@@ -218,31 +218,31 @@ impl Form {
     /// Turns the spooled bytes into the directory's content.
     fn make_of_spooled(
         self,
-        lease: &Lease,
+        in_use: &InUse,
         label: &str,
         limits: Limits,
         stop: &CancellationToken,
     ) -> Result<Vec<Warning>, Fault> {
-        let spooled = lease.path().join(SPOOLED);
+        let spooled = in_use.path().join(SPOOLED);
         if let Self::File = self {
-            fs::rename(spooled, lease.content())?;
+            fs::rename(spooled, in_use.content())?;
             return Ok(Vec::new());
         }
         let file = File::open(&spooled)?;
         fs::remove_file(spooled)?;
-        self.unpack(&file, lease, label, limits, stop)
+        self.unpack(&file, in_use, label, limits, stop)
     }
 
     fn unpack(
         self,
         file: &File,
-        lease: &Lease,
+        in_use: &InUse,
         label: &str,
         limits: Limits,
         stop: &CancellationToken,
     ) -> Result<Vec<Warning>, Fault> {
         let strip =
             if let Self::Unpacked { strip_components } = self { strip_components } else { 0 };
-        archive::unpack(file, &lease.content(), label, strip, limits, stop)
+        archive::unpack(file, &in_use.content(), label, strip, limits, stop)
     }
 }

@@ -26,7 +26,7 @@ pub use self::{
     git::{GitCause, Pin, git_version},
 };
 use crate::{
-    cache::{Cache, Lease},
+    cache::{Cache, InUse},
     grants::Grants,
     remote_url::RemoteUrl,
     tree::Tree,
@@ -62,13 +62,13 @@ pub struct Opened {
     cached: Option<bool>,
     pub warnings: Vec<Warning>,
     /// This keeps a fetched tree from being deleted.
-    _lease: Option<Lease>,
+    _in_use: Option<InUse>,
 }
 
 impl Opened {
-    fn new(tree: Tree, lease: Option<Lease>) -> Self {
+    fn new(tree: Tree, in_use: Option<InUse>) -> Self {
         let (tree, warnings) = (Arc::new(tree), Vec::new());
-        Self { tree, commit: None, sha256: None, cached: None, warnings, _lease: lease }
+        Self { tree, commit: None, sha256: None, cached: None, warnings, _in_use: in_use }
     }
 
     /// Adds to a report what the origin knows.

@@ -118,7 +118,8 @@ fn source_roots(args: &WorkerArgs) -> Finding {
 }
 
 fn grants(args: &WorkerArgs) -> Finding {
-    let Ok(own) = args.grants().map(|grants| grants.to_string()) else {
+    args.check_terms()?;
+    let Ok(own) = args.settings().map(|settings| settings.as_flags()) else {
         return Ok("not compared, since a source root is unusable".to_owned());
     };
     let in_use = open_ledger(args, false).map(|ledger| ledger.grants_in_use()).unwrap_or_default();

@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     blocking,
-    cache::{Lease, remove_tree},
+    cache::{InUse, remove_tree},
     printable,
     tree::{self, Limit, Limits},
 };
@@ -68,7 +68,7 @@ impl<'a> Checkout<'a> {
         store: Store,
         location: &Location,
         pin: &Pin,
-        scratch: &Lease,
+        scratch: &InUse,
     ) -> Result<(), Fault> {
         layout::make_directory(&scratch.content())?;
         self.top = scratch.content().canonicalize()?;

@@ -130,14 +130,14 @@ pub(super) async fn open(
         Some(pin) => pin,
         None => resolve(fetch, git).await?,
     };
-    let (Entry { lease, manifest }, cached) =
+    let (Entry { in_use, manifest }, cached) =
         obtain(fetch, &location, &pin, Options::of(git)).await?;
     metrics::looked_in_cache(cached);
     // Git ignores no file that it tracks, and a checkout has no others.
     let rules = Rules::of(source).without_gitignore();
-    let tree = Tree::fetched(label(source), &lease.content(), rules)?;
+    let tree = Tree::fetched(label(source), &in_use.content(), rules)?;
     let (commit, cached, warnings) = (Some(pin.commit), Some(cached), manifest.warnings);
-    Ok(Opened { commit, cached, warnings, ..Opened::new(tree, Some(lease)) })
+    Ok(Opened { commit, cached, warnings, ..Opened::new(tree, Some(in_use)) })
 }
 
 /// Gives the checkout's entry, and whether it was had without a transfer.

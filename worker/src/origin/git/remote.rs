@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     blocking,
-    cache::Lease,
+    cache::InUse,
     origin::{Authority, credentials::FileOrText, http::Request, trust},
     remote_url::RemoteUrl,
 };
@@ -37,7 +37,7 @@ pub(super) struct Remote<'a> {
     fetch: &'a Fetch<'a>,
     /// `None` for a repository on this host, which git reads through a view in `scratch`.
     url: Option<RemoteUrl>,
-    scratch: Lease,
+    scratch: InUse,
     /// Keys that the credentials file holds as text. ssh reads only files.
     key_files: Vec<NamedTempFile>,
 }

@@ -95,16 +95,16 @@ impl Store {
     }
 
     pub fn objects(&self) -> PathBuf {
-        self.entry.lease.content().join("objects")
+        self.entry.in_use.content().join("objects")
     }
 
     /// Where the content of a file in LFS is kept.
     pub fn lfs_object(&self, sha256: &str) -> PathBuf {
-        self.entry.lease.content().join("lfs").join(sha256)
+        self.entry.in_use.content().join("lfs").join(sha256)
     }
 
     fn records(&self) -> PathBuf {
-        self.entry.lease.content().join(RECORDS)
+        self.entry.in_use.content().join(RECORDS)
     }
 
     pub async fn remeasure(&self) -> io::Result<()> {
