@@ -58,8 +58,8 @@ pub fn check(world: &World) -> Violations {
             println!("{id}: {}", event["data"]["error"]);
             let has_no_creator = planned.follows_a_creator && code == Some("container_not_found");
             let is_released = planned.life == Life::ReleasedEarly && code == Some("cancelled");
-            // A blow may restart the container under a command.
-            let is_stopped = code == Some("setup_failed")
+            // A blow may restart a container that the job has started.
+            let is_stopped = matches!(code, Some("setup_failed" | "start_failed"))
                 && event.text("/data/error/message").starts_with("the container stopped");
             note(
                 &mut found.wrong_verdicts,

@@ -121,9 +121,9 @@ pub fn batch(
         let mut job = job(container, &trees[tree], &dest).with("id", &*id).with("owner", "agent");
         if !is_alone {
             job = job.with("on_failure", "keep");
-        } else if rng.u8(..3) == 0 {
+        } else if rng.u8(..4) == 0 {
             make(&["create"], &id);
-        } else if rng.bool() {
+        } else if rng.u8(..3) > 0 {
             job = creating(job).with("setup", setup()).with("start_first", rng.bool());
         } else {
             job = creating(job).with("start", false);
@@ -137,6 +137,8 @@ pub fn batch(
         };
         let (job, doom) = match rng.u8(..10) {
             _ if place == 2 => (job, None),
+            // Even the shortest run has a failure that is to remove its container.
+            _ if first + place == 1 => (job.with("owner", "nobody"), Some("owner_not_found")),
             0 => (
                 job.with_source("path", json!(trees[tree].place("missing"))),
                 Some("source_not_found"),

@@ -48,7 +48,8 @@ fn every_job_gets_one_true_verdict_whatever_dies() {
 fn the_checker_catches_leaks_early_removals_and_a_pool_that_fails_everything() {
     let mut world = run(15, true);
     let violations = checker::check(&world);
-    assert!(!violations.leaked_containers.is_empty() && violations.too_few_successes.is_empty());
+    let is_caught = !violations.leaked_containers.is_empty();
+    assert!(is_caught && violations.too_few_successes.is_empty(), "{violations:?}");
 
     assert!(!violations.past_their_end.is_empty());
     assert!(

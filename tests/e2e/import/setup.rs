@@ -77,7 +77,8 @@ fn a_container_that_stops_under_a_command_fails_the_job_even_unchecked() {
 #[test]
 fn a_daemon_that_holds_the_output_open_does_not_hang_the_job() {
     let sandbox = Sandbox::reserve();
-    let verdict = set_up(&sandbox, json!([shell("sleep 4321 & echo left")]));
+    let verdict =
+        set_up(&sandbox, json!([shell("sleep 4321 & echo left").with("timeout_secs", 2)]));
     verdict.assert_succeeded();
     assert_eq!(verdict["data"]["setup"][0]["stdout"], "left\n");
     sandbox.sh("grep -aq 432[1] /proc/[0-9]*/cmdline");
@@ -108,6 +109,22 @@ fn start_first_lets_exec_serve_a_new_container() {
     verdict.assert_succeeded();
     sandbox.listing("/app").assert_is(&tree.expected(0, 0));
     sandbox.sh("test -e /was-first");
+}
+
+#[test]
+fn a_container_that_is_started_first_and_stops_while_it_is_filled_is_the_jobs_fault() {
+    let (sandbox, tree, proxy) =
+        (Sandbox::reserve(), Tree::small(), Proxy::to_engine(&Engine::default()));
+    let job = job(&sandbox.name, &tree, "/app").with("create", json!({"image": BUSYBOX}));
+    let job = job.with("start_first", true).with("transport", "exec");
+    tree.file("job.json", job.to_string());
+    proxy.inject("/exec/", Fault::HoldAfter(0));
+    let mut command = longshore(&["import", "--json", "--job"]);
+    let mut import = command.arg(tree.place("job.json")).env("DOCKER_HOST", &proxy.address).start();
+    proxy.wait_until_holding(1);
+    sandbox.docker(&["stop", "-t", "0"]);
+    proxy.mend();
+    import.finish().json().assert_failed("start_failed", "removed");
 }
 
 #[test]

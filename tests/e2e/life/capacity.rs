@@ -144,6 +144,29 @@ fn a_job_that_had_the_last_place_when_its_worker_died_gets_it_back() {
 }
 
 #[test]
+fn a_worker_that_is_busy_with_a_parked_job_leaves_other_jobs_to_an_idle_one() {
+    let (pool, existing) = (Pool::declared(), Sandbox::create(BARE, &[]));
+    let flags = ["--max-sandboxes", "2", "--concurrency", "1"];
+    let (sandboxes, _busy) = ([(); 4].map(|()| Sandbox::reserve()), worker(&pool, &flags));
+    let [first, second, next] = [0, 1, 3].map(|index| cheap(&sandboxes[index]));
+    let long = creating(&sandboxes[2]).with("setup", json!([held_up()]));
+    for holder in [&first, &second] {
+        pool.run(holder).assert_succeeded();
+    }
+    park(&pool, &[long.clone(), next.clone()]);
+    pool.release(&first);
+    run_until_set_up(&pool, &long);
+
+    // The busy worker has room in its prefetch, and sees the free place.
+    let plain = cheap(&existing).with("create", Value::Null);
+    pool.publish(&plain);
+    pool.release(&second);
+    let _idle = worker(&pool, &flags);
+    let done = [(); 2].map(|()| pool.next_result()["subject"].take());
+    assert!(done.contains(&plain["id"]) && done.contains(&next["id"]));
+}
+
+#[test]
 fn containers_from_before_an_upgrade_count_but_those_that_only_bear_the_labels_do_not() {
     let (pool, own, new) = (Pool::declared(), Sandbox::reserve(), Sandbox::reserve());
     let (mut old_worker, creator) = (worker(&pool, &[]), cheap(&own));
@@ -157,7 +180,7 @@ fn containers_from_before_an_upgrade_count_but_those_that_only_bear_the_labels_d
     let downgrade = "
         DROP TRIGGER parked_jobs_are_due_when_cancelled; DROP TRIGGER parked_jobs_are_due_when_sealed;
         DROP TABLE parked; DROP TABLE sandboxes; DROP INDEX holdings_of_places; DROP INDEX jobs_under_way;
-        ALTER TABLE cancels DROP COLUMN is_release; ALTER TABLE jobs DROP COLUMN renewed_until;
+        ALTER TABLE cancels DROP COLUMN is_release; DROP TABLE renewals;
         PRAGMA user_version = 3";
     pool.ledger().execute_batch(downgrade).unwrap();
 

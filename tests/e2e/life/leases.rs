@@ -3,6 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use longshore_tests::*;
+use rustix::process::Signal;
 
 use super::{CREATING, held_up, run_until_set_up, worker};
 use crate::queue::Rig;
@@ -102,7 +103,7 @@ fn a_renewal_that_the_broker_delivers_again_does_not_undo_a_later_one() {
 }
 
 #[test]
-fn a_renewal_before_the_verdict_counts_from_the_verdict_on() {
+fn a_renewal_before_the_verdict_holds_even_if_it_overtakes_its_job() {
     let (pool, sandbox) = (Pool::declared(), Sandbox::reserve());
     let _worker = worker(&pool, &[]);
     let job = creating(&sandbox).with("ttl_secs", 1).with("setup", json!([held_up()]));
@@ -110,6 +111,29 @@ fn a_renewal_before_the_verdict_counts_from_the_verdict_on() {
     let renewed = pool.renew(&job, HOUR);
     sandbox.sh("touch /go");
     assert_eq!(pool.result_of(&job).time("/data/expires_at"), renewed.time("/data/expires_at"));
+
+    let overtaken = filling(&sandbox).with("ttl_secs", 1);
+    pool.renew(&overtaken, 10 * HOUR).assert_released("gone", "absent");
+    assert!(ttl(&pool.run(&overtaken)) > 9 * HOUR);
+}
+
+#[test]
+fn renewals_take_effect_in_their_order_however_many_workers_there_are() {
+    let (pool, sandbox) = (Pool::declared(), Sandbox::create(BARE, &[]));
+    let (workers, job) = ([(); 2].map(|()| worker(&pool, &[])), filling(&sandbox));
+    pool.run(&job).assert_succeeded();
+    let (renewals, control) = (pool.subscribe("renewed"), pool.queue("control"));
+    let send = |ttl_secs| json!({"renew": job["id"], "ttl_secs": ttl_secs}).to_string();
+    for slow in &workers {
+        slow.process.signal(Signal::STOP);
+        pool.amqp.flood(&control, [600, HOUR, 600, HOUR].map(send).into_iter());
+        wait_until("their delivery", || pool.waiting("control") == 0);
+        slow.process.signal(Signal::CONT);
+        let authors = [(); 4].map(|()| pool.next_event(&renewals)["data"]["worker"].take());
+        assert!(authors.iter().all(|author| *author == authors[0]), "{authors:?}");
+        let listed = pool.command(&["sandboxes", "--json"]).run().json();
+        assert!(listed.time("/0/expires_at") > SystemTime::now() + Duration::from_secs(HOUR / 2));
+    }
 }
 
 #[test]

@@ -91,7 +91,12 @@ impl Session {
         with_timeout(async {
             let waiting = get(&self.control_channel, &self.control_queue).await?;
             if waiting.is_none() {
-                self.control = Some(consume(&self.control_channel, &self.control_queue).await?);
+                // The broker prefers the consumer with the highest priority. So one worker gets all
+                // control messages for as long as it lives, and notes them in their order.
+                let priority = uuid::Uuid::new_v4().as_fields().0 >> 1;
+                let arguments = topology::table([topology::number("x-priority", priority.into())]);
+                self.control =
+                    Some(consume(&self.control_channel, &self.control_queue, arguments).await?);
             }
             Ok(waiting)
         })
@@ -105,7 +110,8 @@ impl Session {
     /// Begins or stops taking jobs. Those already taken can still be acknowledged.
     pub async fn take_jobs(&mut self, wanted: bool) -> Result<(), BrokerError> {
         if wanted && self.jobs.is_none() {
-            self.jobs = Some(with_timeout(consume(&self.jobs_channel, &self.jobs_queue)).await?);
+            let consuming = consume(&self.jobs_channel, &self.jobs_queue, FieldTable::default());
+            self.jobs = Some(with_timeout(consuming).await?);
         } else if !wanted && let Some(mut jobs) = self.jobs.take() {
             with_timeout(async {
                 self.jobs_channel.basic_cancel(jobs.tag(), BasicCancelOptions::default()).await?;
@@ -153,14 +159,13 @@ async fn get(channel: &Channel, queue: &str) -> Result<Option<Delivery>, BrokerE
     Ok(got.map(|got| Delivery(got.delivery)))
 }
 
-async fn consume(channel: &Channel, queue: &str) -> Result<Consumer, BrokerError> {
+async fn consume(
+    channel: &Channel,
+    queue: &str,
+    arguments: FieldTable,
+) -> Result<Consumer, BrokerError> {
     Ok(channel
-        .basic_consume(
-            queue.into(),
-            "".into(),
-            BasicConsumeOptions::default(),
-            FieldTable::default(),
-        )
+        .basic_consume(queue.into(), "".into(), BasicConsumeOptions::default(), arguments)
         .await?)
 }
 

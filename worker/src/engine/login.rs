@@ -6,6 +6,7 @@ use std::{fs, io, path::PathBuf, time::Duration};
 
 use bollard::auth::DockerCredentials;
 use docker_credential::{CredentialRetrievalError, DockerCredential};
+use serde_json::Value;
 
 use super::Engine;
 use crate::printable;
@@ -50,7 +51,10 @@ fn look_up(config: &[u8], registry: &str) -> Result<Option<Login>, String> {
     use CredentialRetrievalError::*;
     let mut login =
         DockerCredentials { serveraddress: Some(registry.to_owned()), ..Default::default() };
-    match docker_credential::get_credential_from_reader(config, registry) {
+    match docker_credential::get_credential_from_reader(
+        as_docker_reads(config).as_slice(),
+        registry,
+    ) {
         Ok(DockerCredential::IdentityToken(token)) => login.identitytoken = Some(token),
         Ok(DockerCredential::UsernamePassword(user, password)) => {
             (login.username, login.password) = (Some(user), Some(password));
@@ -76,6 +80,17 @@ fn look_up(config: &[u8], registry: &str) -> Result<Option<Login>, String> {
     Ok(Some(Login(login)))
 }
 
+/// The docker command ignores an empty `credsStore`, and where there is one, the logins in the file.
+fn as_docker_reads(config: &[u8]) -> Vec<u8> {
+    let Ok(Value::Object(mut fields)) = serde_json::from_slice(config) else {
+        return if config.trim_ascii().is_empty() { b"{}" } else { config }.to_vec();
+    };
+    let has_store =
+        fields.get("credsStore").and_then(Value::as_str).is_some_and(|it| !it.is_empty());
+    fields.remove(if has_store { "auths" } else { "credsStore" });
+    Value::Object(fields).to_string().into_bytes()
+}
+
 /// The first part of a name is a registry only if it looks like a host.
 fn registry_of(image: &str) -> &str {
     let is_host = |first: &&str| {
@@ -90,6 +105,18 @@ fn registry_of(image: &str) -> &str {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_store_comes_before_the_file_unless_it_is_empty() {
+        let found = |store: &str| {
+            let config = format!(
+                r#"{{"credsStore": "{store}", "auths": {{"a.example": {{"auth": "b3duOng="}}}}}}"#
+            );
+            ["a.example", "b.example"]
+                .map(|host| look_up(config.as_bytes(), host).ok().map(|it| it.is_some()))
+        };
+        assert_eq!([found(""), found("not-installed")], [[Some(true), Some(false)], [None, None]]);
+    }
 
     #[test]
     fn a_login_goes_only_to_its_own_registry() {

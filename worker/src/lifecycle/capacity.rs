@@ -63,7 +63,7 @@ impl Lifecycle {
     }
 
     /// Gives the first of the parked jobs a place. Says whether it may run now, with or without one.
-    pub async fn admit(&self, job: &Job) -> bool {
+    pub async fn may_leave_parking(&self, job: &Job) -> bool {
         let job_lock = self.store.lock_job(&job.id).await;
         let waiting = self.store.load(&job.id).await.filter(|record| {
             record.waiting_for() == Some(Wait::Capacity)

@@ -208,7 +208,7 @@ fn sandbox_code(error: &SandboxError) -> ErrorCode {
         | RegistryFailed(_) => ErrorCode::CreateFailed,
         SetupExited { .. } | StoppedInSetup { .. } => ErrorCode::SetupFailed,
         SetupTimedOut { .. } => ErrorCode::Timeout,
-        StartRefused(_) => ErrorCode::StartFailed,
+        StartRefused(_) | ExitedBeforeFilled(_) => ErrorCode::StartFailed,
         NoSuchAccount { .. } => ErrorCode::OwnerNotFound,
         AccountFileTooLarge(_) => ErrorCode::LimitExceeded,
     }

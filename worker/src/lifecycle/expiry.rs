@@ -1,6 +1,6 @@
 //! Removes the containers whose lease has ended, and those that a release had to leave.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use longshore_messages::{Compensation, ReleaseReason};
@@ -96,8 +96,8 @@ impl Lifecycle {
         metrics::released(&reason);
         let (job_id, container) = (sandbox.job_id, sandbox.container.name);
         tracing::info!(job_id, container, %reason, "released");
-        let other = sandbox.leased_by.filter(|other| *other != job_id);
-        for job_id in other.iter().chain([&job_id]).filter(|id| Some(id.as_str()) != answered) {
+        let job_ids = BTreeSet::from([Some(job_id), sandbox.leased_by, sandbox.released_by]);
+        for job_id in job_ids.iter().flatten().filter(|id| Some(id.as_str()) != answered) {
             observer.notify(&self.released(job_id, reason.clone()).await).await;
         }
     }

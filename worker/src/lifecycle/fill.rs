@@ -59,7 +59,7 @@ impl Run<'_> {
         let copied = copy_all(&mut copying, &sources).await;
         // A container that went away or restarted spoils a success, and explains most failures.
         let (mut container, (reports, mut warnings)) =
-            match (copied, sandboxes.check_unchanged(&copying.container).await) {
+            match (copied, sandboxes.check_unchanged(job, &copying.container).await) {
                 (Err(error), Err(SandboxError::Engine(_))) => return Err(error),
                 (copied, unchanged) => (unchanged?, copied?),
             };

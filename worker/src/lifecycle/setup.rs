@@ -43,10 +43,10 @@ impl Run<'_> {
         if let Some(exec_id) = sandboxes.prepare_setup(container, setup, transcript).await? {
             self.apply(|record| record.begin_execs(std::slice::from_ref(&exec_id))).await;
             let limit = setup.timeout_secs.map_or(Duration::MAX, Duration::from_secs);
-            if let Some(transcript) = self.transcripts.last_mut() {
-                let ran = tokio::time::timeout(limit, sandboxes.run_setup(&exec_id, transcript));
-                let timed_out = |_| SandboxError::SetupTimedOut { command: command.clone(), limit };
-                ran.await.map_err(timed_out)??;
+            if let Some(transcript) = self.transcripts.last_mut()
+                && !sandboxes.run_setup(&exec_id, limit, transcript).await?
+            {
+                return Err(SandboxError::SetupTimedOut { command, limit }.into());
             }
         }
         let exit_code = self.transcripts.last().and_then(Transcript::exit_code);

@@ -61,6 +61,10 @@ pub enum SandboxError {
     RegistryFailed(String),
     #[error("the container did not start: {0}; check its command, user and profile")]
     StartRefused(String),
+    #[error(
+        "the container stopped with exit code {0} while it was being filled; with `start_first` its command must keep running without the files"
+    )]
+    ExitedBeforeFilled(i64),
 
     #[error(
         "{command} exited with code {exit_code}; see its output in `setup`, or set `check` to false"

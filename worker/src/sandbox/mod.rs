@@ -80,12 +80,18 @@ impl Sandboxes {
 
     /// The container as it is now. Fails if it has gone or been restarted, since what was written
     /// may then be lost.
-    pub async fn check_unchanged(&self, earlier: &Container) -> Result<Container, SandboxError> {
+    pub async fn check_unchanged(
+        &self,
+        job: &Job,
+        earlier: &Container,
+    ) -> Result<Container, SandboxError> {
         let now = self.inspect(&earlier.reference()).await?;
-        if now.has_changed_since(earlier) {
-            return Err(SandboxError::Restarted(earlier.name.clone()));
+        match now.exit_code.filter(|_| job.start_first && job.create.is_some()) {
+            _ if !now.has_changed_since(earlier) => Ok(now),
+            // Another attempt would start the same command too early again.
+            Some(exit_code) => Err(SandboxError::ExitedBeforeFilled(exit_code)),
+            None => Err(SandboxError::Restarted(earlier.name.clone())),
         }
-        Ok(now)
     }
 
     /// Gives the container as it is then. This is safe to repeat: a container that the job created

@@ -2,11 +2,10 @@
 
 use std::{
     collections::VecDeque,
-    pin::pin,
     time::{Duration, Instant},
 };
 
-use futures_util::StreamExt;
+use futures_util::{Stream, StreamExt};
 use longshore_messages::{SetupCommand, SetupReport};
 use tokio::time::{sleep, timeout};
 
@@ -74,6 +73,19 @@ impl Transcript {
         self.exit_code
     }
 
+    async fn read(
+        &mut self,
+        output: &mut (impl Stream<Item = Result<Output, EngineError>> + Unpin),
+    ) -> Result<(), EngineError> {
+        while let Some(frame) = output.next().await {
+            match frame? {
+                Output::Stdout(bytes) => self.stdout.push(&bytes),
+                Output::Stderr(bytes) => self.stderr.push(&bytes),
+            }
+        }
+        Ok(())
+    }
+
     fn end(&mut self, exit_code: Option<i64>) {
         (self.exit_code, self.duration) = (exit_code, self.began.map(|began| began.elapsed()));
     }
@@ -124,40 +136,34 @@ impl Sandboxes {
         }
     }
 
-    /// Returns once the command's own process has ended. Dropping the future does not end it.
+    /// Says whether the command's own process ended within `limit`. Neither that limit nor dropping
+    /// the future ends it.
     pub async fn run_setup(
         &self,
         exec_id: &str,
+        limit: Duration,
         transcript: &mut Transcript,
-    ) -> Result<(), EngineError> {
+    ) -> Result<bool, EngineError> {
         transcript.began = Some(Instant::now());
-        let Exec { input: _open, mut output } = match self.engine.start_exec(exec_id).await {
+        let Exec { input: _open, output } = match self.engine.start_exec(exec_id).await {
             Ok(exec) => exec,
-            Err(error) => return transcript.refused(error),
+            Err(error) => return transcript.refused(error).map(|()| true),
         };
-        let exit_code = {
-            let mut reading = pin!(async {
-                while let Some(frame) = output.next().await {
-                    match frame? {
-                        Output::Stdout(bytes) => transcript.stdout.push(&bytes),
-                        Output::Stderr(bytes) => transcript.stderr.push(&bytes),
-                    }
-                }
-                Ok::<_, EngineError>(())
-            });
-            tokio::select! {
-                read = &mut reading => {
-                    read?;
-                    self.wait_for_exit(exec_id, Duration::ZERO).await?
-                }
-                exit_code = self.wait_for_exit(exec_id, POLL) => {
-                    timeout(DRAIN, reading).await.unwrap_or(Ok(()))?;
-                    exit_code?
-                }
-            }
+        let mut output = output.fuse();
+        let exit_code = tokio::select! {
+            exit_code = async {
+                transcript.read(&mut output).await?;
+                self.wait_for_exit(exec_id, Duration::ZERO).await
+            } => exit_code?,
+            exit_code = self.wait_for_exit(exec_id, POLL) => exit_code?,
+            // Docker tells of a command's end only once it has closed the output that a daemon holds.
+            () = sleep(limit) => match timeout(DRAIN + POLL, self.engine.exec_state(exec_id)).await {
+                Ok(Ok(ExecState::Exited(code))) => Some(code),
+                _ => return Ok(false),
+            },
         };
         transcript.end(exit_code);
-        Ok(())
+        timeout(DRAIN, transcript.read(&mut output)).await.unwrap_or(Ok(())).map(|()| true)
     }
 
     async fn wait_for_exit(

@@ -4,11 +4,11 @@
 use std::{sync::Arc, time::Duration};
 
 use longshore_messages::{ErrorCode, ErrorInfo, Event, EventKind, Job, Metadata};
-use tokio::sync::SemaphorePermit;
+use tokio::sync::OwnedSemaphorePermit;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
-use super::{Worker, waiting::Place};
+use super::{Worker, waiting::Spot};
 use crate::{
     broker::{Delay, Delivery, Publisher},
     lifecycle::{Observer, Outcome, Wait},
@@ -17,6 +17,8 @@ use crate::{
 
 /// How long a job waits for an event that should not arrive after its next one.
 const NOTIFY_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long a job waits for a slot here, where another worker may have one free.
+pub(super) const SLOT_WAIT: Duration = Duration::from_secs(1);
 
 impl Observer for Publisher {
     const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
@@ -31,16 +33,19 @@ pub(super) async fn handle(
     worker: Arc<Worker>,
     delivery: Arc<Delivery>,
     session_over: CancellationToken,
+    slot: Option<OwnedSemaphorePermit>,
 ) {
     let handler = Handler { worker: &worker, delivery: &delivery, session_over: &session_over };
     let parsed = Job::parse(delivery.body());
-    if worker.slots.available_permits() == 0
+    if slot.is_none()
+        && worker.slots.available_permits() == 0
         && let Ok(job) = &parsed
     {
         // The broker has gone on to later jobs, which may be for the container that this one creates.
         session_over.run_until_cancelled(worker.lifecycle.reserve_name(job)).await;
     }
-    let Some(slot) = handler.take_slot().await else { return delivery.requeue().await };
+    let slot = if slot.is_some() { slot } else { handler.take_slot().await };
+    let Some(slot) = slot else { return delivery.requeue().await };
     match parsed {
         Ok(job) => {
             let span = tracing::error_span!("job", job_id = job.id);
@@ -59,28 +64,43 @@ struct Handler<'a> {
     session_over: &'a CancellationToken,
 }
 
-impl<'a> Handler<'a> {
-    async fn take_slot(&self) -> Option<SemaphorePermit<'a>> {
-        self.session_over.run_until_cancelled(self.worker.slots.acquire()).await?.ok()
+impl Handler<'_> {
+    /// `None` if the delivery should go back to the broker. That includes one that finds the slots
+    /// taken by jobs that were parked, of which the broker's prefetch knows nothing.
+    async fn take_slot(&self) -> Option<OwnedSemaphorePermit> {
+        let crowded_out = async {
+            loop {
+                tokio::time::sleep(SLOT_WAIT).await;
+                if self.worker.waiting_room.has_unparked() {
+                    return;
+                }
+            }
+        };
+        tokio::select! {
+            biased;
+            () = self.session_over.cancelled() => None,
+            slot = Arc::clone(&self.worker.slots).acquire_owned() => slot.ok(),
+            () = crowded_out => None,
+        }
     }
 
-    async fn carry_out(&self, job: &Job, mut slot: SemaphorePermit<'a>) {
-        let (worker, delivery, mut place) = (self.worker, self.delivery, None);
+    async fn carry_out(&self, job: &Job, mut slot: OwnedSemaphorePermit) {
+        let (worker, delivery, mut spot) = (self.worker, self.delivery, None);
         loop {
             let outcome = worker.lifecycle.run(job, delivery.age(), &worker.publisher).await;
             let Outcome::Waiting(wait) = outcome else {
-                place.into_iter().for_each(Place::leave_served);
+                spot.into_iter().for_each(Spot::leave_served);
                 return self.answer(job, outcome).await;
             };
             let line = format!("{} {}", job.container, wait.as_str());
-            place = place.or_else(|| worker.waiting_room.enter(line, delivery.body().len()));
+            spot = spot.or_else(|| worker.waiting_room.enter(line, delivery.body().len()));
             // These waits are not over in a moment.
-            place.take_if(|place| {
-                matches!(wait, Wait::Engine | Wait::Resources | Wait::Capacity) || !place.may_stay()
+            spot.take_if(|spot| {
+                matches!(wait, Wait::Engine | Wait::Resources | Wait::Capacity) || !spot.may_stay()
             });
-            let Some(place) = &mut place else { return self.answer(job, outcome).await };
+            let Some(spot) = &mut spot else { return self.answer(job, outcome).await };
             drop(slot);
-            self.session_over.run_until_cancelled(place.wait()).await;
+            self.session_over.run_until_cancelled(spot.wait()).await;
             let Some(next_slot) = self.take_slot().await else { return delivery.requeue().await };
             slot = next_slot;
         }

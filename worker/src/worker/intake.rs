@@ -73,7 +73,7 @@ async fn serve(worker: &Arc<Worker>, session: &mut Session) -> Result<Infallible
     let parked = session.parking_queue();
     tokio::select! {
         ended = receive(worker, session, &session_over) => ended,
-        ended = parking::admit(worker, parked, &session_over) => ended,
+        ended = parking::keep_unparking(worker, parked, &session_over) => ended,
     }
 }
 
@@ -111,22 +111,27 @@ async fn receive(
     }
 }
 
-/// `permit` is held until the delivery is answered.
+/// A delivery that was parked brings its `slot` along.
 pub(super) fn spawn_job(
     worker: &Arc<Worker>,
     delivery: Delivery,
     session_over: CancellationToken,
-    permit: Option<OwnedSemaphorePermit>,
+    slot: Option<OwnedSemaphorePermit>,
 ) {
+    let unparked = slot.is_some().then(|| worker.waiting_room.count_unparked());
     let (counted, delivery) = (worker.waiting_room.count_delivery(), Arc::new(delivery));
-    let job =
-        tokio::spawn(delivery::handle(Arc::clone(worker), Arc::clone(&delivery), session_over));
+    let job = tokio::spawn(delivery::handle(
+        Arc::clone(worker),
+        Arc::clone(&delivery),
+        session_over,
+        slot,
+    ));
     // A second task watches the first, so that even a bug cannot leave the delivery unanswered.
     worker.deliveries.spawn(async move {
         if let Err(error) = job.await {
             tracing::error!(%error, "a delivery ended abnormally; please report this as a bug");
             delivery.requeue().await;
         }
-        drop((counted, permit));
+        drop((counted, unparked));
     });
 }

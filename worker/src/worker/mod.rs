@@ -75,7 +75,7 @@ struct Worker {
     broker_health: BrokerHealth,
     shutdown: Shutdown,
     /// These bound the whole process: a job whose connection is lost runs on, and keeps its slot.
-    slots: Semaphore,
+    slots: Arc<Semaphore>,
     waiting_room: WaitingRoom,
     deliveries: TaskTracker,
     /// This is set off once the worker has read the control queue, or has found the broker down.
@@ -120,7 +120,7 @@ pub async fn run(settings: Settings, shutdown: Shutdown) -> Result<(), StartErro
     let worker = Arc::new(Worker {
         publisher: Publisher::new(broker.clone(), pool.clone(), name, concurrency.into())?,
         broker_health: BrokerHealth::default(),
-        slots: Semaphore::new(concurrency.into()),
+        slots: Arc::new(Semaphore::new(concurrency.into())),
         waiting_room: WaitingRoom::new(),
         deliveries: TaskTracker::new(),
         caught_up: CancellationToken::new(),

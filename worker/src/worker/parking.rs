@@ -11,11 +11,11 @@ use std::{
 
 use futures_util::{StreamExt, stream};
 use longshore_messages::{Event, Job};
-use tokio::{sync::Semaphore, time::sleep};
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
-use super::{Worker, intake};
+use super::{Worker, delivery::SLOT_WAIT, intake};
 use crate::{
     broker::{BrokerError, Delivery, ParkingQueue, Sender},
     lifecycle::Parked,
@@ -29,40 +29,51 @@ const IDLE_TICK: Duration = Duration::from_millis(500);
 const PEEK_INTERVAL: Duration = Duration::from_secs(2);
 /// A worker without a limit parks nothing, and finds only what others have parked.
 const UNLIMITED_PEEK_INTERVAL: Duration = Duration::from_secs(30);
+/// The queue also looks empty for a moment while another worker examines its only message.
+const SURELY_EMPTY: Duration = Duration::from_secs(10);
 const ANSWERS_AT_ONCE: usize = 8;
 
 /// Runs the parked jobs as places come free, for as long as the session lasts.
-pub(super) async fn admit(
+pub(super) async fn keep_unparking(
     worker: &Arc<Worker>,
     queue: ParkingQueue,
     session_over: &CancellationToken,
 ) -> Result<Infallible, BrokerError> {
     let lifecycle = &worker.lifecycle;
     let interval = if worker.has_sandbox_limit { PEEK_INTERVAL } else { UNLIMITED_PEEK_INTERVAL };
-    // Thousands of places may come free at once, and their jobs should stay in the broker.
-    let in_hand = Arc::new(Semaphore::new(worker.concurrency.into()));
-    let mut peek_at = Instant::now();
+    let (mut peek_at, mut empty_since) = (Instant::now(), None);
     loop {
         let has_room = lifecycle.has_room_for_parked().await;
+        // A worker whose slots are full leaves the job, and the place, to another.
         if (has_room == Some(true) || Instant::now() >= peek_at)
-            && let Ok(permit) = Arc::clone(&in_hand).acquire_owned().await
+            && let Ok(Ok(slot)) =
+                timeout(SLOT_WAIT, Arc::clone(&worker.slots).acquire_owned()).await
             && worker.broker_health.is_consuming.load(Relaxed)
         {
-            match queue.first().await? {
-                None => lifecycle.forget_parked().await,
-                Some(delivery) => match examine(worker, &delivery).await {
-                    First::Waits => delivery.requeue().await,
-                    First::IsAnswered => {
-                        delivery.ack().await;
-                        continue;
-                    }
-                    First::Runs => {
-                        intake::spawn_job(worker, delivery, session_over.clone(), Some(permit));
-                        continue;
-                    }
-                },
+            let Some(delivery) = queue.first().await? else {
+                drop(slot);
+                if empty_since.get_or_insert_with(Instant::now).elapsed() >= SURELY_EMPTY {
+                    lifecycle.forget_parked().await;
+                }
+                peek_at = Instant::now() + interval;
+                sleep(TICK).await;
+                continue;
+            };
+            empty_since = None;
+            match examine(worker, &delivery).await {
+                First::Waits => {
+                    delivery.requeue().await;
+                    peek_at = Instant::now() + interval;
+                }
+                First::IsAnswered => {
+                    delivery.ack().await;
+                    continue;
+                }
+                First::Runs => {
+                    intake::spawn_job(worker, delivery, session_over.clone(), Some(slot));
+                    continue;
+                }
             }
-            peek_at = Instant::now() + interval;
         }
         sleep(if has_room.is_some() { TICK } else { IDLE_TICK }).await;
     }
@@ -78,7 +89,7 @@ enum First {
 async fn examine(worker: &Worker, delivery: &Delivery) -> First {
     // A job that a newer worker has parked is rejected in the usual way.
     let Ok(job) = Job::parse(delivery.body()) else { return First::Runs };
-    if !worker.lifecycle.admit(&job).await {
+    if !worker.lifecycle.may_leave_parking(&job).await {
         First::Waits
     } else if worker.lifecycle.unpark(&job, delivery.sender().to_text()).await {
         First::IsAnswered

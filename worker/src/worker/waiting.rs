@@ -47,6 +47,8 @@ pub(super) struct Load {
     held: usize,
     /// How many of those are waiting here.
     waiting: usize,
+    /// How many of those were parked, and so do not count against the prefetch.
+    unparked: usize,
 }
 
 impl Load {
@@ -80,13 +82,22 @@ impl WaitingRoom {
         self.count(|load| &mut load.held)
     }
 
+    pub fn count_unparked(&self) -> Counted {
+        self.count(|load| &mut load.unparked)
+    }
+
+    /// Whether the broker may send this worker more jobs than it has slots for.
+    pub fn has_unparked(&self) -> bool {
+        self.load.borrow().unparked > 0
+    }
+
     fn count(&self, counter: fn(&mut Load) -> &mut usize) -> Counted {
         self.load.send_modify(|load| *counter(load) += 1);
         Counted(self.load.clone(), counter)
     }
 
     /// Joins the line with this name. `None` if the room is full.
-    pub fn enter(&self, line: String, job_bytes: usize) -> Option<Place<'_>> {
+    pub fn enter(&self, line: String, job_bytes: usize) -> Option<Spot<'_>> {
         let size = u32::try_from(job_bytes.max(SMALLEST_JOB_BYTES)).ok()?;
         let _room = self.capacity.try_acquire_many(size).ok()?;
         let mut lines = self.lines.lock().unwrap_or_else(PoisonError::into_inner);
@@ -94,7 +105,7 @@ impl WaitingRoom {
         let entry = lines.entry(line).or_default();
         let line = entry.upgrade().unwrap_or_default();
         *entry = Arc::downgrade(&line);
-        Some(Place {
+        Some(Spot {
             room: self,
             _room,
             served_before: line.served.load(Relaxed),
@@ -107,7 +118,7 @@ impl WaitingRoom {
     }
 }
 
-pub(super) struct Place<'a> {
+pub(super) struct Spot<'a> {
     room: &'a WaitingRoom,
     _room: SemaphorePermit<'a>,
     line: Arc<Line>,
@@ -120,7 +131,7 @@ pub(super) struct Place<'a> {
     served_before: u64,
 }
 
-impl Place<'_> {
+impl Spot<'_> {
     /// Says whether the job may wait on, and begins another round if that is due.
     pub fn may_stay(&mut self) -> bool {
         let (now, served) = (Instant::now(), self.line.served.load(Relaxed));
@@ -180,13 +191,13 @@ mod tests {
     #[test]
     fn the_room_is_bounded() {
         let room = WaitingRoom::new();
-        let places: Vec<_> = std::iter::from_fn(|| room.enter(String::new(), 1 << 20)).collect();
-        assert_eq!(places.len(), 4);
+        let spots: Vec<_> = std::iter::from_fn(|| room.enter(String::new(), 1 << 20)).collect();
+        assert_eq!(spots.len(), 4);
     }
 
     #[test]
     fn only_waiting_jobs_can_starve_a_slot() {
-        let starves = |held, waiting| Load { held, waiting }.starves(2);
+        let starves = |held, waiting| Load { held, waiting, unparked: 0 }.starves(2);
         assert_eq!(
             [starves(2, 0), starves(1, 1), starves(2, 1), starves(9, 7)],
             [false, false, true, false]

@@ -20,12 +20,12 @@ use crate::{
     tree::{self, Flow, Limits, Omission, Step, Tally, Tree, TreeError, Walk},
 };
 
-const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 const BUSY_POLL: Duration = Duration::from_millis(100);
 
 pub struct DryRun {
     pub origins: Origins,
     pub limits: Limits,
+    pub stall_timeout: Duration,
     pub as_json: bool,
     /// With this, it shows the plan for each existing container too.
     pub lifecycle: Option<Lifecycle>,
@@ -94,7 +94,7 @@ impl DryRun {
 
     async fn open(&self, source: &Source, limits: Limits) -> Result<Opened, OriginError> {
         let (now, progress) = (SystemTime::now(), &Arc::default());
-        let patience = Patience::new(STALL_TIMEOUT, Duration::MAX, now);
+        let patience = Patience::new(self.stall_timeout, Duration::MAX, now);
         let fetch = Fetch { origins: &self.origins, limits, progress, patience, wanted_since: now };
         let pin = fetch.resolve(source).await?;
         loop {

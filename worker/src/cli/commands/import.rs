@@ -55,10 +55,13 @@ pub async fn run(args: Args) -> CommandResult {
     let settings = args.settings.callers_settings(cache.clone());
     settings.credentials.check().map_err(CliError::usage)?;
     if args.job.dry_run {
-        let (origins, limits) = (settings.origins(), settings.limits);
+        let (origins, limits, stall_timeout) =
+            (settings.origins(), settings.limits, settings.stall_timeout);
         // A dry run needs no engine. If there is one, it shows the plans too.
         let lifecycle = connect(settings, CancellationToken::new()).await.ok();
-        return DryRun { origins, limits, as_json: args.job.json, lifecycle }.run(&jobs).await;
+        return DryRun { origins, limits, stall_timeout, as_json: args.job.json, lifecycle }
+            .run(&jobs)
+            .await;
     }
     let interrupted = signals::interruption()?;
     let lifecycle = connect(settings, interrupted.clone()).await?;

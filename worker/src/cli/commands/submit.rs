@@ -32,6 +32,9 @@ Examples:
 
 Sending the same job again is safe: it gets the verdict that it had.";
 
+/// The pool's own setting is not known here.
+const DRY_RUN_STALL_TIMEOUT: Duration = Duration::from_secs(60);
+
 #[derive(clap::Args)]
 pub struct Args {
     /// End once the broker has the job
@@ -58,8 +61,13 @@ pub async fn run(args: Args) -> CommandResult {
         let cache = Cache::new(temporary.directory(), 0);
         let origins =
             Origins::new(Grants::unrestricted(), Authority::Caller, Credentials::default(), cache);
-        let listing =
-            DryRun { origins, limits: Limits::NONE, as_json: args.job.json, lifecycle: None };
+        let listing = DryRun {
+            origins,
+            limits: Limits::NONE,
+            stall_timeout: DRY_RUN_STALL_TIMEOUT,
+            as_json: args.job.json,
+            lifecycle: None,
+        };
         return listing.run(&jobs).await;
     }
     let (client, pool) = (args.broker.connect("submit").await?, &args.broker.pool);

@@ -15,6 +15,7 @@ pub struct Sandbox {
     pub job_id: String,
     /// The job that last set its end.
     pub leased_by: Option<String>,
+    pub released_by: Option<String>,
     /// Whether the pool created it. An upgraded ledger has to learn that from the engine.
     pub is_own: Option<bool>,
     pub since: SystemTime,
@@ -47,6 +48,7 @@ impl Ledger {
                 container: ContainerRef::new(id, name),
                 job_id: row.get("job_id")?,
                 leased_by: word("leased_by")?,
+                released_by: word("released_by")?,
                 is_own: row.get("is_own")?,
                 since: time(row.get("since")?),
                 expires_at: row.get::<_, Option<i64>>("expires_at")?.map(time),

@@ -53,11 +53,12 @@ impl Ledger {
         terms: Terms,
     ) -> Result<Option<Lease>, LedgerError> {
         let Some(container) = record.container() else { return Ok(None) };
-        let select = "SELECT renewed_until FROM jobs WHERE pool = ? AND id = ?";
-        let renewed: Option<i64> =
-            self.rows(select, (&self.pool, &record.job_id), |row| row.get(0))?.pop().flatten();
         let default = terms.default_ttl.or(terms.max_ttl).filter(|_| record.creates());
-        let wanted = ttl.or(default).map(from_now).max(renewed.map(time));
+        let own_end = ttl.or(default).map(from_now);
+        let select =
+            "SELECT expires_at FROM renewals WHERE pool = ? AND job_id = ? AND (is_promised OR ?)";
+        let values = (&self.pool, &record.job_id, own_end.is_some());
+        let wanted = own_end.max(self.rows(select, values, |row| row.get(0))?.pop().map(time));
         let mut is_shortened = false;
         if wanted.is_some() || record.creates() {
             self.transact(false, || {
@@ -82,15 +83,25 @@ impl Ledger {
         terms: Terms,
     ) -> Result<Option<Lease>, LedgerError> {
         self.transact(true, || {
-            let (Some(record), false) = (self.record(job_id)?, self.is_released(job_id)?) else {
+            if self.is_released(job_id)? {
                 return Ok(None);
+            }
+            let upsert = "
+                INSERT INTO renewals VALUES (?1, ?2, ?3, ?4) ON CONFLICT DO UPDATE
+                SET expires_at = iif(?5, ?3, max(expires_at, ?3)), is_promised = ?4";
+            let keep_for_verdict = |end: SystemTime, is_promised: bool| {
+                self.execute(
+                    upsert,
+                    (&self.pool, job_id, milliseconds(end), is_promised, may_shorten),
+                )
+            };
+            // The renewal may have overtaken its job.
+            let Some(record) = self.record(job_id)? else {
+                return keep_for_verdict(from_now(ttl), false).map(|_| None);
             };
             if matches!(record.stage, Stage::Attempting | Stage::Filled(_)) {
                 let lease = terms.lease(from_now(ttl), record.creates());
-                let update = "UPDATE jobs SET renewed_until = iif(?4, ?3, max(coalesce(renewed_until, 0), ?3))
-                              WHERE pool = ?1 AND id = ?2";
-                let end = milliseconds(lease.expires_at);
-                self.execute(update, (&self.pool, job_id, end, may_shorten))?;
+                keep_for_verdict(lease.expires_at, true)?;
                 // A lease begins with a verdict. The container may have one from an earlier job's.
                 let sandbox = record.container().map(|held| self.sandbox(&held.id)).transpose()?;
                 if sandbox.flatten().is_none() {
@@ -114,15 +125,13 @@ impl Ledger {
         self.transact(true, || {
             self.note_cancel(job_id, true)?;
             let Some(record) = self.record(job_id)? else { return Ok(()) };
-            let Some(container) = record.container().filter(|_| !record.has_given_up_container())
-            else {
-                return Ok(());
-            };
+            let is_removed = record.has_given_up_container() && !record.owes_removal();
+            let Some(container) = record.container().filter(|_| !is_removed) else { return Ok(()) };
             self.enter(&record, container)?;
             // Whoever took the request removes it. The delay leaves them the time to.
-            let update = "UPDATE sandboxes SET reason = 'requested', due_at = ?3 + 1000
-                          WHERE pool = ?1 AND container_id = ?2 AND reason IS NULL";
-            self.execute(update, (&self.pool, &container.id, now())).map(drop)
+            let update = "UPDATE sandboxes SET reason = coalesce(reason, 'requested'), released_by = ?3, due_at = ?4 + 1000
+                          WHERE pool = ?1 AND container_id = ?2 AND outcome IS NULL";
+            self.execute(update, (&self.pool, &container.id, job_id, now())).map(drop)
         })
     }
 
@@ -180,10 +189,13 @@ impl Ledger {
     }
 
     /// Condemns the container if its lease has ended, and gives its row. Hold its lock, so that no
-    /// job's verdict extends the lease meanwhile.
+    /// job's verdict extends the lease meanwhile. A job that died before its verdict was sealed will
+    /// grant its lease anew.
     pub(in crate::lifecycle) fn expire(&self, id: &str) -> Result<Option<Sandbox>, LedgerError> {
-        let update = "UPDATE sandboxes SET reason = 'ttl'
-                      WHERE pool = ? AND container_id = ? AND reason IS NULL AND expires_at <= ?";
+        let update = "
+            UPDATE sandboxes SET reason = 'ttl'
+            WHERE pool = ?1 AND container_id = ?2 AND reason IS NULL AND expires_at <= ?3
+              AND NOT EXISTS (SELECT 1 FROM jobs WHERE pool = ?1 AND id = leased_by AND stage = 2)";
         self.transact(true, || self.execute(update, (&self.pool, id, now())))?;
         self.sandbox(id)
     }

@@ -173,10 +173,11 @@ impl Ledger {
         self.exists(select, (&self.pool, job_id))
     }
 
-    /// Forgets the cancels, and the sandboxes that have ended, once they are this old.
+    /// Forgets the cancels, and the renewals and sandboxes that have ended, once they are this old.
     pub fn forget_old_requests(&self, age: Duration) -> Result<(), LedgerError> {
         let values = (&self.pool, before(age));
         self.execute("DELETE FROM cancels WHERE pool = ? AND updated_at < ?", values)?;
+        self.execute("DELETE FROM renewals WHERE pool = ? AND expires_at < ?", values)?;
         self.execute("DELETE FROM sandboxes WHERE pool = ? AND ended_at < ?", values).map(drop)
     }
 }

@@ -34,7 +34,8 @@ impl Ledger {
                 ON own.pool = ?1 AND own.job_id = place.job_id AND own.kind = 'container'
             LEFT JOIN cancels ON cancels.pool = ?1 AND cancels.id = place.job_id
             WHERE place.pool = ?1 AND place.kind = 'place'
-              AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE pool = ?1 AND container_id = own.key)";
+              AND NOT EXISTS (SELECT 1 FROM sandboxes
+                              WHERE pool = ?1 AND container_id = own.key AND is_own IS NOT 0)";
         let counts: Vec<(Option<String>, u32)> =
             self.rows(select, [&self.pool], |row| row.try_into())?;
         // A cancelled job will create nothing more, and its message may never come back.

@@ -8,6 +8,7 @@ CREATE TABLE sandboxes (
     name         TEXT NOT NULL,
     job_id       TEXT NOT NULL,    -- the job that created it, or else the first to give it a lease
     leased_by    TEXT,             -- the job that last set its end
+    released_by  TEXT,             -- the job through which it was released
     is_own       INTEGER,          -- whether the pool created it; NULL until its labels have told
     since        INTEGER NOT NULL,
     expires_at   INTEGER,          -- NULL without a lease
@@ -29,8 +30,15 @@ WHERE kind = 'container' AND stage >= 2 ORDER BY since;
 
 -- A release is a cancel that also removes the container.
 ALTER TABLE cancels ADD COLUMN is_release INTEGER NOT NULL DEFAULT 0;
--- The end that a renewal asked for before the job had its verdict.
-ALTER TABLE jobs ADD COLUMN renewed_until INTEGER;
+
+-- The renewals that came before their job's verdict.
+CREATE TABLE renewals (
+    pool        TEXT NOT NULL,
+    job_id      TEXT NOT NULL,
+    expires_at  INTEGER NOT NULL,
+    is_promised INTEGER NOT NULL, -- whether the job was known, and so the answer was `renewed`
+    PRIMARY KEY (pool, job_id)
+) STRICT;
 
 CREATE INDEX holdings_of_places ON holdings (pool) WHERE kind = 'place';
 CREATE INDEX jobs_under_way ON jobs (pool, updated_at)
