@@ -280,7 +280,8 @@ impl Event {
 
     /// Cuts the longest outputs first, so that a short one stays whole.
     fn with_setup_within(mut self, bytes: usize) -> Self {
-        let mut each = bytes;
+        let longest = |report: &SetupReport| report.stdout.len().max(report.stderr.len());
+        let mut each = self.data.setup.iter().flatten().map(longest).max().unwrap_or(0);
         while each > 0 && text::to_json(&self.data.setup).len() > bytes {
             each = each * 3 / 4;
             self.data.setup.iter_mut().flatten().for_each(|report| report.keep_last(each));

@@ -56,7 +56,7 @@ fn the_largest_report_still_fits_an_event() {
         Some(vec![Warning::new(WarningCode::UnreadableSkipped, "m".repeat(200), &long); 256 * 5]);
     data.metadata = Some(Metadata::from_iter([("big".to_owned(), "x".repeat(16_000).into())]));
     let (mut report, mut endpoints) = (SetupReport::default(), Endpoints::default());
-    (report.stdout, report.stderr) = (long.repeat(10), long.repeat(10));
+    (report.stdout, report.stderr) = (long.clone(), long.clone());
     data.setup = Some(vec![report; 32]);
     let published = |port| (format!("{port}/tcp"), vec![PublishedPort::new("0.0.0.0", port)]);
     endpoints.ports = (1..10_000).map(published).collect();

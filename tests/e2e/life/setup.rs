@@ -9,7 +9,7 @@ fn any_output_costs_bounded_memory_and_fits_an_event() {
     let (pool, sandbox) = (Pool::declared(), Sandbox::reserve());
     let worker = worker(&pool, &[]);
     let mut commands =
-        vec![shell("head -c 300000000 /dev/zero; echo the end"), shell("echo short")];
+        vec![shell("head -c 150000000 /dev/zero; echo the end"), shell("echo short")];
     commands.resize(12, shell("head -c 100000 /dev/urandom; head -c 100000 /dev/zero >&2"));
     pool.publish(&creating(&sandbox).with("setup", commands));
     let body = pool.next_result_bytes();

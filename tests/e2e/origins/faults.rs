@@ -94,3 +94,12 @@ fn a_proxy_is_used_and_the_workers_own_git_settings_are_not() {
         assert_eq!(rig.inside(&verdict, "wc -c < src/n"), "2");
     }
 }
+
+#[test]
+fn a_dry_run_obeys_the_stall_timeout() {
+    let rig = Rig::new();
+    let [_, (job, request)] = both_origins(&rig);
+    rig.web.inject(request, usize::MAX, Answer::Hold);
+    let mut dry_run = longshore(&["import", "--dry-run", "--stall-timeout", "1", "--job", "-"]);
+    dry_run.run_with(job.to_string()).assert_exit(1, " 1s");
+}

@@ -66,6 +66,20 @@ impl Fetch<'_> {
         Tries { patience: self.patience, backoff: Backoff::new(), tries: 0, stalls: 0 }
     }
 
+    /// Makes a request until it works, or until its fault is not worth another try.
+    pub(super) async fn retry<T, F>(&self, request: impl Fn() -> F) -> Result<T, Fault>
+    where
+        F: Future<Output = Result<T, Fault>>,
+    {
+        let mut tries = self.tries();
+        loop {
+            match request().await {
+                Err(fault) => tries.pause_after(fault).await?,
+                answer => return answer,
+            }
+        }
+    }
+
     /// Waits for the next thing that a server sends.
     pub(super) async fn unless_stalled<T>(
         &self,

@@ -75,13 +75,7 @@ impl<'a> Request<'a> {
         path: &Path,
         max_bytes: u64,
     ) -> Result<Saved, Fault> {
-        let mut tries = fetch.tries();
-        loop {
-            match self.save_once(fetch, path, max_bytes).await {
-                Err(fault) => tries.pause_after(fault).await?,
-                saved => return saved,
-            }
-        }
+        fetch.retry(|| self.save_once(fetch, path, max_bytes)).await
     }
 
     async fn save_once(
@@ -106,13 +100,7 @@ impl<'a> Request<'a> {
 
     /// Reads a small body into memory.
     pub async fn read(&self, fetch: &Fetch<'_>, max_bytes: usize) -> Result<Vec<u8>, Fault> {
-        let mut tries = fetch.tries();
-        loop {
-            match self.read_once(fetch, max_bytes).await {
-                Err(fault) => tries.pause_after(fault).await?,
-                body => return body,
-            }
-        }
+        fetch.retry(|| self.read_once(fetch, max_bytes)).await
     }
 
     async fn read_once(&self, fetch: &Fetch<'_>, max_bytes: usize) -> Result<Vec<u8>, Fault> {
@@ -129,17 +117,10 @@ impl<'a> Request<'a> {
     /// Whether the server still serves the version with this ETag. No body is read.
     pub async fn still_has(mut self, fetch: &Fetch<'_>, etag: &Etag) -> Result<bool, Fault> {
         self.etag = etag.value.parse().ok();
-        let mut tries = fetch.tries();
-        loop {
-            match self.send(fetch).await {
-                Err(fault) => tries.pause_after(fault).await?,
-                Ok((url, _)) if key_of(&url) != etag.url => return Ok(false),
-                Ok((_, response)) => {
-                    let is_unchanged = response.status() == StatusCode::NOT_MODIFIED;
-                    return Ok(is_unchanged || header(&response, ETAG) == Some(&etag.value));
-                }
-            }
-        }
+        let (url, response) = fetch.retry(|| self.send(fetch)).await?;
+        let is_unchanged = response.status() == StatusCode::NOT_MODIFIED
+            || header(&response, ETAG) == Some(&etag.value);
+        Ok(is_unchanged && key_of(&url) == etag.url)
     }
 
     /// Makes one try. Gives the URL that answered in the end, and its answer.
