@@ -8,7 +8,7 @@ use bollard::{
 };
 use longshore_messages::{ContainerRef, Endpoints, PublishedPort};
 
-use super::{Engine, EngineError, Mount, Reason, usage::ResourceLimits};
+use super::{Engine, EngineError, Mount, Reason, states::in_dockers_words, usage::ResourceLimits};
 
 const MIN_ID_DIGITS: usize = 12;
 /// Podman gives this as the runtime of every container.
@@ -69,7 +69,8 @@ impl Engine {
     pub async fn inspect(&self, name_or_id: &str) -> Result<Option<Container>, EngineError> {
         let client = self.client().await?;
         let answer = client.inspect_container(name_or_id, None::<InspectContainerOptions>).await;
-        let found = match answer.map_err(|error| EngineError::read_with(error, Reason::of_inspect))
+        let found = match in_dockers_words(answer)
+            .map_err(|error| EngineError::read_with(error, Reason::of_inspect))
         {
             Err(error)
                 if matches!(error.reason(), Some(Reason::NotFound | Reason::AmbiguousId)) =>
@@ -87,7 +88,7 @@ impl Engine {
     /// Every container, by its id. Unlike an inspection, this does not wait for an upload.
     pub async fn list(&self) -> Result<HashMap<String, Listed>, EngineError> {
         let options = ListContainersOptions { all: true, ..Default::default() };
-        let listed = self.client().await?.list_containers(Some(options)).await?;
+        let listed = in_dockers_words(self.client().await?.list_containers(Some(options)).await)?;
         let by_id = listed.into_iter().map(|each| {
             let state = each.state.map(|state| state.to_string()).unwrap_or_default();
             (each.id.unwrap_or_default(), Listed { labels: each.labels.unwrap_or_default(), state })

@@ -10,6 +10,7 @@ mod login;
 mod mounts;
 mod pull;
 mod reason;
+mod states;
 mod usage;
 
 use std::{sync::Arc, time::Duration};
