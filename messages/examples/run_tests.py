@@ -10,6 +10,7 @@ import uuid
 from typing import Any
 
 import pika
+import pika.exceptions
 
 URL = os.environ.get("LONGSHORE_AMQP_URL", "amqp://127.0.0.1:5672/%2f")
 POOL = os.environ.get("LONGSHORE_POOL", "default")
@@ -23,11 +24,16 @@ def ask(queue: str, message: dict[str, Any]) -> dict[str, Any]:
         channel.confirm_delivery()
         inbox = str(channel.queue_declare("", exclusive=True).method.queue)
         properties = pika.BasicProperties(delivery_mode=2, reply_to=inbox)
-        channel.basic_publish(
-            "", f"longshore.{queue}.{POOL}", json.dumps(message), properties, mandatory=True
-        )
-        _, _, body = next(channel.consume(inbox, auto_ack=True))
-    data: dict[str, Any] = json.loads(body or b"{}")["data"]
+        try:
+            channel.basic_publish(
+                "", f"longshore.{queue}.{POOL}", json.dumps(message), properties, mandatory=True
+            )
+        except (pika.exceptions.UnroutableError, pika.exceptions.NackError):
+            sys.exit(f"pool {POOL} did not take the message")
+        _, _, body = next(channel.consume(inbox, auto_ack=True, inactivity_timeout=1800))
+    if body is None:
+        sys.exit(f"pool {POOL} did not answer")
+    data: dict[str, Any] = json.loads(body)["data"]
     return data
 
 

@@ -178,8 +178,10 @@ open_enum! {
 }
 
 open_enum! {
-    /// What an attempt is doing.
+    /// What a job is doing.
     Activity {
+        /// It has begun to wait for a free place in the pool.
+        Waiting = "waiting",
         /// It is fetching and counting the sources, or creating the container.
         Preparing = "preparing",
         /// It is pulling the image.

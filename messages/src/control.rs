@@ -24,7 +24,8 @@ pub enum Control {
 }
 
 impl Control {
-    /// Reads a message's body. Unknown fields are ignored.
+    /// Reads a message's body. Unknown fields are ignored, but a release with `ttl_secs` is refused,
+    /// since it may have been meant as a renewal.
     pub fn parse(body: &[u8]) -> Result<Self, InvalidJob> {
         if let Ok(cancel) = Cancel::parse(body) {
             return Ok(Self::Cancel(cancel));
@@ -33,9 +34,14 @@ impl Control {
         let message: Value = serde_json::from_str(&text::decode(body)?).unwrap_or_default();
         match ["cancel", "release", "renew"].map(|name| message[name].as_str()) {
             [Some(job_id), ..] => Cancel::new(job_id).map(Self::Cancel),
-            [None, Some(job_id), None] => Release::new(job_id).map(Self::Release),
+            [None, Some(job_id), None] if message["ttl_secs"].is_null() => {
+                Release::new(job_id).map(Self::Release)
+            }
             [None, None, Some(job_id)] => {
                 let seconds = whole_number(&message["ttl_secs"]).ok().flatten().unwrap_or(0);
+                if message["ttl_secs"].is_null() {
+                    return Err(InvalidJob::new("", EXPECTED));
+                }
                 Renew::new(job_id, Duration::from_secs(seconds)).map(Self::Renew)
             }
             _ => Err(InvalidJob::new("", EXPECTED)),

@@ -60,7 +60,7 @@ pub struct EventData {
     /// In `succeeded`: what arrived from each source.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sources: Option<Vec<SourceReport>>,
-    /// In `progress`: what the attempt is doing.
+    /// In `progress`: what the job is doing.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub activity: Option<Activity>,
     /// In `progress`: the files sent so far.

@@ -78,7 +78,11 @@ fn places_come_free_in_every_way_and_go_to_the_jobs_in_order() {
     // What needs no place does not wait for one.
     pool.run(&cheap(&existing).with("create", Value::Null)).assert_succeeded();
     let forbidden = cheap(&Sandbox::reserve()).with("create", json!({"image": "other"}));
-    pool.run(&forbidden).assert_failed("not_allowed", "absent");
+    let mistyped =
+        cheap(&Sandbox::reserve()).with("create", json!({"image": BUSYBOX, "profile": "x"}));
+    for refused in [forbidden, mistyped] {
+        pool.run(&refused).assert_failed("not_allowed", "absent");
+    }
 
     sandboxes[0].docker(&["rm"]);
     pool.next_event(&releases).assert_released("gone", "absent");

@@ -41,14 +41,27 @@ fn a_person_makes_lists_renews_and_releases_a_sandbox() {
         pool.command(&["release", id]).run().assert_exit(0, "was removed");
     }
     pool.command(&["renew", "mine", "15m"]).run().assert_exit(1, "released");
+    pool.command(&["status", "mine"])
+        .run()
+        .assert_exit(0, "now: the container is gone (requested)");
     assert_eq!(pool.command(&["sandboxes", "--json"]).run().json(), json!([]));
     assert!(!sandbox.exists() && !other.exists());
 }
 
 #[test]
+fn submit_says_that_the_pool_is_full() {
+    let (pool, holder, sandbox) = (Pool::declared(), Sandbox::reserve(), Sandbox::reserve());
+    let (_worker, files) = (worker(&pool, &["--max-sandboxes", "1"]), Tree::empty());
+    pool.run(&creating(&holder).with("start", false)).assert_succeeded();
+    files.file("job.json", creating(&sandbox).to_string());
+    let submit = pool.command(&["submit", "--job"]).arg(files.place("job.json")).start();
+    submit.wait_until_it_says("waiting for a free place");
+}
+
+#[test]
 fn what_cannot_work_is_refused_with_its_reason() {
     let pool = Pool::declared();
-    let cases: [(&[&str], i32, &str); 6] = [
+    let cases: [(&[&str], i32, &str); 7] = [
         (&["import", "/tmp", "box:/app", "--ttl", "5m"], 2, "use `submit`"),
         (
             &["submit", "/tmp", "box:/app", "--setup", "make"],
@@ -57,6 +70,11 @@ fn what_cannot_work_is_refused_with_its_reason() {
         ),
         (
             &["submit", "/tmp", "box:/app", "--image", "x", "--setup", r#"{"cmd": []}"#],
+            2,
+            "--setup takes",
+        ),
+        (
+            &["submit", "/tmp", "box:/app", "--image", "x", "--setup", r#"["echo""#],
             2,
             "--setup takes",
         ),

@@ -184,6 +184,17 @@ fn a_release_cancels_a_job_that_is_running_or_unseen_whatever_it_would_keep() {
 }
 
 #[test]
+fn a_container_that_is_gone_is_not_called_pending_while_its_job_catches_up() {
+    let rig = Rig::new();
+    let (pool, _worker, job) = (&rig.pool, rig.worker(&[]), filling(&rig.sandbox));
+    pool.run(&job).assert_succeeded();
+    pool.release(&job).assert_released("requested", "removed");
+    // This is the ledger of a cancelled job that has not yet looked for its container.
+    pool.ledger().execute_batch("UPDATE holdings SET duty = 'owed'").unwrap();
+    pool.release(&job).assert_released("requested", "removed");
+}
+
+#[test]
 fn neither_an_expiry_nor_a_release_removes_a_container_under_a_writer() {
     for is_released in [false, true] {
         let rig = Rig::new();
@@ -277,6 +288,7 @@ fn a_control_message_that_makes_no_sense_is_answered_and_changes_nothing() {
         json!({"renew": id, "ttl_secs": 0}),
         json!({"renew": id, "ttl_secs": u64::MAX}),
         json!({"renew": id, "release": id, "ttl_secs": 1}),
+        json!({"release": id, "ttl_secs": 60}),
         json!({"release": "#"}),
         json!({"relase": id}),
     ];

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanBytes, HumanCount, ProgressBar, ProgressStyle};
-use longshore_messages::EventData;
+use longshore_messages::{Activity, EventData};
 
 use super::{output, summary};
 
@@ -14,13 +14,19 @@ const SPINNER: &str = "{spinner} {msg}";
 pub(super) struct Meter {
     bar: ProgressBar,
     is_quiet: bool,
-    last_line: Instant,
+    last_line: String,
+    last_line_at: Instant,
 }
 
 impl Meter {
     /// Shows nothing until the first [`Self::show`].
     pub fn new(is_quiet: bool) -> Self {
-        Self { bar: ProgressBar::no_length(), is_quiet, last_line: Instant::now() }
+        Self {
+            bar: ProgressBar::no_length(),
+            is_quiet,
+            last_line: String::new(),
+            last_line_at: Instant::now(),
+        }
     }
 
     /// Takes the data of a `progress` event.
@@ -48,9 +54,15 @@ impl Meter {
             self.bar.set_length(data.total_bytes.unwrap_or(0));
             self.bar.set_message(message);
             self.bar.set_position(bytes);
-        } else if self.last_line.elapsed() >= LINE_INTERVAL {
-            self.last_line = Instant::now();
-            output::note(format_args!("{}: {message}{amount}", data.job_id));
+            return;
+        }
+        // A job that waits says so only once.
+        let is_due = self.last_line_at.elapsed() >= LINE_INTERVAL
+            || data.activity == Some(Activity::Waiting);
+        let line = format!("{}: {message}{amount}", data.job_id);
+        if is_due && line != self.last_line {
+            output::note(&line);
+            (self.last_line, self.last_line_at) = (line, Instant::now());
         }
     }
 

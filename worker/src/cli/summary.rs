@@ -26,6 +26,7 @@ pub(super) fn print_verdict(event: &Event, body: &[u8], as_json: bool) -> Comman
     if exit != Exit::Done {
         output::note(one_line(event));
     }
+    published_ports(&event.data).filter(|_| !as_json).for_each(output::note);
     event.data.warnings.iter().flatten().map(warning).for_each(output::note);
     match printed {
         // The exit status must still tell the verdict.
@@ -34,16 +35,27 @@ pub(super) fn print_verdict(event: &Event, body: &[u8], as_json: bool) -> Comman
     }
 }
 
-/// Each line is indented, so that no command's output can pass for ours.
-fn setup_output(data: &EventData) -> impl Iterator<Item = String> {
+/// Each line is marked, `|` for stdout and `!` for stderr, so that none can pass for one of ours.
+pub(super) fn setup_output(data: &EventData) -> impl Iterator<Item = String> {
     data.setup.iter().flatten().enumerate().flat_map(|(index, report)| {
         let end = report.exit_code.map_or("cut off".to_owned(), |code| format!("exit code {code}"));
         let seconds = report.duration_ms as f64 / 1000.;
         let note = if report.truncated { "; only the end of its output follows" } else { "" };
-        let lines = report.stdout.lines().chain(report.stderr.lines());
         let output =
-            lines.map(|line| format!("  | {}", printable::text(line.replace('\t', "    "))));
+            [('|', &report.stdout), ('!', &report.stderr)].into_iter().flat_map(|(mark, text)| {
+                text.lines().map(move |line| {
+                    format!("  {mark} {}", printable::text(line.replace('\t', "    ")))
+                })
+            });
         std::iter::once(format!("setup[{index}]: {end} after {seconds:.2} s{note}")).chain(output)
+    })
+}
+
+fn published_ports(data: &EventData) -> impl Iterator<Item = String> {
+    data.endpoints.iter().flat_map(|endpoints| &endpoints.ports).flat_map(|(port, published)| {
+        published.iter().map(move |at| {
+            printable::text(format!("{port} is published at {}, port {}", at.host_ip, at.host_port))
+        })
     })
 }
 
@@ -54,6 +66,7 @@ pub(super) fn activity(data: &EventData) -> Option<String> {
         (Activity::Pulling, Some(bytes)) => {
             Some(format!("pulling the image, {} so far", HumanBytes(bytes)))
         }
+        (Activity::Waiting, _) => Some("waiting for a free place in the pool".to_owned()),
         (Activity::SettingUp, _) => Some("running the set-up commands".to_owned()),
         _ => None,
     }
@@ -65,7 +78,7 @@ fn release(data: &EventData, container: &str) -> String {
         (Some(Compensation::Pending), _) => format!("{container} is still to be removed"),
         (_, Some(_)) => format!("{container} was gone already"),
         (_, None) if data.reason == Some(ReleaseReason::Requested) && data.attempt == 0 => {
-            "it has not begun, and now never will; if you expected a container, check the id and --pool".to_owned()
+            "it has not begun, and now never will; if you expected a container, check --pool, and give the job's id rather than the container's name".to_owned()
         }
         (_, None) => "the pool has no container for this job".to_owned(),
     };
@@ -74,7 +87,9 @@ fn release(data: &EventData, container: &str) -> String {
 }
 
 pub(super) fn warning(warning: &Warning) -> String {
-    printable::text(format!("warning: {}: {} ({})", warning.path, warning.message, warning.code))
+    // A warning about the whole container has the root as its path.
+    let path = if warning.path == "/" { String::new() } else { format!("{}: ", warning.path) };
+    printable::text(format!("warning: {path}{} ({})", warning.message, warning.code))
 }
 
 pub(super) fn one_line(event: &Event) -> String {
@@ -82,6 +97,9 @@ pub(super) fn one_line(event: &Event) -> String {
     let container = data.container.as_ref().map_or("the container", |container| &container.name);
     let details = match (&data.error, &data.sources) {
         _ if kind == EventKind::Released => release(data, container),
+        _ if kind == EventKind::Renewed && data.container.is_none() => {
+            "its container to come".to_owned()
+        }
         _ if kind == EventKind::Renewed => container.to_owned(),
         _ if let Some(activity) = activity(data) => activity,
         (Some(error), _) => match &data.compensation {

@@ -3,11 +3,11 @@
 
 use std::time::SystemTime;
 
-use longshore_messages::{Compensation, Event, EventKind, Job};
+use longshore_messages::{Activity, Compensation, Event, EventKind, Job};
 
 use super::{
-    JobError, Ledger, Lifecycle, Parked, Record, Stage, Wait, holding::Resource, identity,
-    job::Run, report, store::Guard,
+    JobError, Ledger, Lifecycle, Observer, Parked, Record, Stage, Wait, holding::Resource,
+    identity, job::Run, report, store::Guard,
 };
 use crate::telemetry::{Timings, metrics};
 
@@ -15,11 +15,12 @@ impl Run<'_> {
     /// Says whether the job has a place now, or needs none.
     pub async fn take_place(&mut self) -> bool {
         let (lifecycle, job) = (self.lifecycle, self.job);
-        if job.create.is_none() || self.record.duty_for(&Resource::Place).is_some() {
+        let Some(create) = &job.create else { return true };
+        if self.record.duty_for(&Resource::Place).is_some() {
             return true;
         }
         // A job that the pool will refuse need not wait for that.
-        let is_refused = lifecycle.sandboxes.check_grants(job).is_err()
+        let is_refused = lifecycle.sandboxes.will_refuse(job, create)
             || job.sources.iter().any(|source| lifecycle.origins.check_url(source).is_err());
         if is_refused && self.record.container().is_none() {
             return true;
@@ -45,11 +46,15 @@ impl Lifecycle {
         true
     }
 
-    /// Notes a job whose message is about to be parked. `sender` says where its verdict is to go.
-    pub async fn park(&self, job: &Job, sender: String) {
+    /// Notes a job whose message is about to be parked, and tells its producer why it will hear
+    /// nothing for a while. `sender` says where its verdict is to go.
+    pub async fn park(&self, job: &Job, sender: String, observer: &impl Observer) {
         let (job_id, metadata) = (job.id.clone(), job.metadata.clone());
         let parked = Parked { job_id, sender, metadata, deadline: job.deadline.map(Into::into) };
         self.store.call(move |ledger| ledger.park(&parked)).await;
+        let mut data = self.author.about(&job.id, job.metadata.as_ref(), 0);
+        (data.activity, data.files, data.bytes) = (Some(Activity::Waiting), Some(0), Some(0));
+        observer.notify(&Event::new(&EventKind::Progress, data)).await;
     }
 
     /// Whether the pool has a free place. `None` if no job is parked.
@@ -104,7 +109,11 @@ impl Lifecycle {
             return Some((event.clone(), true));
         }
         let job_lock = job_lock.filter(|_| record.waiting_for() == Some(Wait::Capacity))?;
-        let error = self.why_unwanted(&parked.job_id, parked.deadline).await?;
+        let error = match self.why_unwanted(&parked.job_id, parked.deadline).await? {
+            _ if self.store.is_released(&parked.job_id).await => JobError::Released,
+            JobError::Expired(deadline) => JobError::ExpiredWithoutPlace(deadline),
+            error => error,
+        };
         record.begin_attempt();
         let mut data = self.author.about(&parked.job_id, parked.metadata.as_ref(), record.attempts);
         (data.duration_ms, data.warnings) = (Some(0), Some(Vec::new()));

@@ -42,11 +42,15 @@ pub enum JobError {
         "the deadline {0} has passed; if the job is still wanted, send it with a new id and deadline"
     )]
     Expired(Timestamp),
+    #[error(
+        "the deadline {0} passed while the pool had no free place; release sandboxes that are done with, and send the job with a new id and deadline"
+    )]
+    ExpiredWithoutPlace(Timestamp),
     #[error("the job was cancelled; to run it after all, send it with a new id")]
     Cancelled,
     #[error("the job was released before its verdict; to run it after all, send it with a new id")]
     Released,
-    #[error("interrupted; what was copied so far is incomplete")]
+    #[error("interrupted; what was copied or set up so far is incomplete")]
     Interrupted,
     #[error(
         "{deaths} of the job's {attempts} attempts ended with the death of their worker; check the workers' logs and memory limits"
@@ -110,7 +114,7 @@ impl JobError {
             | Self::TimedOutInSetup { .. }
             | Self::Stalled(_)
             | Self::StillBeingWritten(_) => (ErrorCode::Timeout, None),
-            Self::Expired(_) => (ErrorCode::Expired, None),
+            Self::Expired(_) | Self::ExpiredWithoutPlace(_) => (ErrorCode::Expired, None),
             Self::Cancelled | Self::Released | Self::Interrupted => (ErrorCode::Cancelled, None),
             Self::WorkerLost { .. } | Self::Shutdown => (ErrorCode::WorkerLost, None),
         };

@@ -52,7 +52,7 @@ fn describe(lease: Lease, data: &mut EventData) {
     data.expires_at = Some(lease.expires_at.into());
     if lease.is_shortened {
         let message =
-            "the pool gives no lease as long as `ttl_secs`; renew this one before `expires_at`";
+            "the lease was cut down to the longest that this pool gives; renew it before it ends";
         let warning = Warning::new(WarningCode::TtlShortened, message, "/");
         data.warnings.get_or_insert_default().push(warning);
     }
@@ -120,15 +120,19 @@ impl Lifecycle {
     pub(super) async fn released(&self, job_id: &str, reason: ReleaseReason) -> Event {
         let record = self.store.load(job_id).await;
         let mut data = self.about(job_id, record.as_ref());
-        let compensation = match (&record, &data.container) {
-            (Some(record), _) if record.owes_removal() => Compensation::Pending,
-            (Some(record), Some(_)) if record.has_given_up_container() => Compensation::Removed,
-            (_, Some(container)) => {
+        let compensation = match record.as_ref().zip(data.container.as_ref()) {
+            None => Compensation::Absent,
+            Some((record, container)) => {
                 let sandbox = self.store.call_on(&container.id, Ledger::sandbox).await;
-                // Without a row, the job is still at work and removes the container itself.
-                sandbox.and_then(|sandbox| sandbox.outcome).unwrap_or(Compensation::Pending)
+                // The job may have removed the container itself, as it failed.
+                match (sandbox.and_then(|sandbox| sandbox.outcome), record.has_given_up_container())
+                {
+                    (Some(outcome), false) => outcome,
+                    (Some(_), true) => Compensation::Removed,
+                    (None, true) if !record.owes_removal() => Compensation::Removed,
+                    (None, _) => Compensation::Pending,
+                }
             }
-            (_, None) => Compensation::Absent,
         };
         (data.reason, data.compensation) = (Some(reason), Some(compensation));
         Event::new(&EventKind::Released, data)

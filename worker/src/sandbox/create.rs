@@ -4,7 +4,7 @@ use std::{fs, path::Path};
 
 use longshore_messages::{Activity, ContainerRef, Create, Job, Source};
 
-use super::{SandboxError, Sandboxes};
+use super::{ProfileError, SandboxError, Sandboxes};
 use crate::{
     engine::{Bind, Container, ContainerSpec, EngineError, Listed, Reason},
     grants::Containers,
@@ -28,6 +28,15 @@ impl Sandboxes {
             Some(source) => Err(SandboxError::WritableMountNotAllowed(source.path.clone().into())),
             None => Ok(()),
         }
+    }
+
+    /// Whether a `create` job is sure to be refused, for its grants or for its profile's name.
+    pub fn will_refuse(&self, job: &Job, create: &Create) -> bool {
+        self.check_grants(job).is_err()
+            || matches!(
+                self.profiles.load(create.profile.as_deref()),
+                Err(ProfileError::Missing(_))
+            )
     }
 
     /// Works out the create request. Nothing is made yet, so the caller can record it first.

@@ -5,7 +5,10 @@ use std::{
     time::Duration,
 };
 
-use super::ProfileError;
+use super::{
+    ProfileError,
+    setup::{NOT_FOUND, NOT_RUNNABLE},
+};
 use crate::{
     engine::{EngineError, LoginError},
     grants::RequiredLabel,
@@ -66,9 +69,7 @@ pub enum SandboxError {
     )]
     ExitedBeforeFilled(i64),
 
-    #[error(
-        "{command} exited with code {exit_code}; see its output in `setup`, or set `check` to false"
-    )]
+    #[error("{command} exited with code {exit_code}; see its output in `setup`, {}", exit_advice(*.exit_code))]
     SetupExited { command: String, exit_code: i64 },
     #[error("the container stopped{} before {command} was done; give it a command that keeps running, such as `sleep infinity`, and check its memory limit", with_code(*.exit_code))]
     StoppedInSetup { command: String, exit_code: Option<i64> },
@@ -96,6 +97,15 @@ fn login_advice(had_login: bool) -> &'static str {
     match had_login {
         true => "that the worker's login for its registry is valid and may read it",
         false => "if it is private, run `docker login` as the worker's user",
+    }
+}
+
+fn exit_advice(exit_code: i64) -> &'static str {
+    match exit_code {
+        NOT_RUNNABLE | NOT_FOUND => {
+            "and check that its program, `user` and `workdir` exist in the image"
+        }
+        _ => "or set `check` to false to go on after it",
     }
 }
 

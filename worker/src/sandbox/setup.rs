@@ -22,8 +22,8 @@ const DRAIN: Duration = Duration::from_secs(2);
 const KILLED: i64 = 137;
 const STOP_SETTLE: Duration = Duration::from_millis(500);
 /// What a shell answers for a program that it cannot run, and for one that it cannot find.
-const NOT_RUNNABLE: i64 = 126;
-const NOT_FOUND: i64 = 127;
+pub(super) const NOT_RUNNABLE: i64 = 126;
+pub(super) const NOT_FOUND: i64 = 127;
 
 /// What a command has done so far. It outlives a run that is cut off, so that the verdict can
 /// still show the output.

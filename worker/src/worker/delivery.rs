@@ -158,7 +158,8 @@ impl Handler<'_> {
 
     async fn park(&self, job: &Job) {
         if self.delivery.is_ours() {
-            self.worker.lifecycle.park(job, self.delivery.sender().to_text()).await;
+            let sender = self.delivery.sender().to_text();
+            self.worker.lifecycle.park(job, sender, &self.worker.publisher).await;
             self.worker.publisher.park(self.delivery).await;
             self.delivery.ack().await;
         }

@@ -92,7 +92,7 @@ struct FieldArgs {
     #[arg(long, conflicts_with = "no_start")]
     start_first: bool,
     /// Run this in the new container once it is filled; repeatable. COMMAND is a line for `sh -c`,
-    /// a JSON list of words, or a JSON object with the fields of a set-up command
+    /// a JSON list of words, or an object such as {"command": ["pytest"], "check": false}
     #[arg(long, value_name = "COMMAND")]
     setup: Vec<String>,
     /// Have the pool remove the container this long after the verdict; not for `import`
@@ -263,6 +263,7 @@ fn setup_command(text: &str) -> Result<SetupCommand, CliError> {
             serde_json::from_value::<Vec<String>>(list).map(SetupCommand::new).map_err(malformed)
         }
         Ok(object @ Value::Object(_)) => serde_json::from_value(object).map_err(malformed),
+        Err(error) if text.starts_with("[\"") || text.starts_with("{\"") => Err(malformed(error)),
         _ => Ok(SetupCommand::new(["sh", "-c", text])),
     }
 }

@@ -16,10 +16,15 @@ use crate::{
 };
 
 #[derive(clap::Args)]
-#[group(id = "request")]
-pub struct Args {
-    /// The job whose container is meant
+pub struct ReleaseArgs {
+    /// The job whose container is to go
     job_id: String,
+    #[command(flatten)]
+    args: Args,
+}
+
+#[derive(clap::Args)]
+struct Args {
     /// End once the broker has the request
     #[arg(long)]
     no_wait: bool,
@@ -35,20 +40,22 @@ pub struct Args {
 
 #[derive(clap::Args)]
 pub struct RenewArgs {
-    #[command(flatten)]
-    request: Args,
+    /// The job whose container is meant
+    job_id: String,
     /// How long it is to live from now, such as 900 or 15m
-    #[arg(value_parser = ttl, help_heading = "Arguments")]
+    #[arg(value_parser = ttl)]
     ttl: Duration,
+    #[command(flatten)]
+    args: Args,
 }
 
-pub async fn release(args: Args) -> CommandResult {
-    let request = Release::new(&args.job_id).map_err(CliError::usage)?;
+pub async fn release(ReleaseArgs { job_id, args }: ReleaseArgs) -> CommandResult {
+    let request = Release::new(job_id).map_err(CliError::usage)?;
     send(&Control::Release(request), &EventKind::Released, &args).await
 }
 
-pub async fn renew(RenewArgs { request: args, ttl }: RenewArgs) -> CommandResult {
-    let request = Renew::new(&args.job_id, ttl).map_err(CliError::usage)?;
+pub async fn renew(RenewArgs { job_id, ttl, args }: RenewArgs) -> CommandResult {
+    let request = Renew::new(job_id, ttl).map_err(CliError::usage)?;
     send(&Control::Renew(request), &EventKind::Renewed, &args).await
 }
 

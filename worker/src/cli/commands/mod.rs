@@ -39,7 +39,7 @@ pub(super) enum Command {
     /// Fail a queued or running job as `cancelled`
     Cancel(cancel::Args),
     /// Remove a job's container now, and cancel the job if it is unfinished
-    Release(lease::Args),
+    Release(lease::ReleaseArgs),
     /// Set when a job's container ends
     #[command(after_help = "Example:\n  longshore renew task-17 15m")]
     Renew(lease::RenewArgs),

@@ -132,7 +132,23 @@ fn one_job(ledger: &Ledger, job_id: &str, pool: &Pool) -> Result<View, CliError>
         let id = printable::text(job_id);
         CliError::Unavailable(format!("pool `{pool}` has no record of `{id}`: it is still queued, was rejected, or ended over a week ago"))
     })?;
-    Ok(describe(ledger, &record))
+    let mut view = describe(ledger, &record);
+    view.lines.extend(record.verdict().iter().flat_map(|event| summary::setup_output(&event.data)));
+    // The verdict never changes, so it may tell of a lease that has.
+    let sandbox = record.container().map(|container| ledger.sandbox(&container.id)).transpose()?;
+    view.lines.extend(sandbox.flatten().map(|sandbox| {
+        match (sandbox.reason, sandbox.expires_at) {
+            (Some(reason), _) if sandbox.outcome.is_some() => {
+                format!("now: the container is gone ({reason})")
+            }
+            (Some(reason), _) => format!("now: the container is being removed ({reason})"),
+            (None, Some(end)) => {
+                format!("now: the container is leased until {}", Timestamp::from(end))
+            }
+            (None, None) => "now: the container has no lease".to_owned(),
+        }
+    }));
+    Ok(view)
 }
 
 /// A job that waits takes its lock now and then to look, and is still waiting.
