@@ -78,7 +78,8 @@ pub fn check(world: &World) -> Violations {
         if planned.life != Life::Lasting && (code.is_none() || planned.job["on_failure"] == "keep")
         {
             note(&mut found.past_their_end, container.is_some());
-            note(&mut found.removed_before_their_end, was_removed_early(world, planned, &event));
+            let is_early = was_removed_early(world, planned, &event).unwrap_or(container.is_none());
+            note(&mut found.removed_before_their_end, is_early);
             sound_successes += usize::from(code.is_none() && planned.life != Life::ReleasedEarly);
         } else if code.is_some() {
             note(
@@ -115,18 +116,19 @@ pub fn check(world: &World) -> Violations {
     found
 }
 
-fn was_removed_early(world: &World, planned: &Planned, verdict: &Value) -> bool {
-    let Some(id) = verdict["data"]["container"]["id"].as_str() else { return false };
+/// `None` if no worker was seen to remove the job's container.
+fn was_removed_early(world: &World, planned: &Planned, verdict: &Value) -> Option<bool> {
+    let Some(id) = verdict["data"]["container"]["id"].as_str() else { return Some(false) };
     let requested_at = || world.requested_at[planned.job.text("/id")];
     let end = match planned.life {
         // A failure may have found its container being removed, or not have made one.
-        _ if verdict["data"]["compensation"] == "absent" => return false,
+        _ if verdict["data"]["compensation"] == "absent" => return Some(false),
         Life::Leased => verdict.time("/data/expires_at"),
         // The ledger counts in milliseconds.
         Life::Renewed => requested_at() + Duration::from_millis(SHORT_TTL * 1000 - 1),
         _ => requested_at(),
     };
-    world.removed_at.lock().unwrap().get(id).is_some_and(|removed_at| *removed_at < end)
+    world.removed_at.lock().unwrap().get(id).map(|removed_at| *removed_at < end)
 }
 
 fn archive_of(world: &World, planned: &Planned, path: &str) -> Vec<u8> {

@@ -13,6 +13,7 @@ use std::time::SystemTime;
 
 use checker::Violations;
 use fastrand::Rng;
+use jobs::{Life, Planned};
 use longshore_tests::{Fault, Json, json};
 use world::World;
 
@@ -21,13 +22,13 @@ fn setting(name: &str, default: u64) -> u64 {
 }
 
 /// `is_sabotaged` makes the engine only pretend to remove containers, and deals no blows.
-fn run(job_count: u64, is_sabotaged: bool) -> World {
+fn run(is_enough: impl Fn(&[Planned]) -> bool, is_sabotaged: bool) -> World {
     let seed = setting("CHAOS_SEED", 1);
     let mut world = World::new(Rng::with_seed(seed));
     if is_sabotaged {
         world.engine_link.inject("DELETE ", Fault::Pretend);
     }
-    while (world.jobs.len() as u64) < job_count {
+    while !is_enough(&world.jobs) {
         world.publish_batch();
         if !is_sabotaged {
             world.strike();
@@ -41,12 +42,18 @@ fn run(job_count: u64, is_sabotaged: bool) -> World {
 
 #[test]
 fn every_job_gets_one_true_verdict_whatever_dies() {
-    assert_eq!(checker::check(&run(setting("CHAOS_JOBS", 70), false)), Violations::default());
+    let is_enough = |jobs: &[Planned]| jobs.len() as u64 >= setting("CHAOS_JOBS", 70);
+    assert_eq!(checker::check(&run(is_enough, false)), Violations::default());
 }
 
 #[test]
 fn the_checker_catches_leaks_early_removals_and_a_pool_that_fails_everything() {
-    let mut world = run(15, true);
+    let needed: [fn(&Planned) -> bool; 3] = [
+        |it| it.doom.is_none() && it.life == Life::Leased,
+        |it| it.doom.is_none() && it.life == Life::Lasting && it.job["setup"].is_array(),
+        |it| it.doom == Some("owner_not_found") && it.job["on_failure"] != "keep",
+    ];
+    let mut world = run(|jobs| needed.iter().all(|is_one| jobs.iter().any(is_one)), true);
     let violations = checker::check(&world);
     let is_caught = !violations.leaked_containers.is_empty();
     assert!(is_caught && violations.too_few_successes.is_empty(), "{violations:?}");
@@ -57,7 +64,9 @@ fn the_checker_catches_leaks_early_removals_and_a_pool_that_fails_everything() {
             && violations.commands_not_run_once.is_empty()
     );
 
-    world.removed_at.lock().unwrap().values_mut().for_each(|time| *time = SystemTime::UNIX_EPOCH);
+    let ids = world.private.engine.docker(&["ps", "-aq", "--no-trunc"]);
+    let long_ago = ids.ok().lines().map(|id| (id.to_owned(), SystemTime::UNIX_EPOCH));
+    world.removed_at.lock().unwrap().extend(long_ago);
     for planned in world.jobs.iter().filter(|planned| planned.job["setup"].is_array()) {
         let again = ["exec", planned.job.text("/container"), "sh", "-c", "echo second >> /ran"];
         world.private.engine.docker(&again);
