@@ -31,7 +31,10 @@ fn jobs_survive_an_alarm_and_a_crash_of_the_broker() {
     worker.process.wait_until_it_says("cannot publish");
     broker.act("start");
     rig.pool.reconnect();
-    rig.pool.result_of(&job).assert_succeeded();
+    // The broker delivers the job again, and that delivery repeats the verdict.
+    for _ in 0..2 {
+        rig.pool.result_of(&job).assert_succeeded();
+    }
     worker.wait_until_ready();
     assert_eq!(rig.proxy.requests(UPLOAD).len(), 2);
 
