@@ -37,11 +37,8 @@ impl Control {
             [None, Some(job_id), None] if message["ttl_secs"].is_null() => {
                 Release::new(job_id).map(Self::Release)
             }
-            [None, None, Some(job_id)] => {
+            [None, None, Some(job_id)] if !message["ttl_secs"].is_null() => {
                 let seconds = whole_number(&message["ttl_secs"]).ok().flatten().unwrap_or(0);
-                if message["ttl_secs"].is_null() {
-                    return Err(InvalidJob::new("", EXPECTED));
-                }
                 Renew::new(job_id, Duration::from_secs(seconds)).map(Self::Renew)
             }
             _ => Err(InvalidJob::new("", EXPECTED)),

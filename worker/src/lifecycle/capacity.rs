@@ -1,8 +1,6 @@
 //! The pool's places. A `create` job that finds none is parked: its message waits in the broker,
 //! and the ledger has a note of it.
 
-use std::time::SystemTime;
-
 use longshore_messages::{Activity, Compensation, Event, EventKind, Job};
 
 use super::{
@@ -129,18 +127,5 @@ impl Lifecycle {
 
     pub async fn note_answered(&self, parked: Parked) {
         self.store.call(move |ledger| ledger.note_answered(&parked.job_id, &parked.sender)).await;
-    }
-
-    /// The error for a job that was cancelled, or is past its deadline.
-    pub(super) async fn why_unwanted(
-        &self,
-        job_id: &str,
-        deadline: Option<SystemTime>,
-    ) -> Option<JobError> {
-        if self.store.is_cancelled(job_id).await {
-            return Some(JobError::Cancelled);
-        }
-        let passed = deadline.filter(|deadline| *deadline <= SystemTime::now());
-        passed.map(|deadline| JobError::Expired(deadline.into()))
     }
 }

@@ -31,8 +31,8 @@ pub(super) fn fingerprint(job: &Job) -> Vec<u8> {
 
 fn canonical_form(job: &Job) -> String {
     let mut bare = job.clone();
-    (bare.metadata, bare.version) = (None, None);
-    bare.start.take_if(|start| *start == (job.create.is_some() || job.start_first));
+    (bare.metadata, bare.version, bare.start) = (None, None, None);
+    bare.start = job.start.filter(|start| *start != bare.starts());
     // The command line sets this, and must be able to send a released version's job again.
     bare.sources.iter_mut().for_each(|source| source.into_directory = false);
     // A checksum says what a URL serves, so a link that is signed again makes no other job.

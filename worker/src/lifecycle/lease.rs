@@ -138,7 +138,7 @@ impl Lifecycle {
         Event::new(&EventKind::Released, data)
     }
 
-    pub(super) fn about(&self, job_id: &str, record: Option<&Record>) -> EventData {
+    fn about(&self, job_id: &str, record: Option<&Record>) -> EventData {
         let metadata = record.and_then(|record| record.verdict()?.data.metadata);
         let attempts = record.map_or(0, |record| record.attempts);
         let mut data = self.author.about(job_id, metadata.as_ref(), attempts);

@@ -1,6 +1,6 @@
 //! Ends a step that is stopped, cancelled, past its deadline, out of time, or stalled.
 
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use longshore_messages::Job;
 use tokio::time::sleep;
@@ -124,5 +124,20 @@ impl<'a> Watchdog<'a> {
         }
         engine.health().outages != self.earlier_outages
             || engine.ping().await.is_err_and(|error| !matches!(error, EngineError::Shortage(_)))
+    }
+}
+
+impl Lifecycle {
+    /// The error for a job that was cancelled, or is past its deadline.
+    pub(super) async fn why_unwanted(
+        &self,
+        job_id: &str,
+        deadline: Option<SystemTime>,
+    ) -> Option<JobError> {
+        if self.store.is_cancelled(job_id).await {
+            return Some(JobError::Cancelled);
+        }
+        let passed = deadline.filter(|deadline| *deadline <= SystemTime::now());
+        passed.map(|deadline| JobError::Expired(deadline.into()))
     }
 }

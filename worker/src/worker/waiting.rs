@@ -47,7 +47,7 @@ pub(super) struct Load {
     held: usize,
     /// How many of those are waiting here.
     waiting: usize,
-    /// How many of those were parked, and so do not count against the prefetch.
+    /// How many of the held ones were parked, and so do not count against the prefetch.
     unparked: usize,
 }
 

@@ -79,8 +79,7 @@ fn read(ledger: &Ledger) -> Result<Vec<Row>, LedgerError> {
         });
     }
     for record in creators {
-        let sandbox = record.container().map(|container| ledger.sandbox(&container.id));
-        if sandbox.transpose()?.flatten().is_none() {
+        if ledger.sandbox_of(&record)?.is_none() {
             rows.push(Row {
                 job_id: record.job_id.clone(),
                 container: record.container().cloned(),

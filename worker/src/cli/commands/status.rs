@@ -1,6 +1,6 @@
 //! `longshore status`: the queues from the broker, the jobs from the ledger.
 
-use longshore_messages::{Event, Pool, Timestamp};
+use longshore_messages::{Pool, Timestamp};
 use serde_json::{Map, Value, json};
 
 use crate::{
@@ -135,8 +135,7 @@ fn one_job(ledger: &Ledger, job_id: &str, pool: &Pool) -> Result<View, CliError>
     let mut view = describe(ledger, &record);
     view.lines.extend(record.verdict().iter().flat_map(|event| summary::setup_output(&event.data)));
     // The verdict never changes, so it may tell of a lease that has.
-    let sandbox = record.container().map(|container| ledger.sandbox(&container.id)).transpose()?;
-    view.lines.extend(sandbox.flatten().map(|sandbox| {
+    view.lines.extend(ledger.sandbox_of(&record)?.map(|sandbox| {
         match (sandbox.reason, sandbox.expires_at) {
             (Some(reason), _) if sandbox.outcome.is_some() => {
                 format!("now: the container is gone ({reason})")
@@ -159,7 +158,7 @@ fn is_running(ledger: &Ledger, record: &Record) -> bool {
 /// The view's first line can stand alone.
 fn describe(ledger: &Ledger, record: &Record) -> View {
     let body = if let Stage::Sealed(body) = &record.stage { body.as_slice() } else { &[] };
-    let event = Event::parse(body).ok();
+    let event = record.verdict();
     let state = match &event {
         Some(event) => event.kind().to_string(),
         None if is_running(ledger, record) => "running".to_owned(),

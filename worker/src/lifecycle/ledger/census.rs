@@ -6,6 +6,7 @@ use longshore_messages::{Compensation, ContainerRef, ReleaseReason};
 use rusqlite::Params;
 
 use super::{Ledger, LedgerError, time};
+use crate::lifecycle::Record;
 
 /// A container that the pool has created, or has given a lease.
 #[derive(Clone, Debug)]
@@ -34,6 +35,11 @@ impl Ledger {
 
     pub fn sandbox(&self, container_id: &str) -> Result<Option<Sandbox>, LedgerError> {
         Ok(self.sandboxes_where("pool = ? AND container_id = ?", (&self.pool, container_id))?.pop())
+    }
+
+    /// `None` if the job has no container, or the pool has not entered it as a sandbox.
+    pub fn sandbox_of(&self, record: &Record) -> Result<Option<Sandbox>, LedgerError> {
+        record.container().map_or(Ok(None), |container| self.sandbox(&container.id))
     }
 
     fn sandboxes_where(

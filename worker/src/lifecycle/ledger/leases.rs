@@ -103,8 +103,7 @@ impl Ledger {
                 let lease = terms.lease(from_now(ttl), record.creates());
                 keep_for_verdict(lease.expires_at, true)?;
                 // A lease begins with a verdict. The container may have one from an earlier job's.
-                let sandbox = record.container().map(|held| self.sandbox(&held.id)).transpose()?;
-                if sandbox.flatten().is_none() {
+                if self.sandbox_of(&record)?.is_none() {
                     return Ok(Some(lease));
                 }
             }

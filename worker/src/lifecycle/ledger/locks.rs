@@ -1,5 +1,5 @@
-//! Locks on jobs, containers and pulls, and the list of live workers. Each is a locked file in the state
-//! directory, which the kernel unlocks when its worker dies.
+//! Locks on jobs, containers and pulls, and the list of live workers. Each is a locked file in the
+//! state directory, which the kernel unlocks when its worker dies.
 
 use std::{fs, path::PathBuf};
 
