@@ -202,6 +202,8 @@ open_enum! {
         Exec = "exec",
         /// As a bind mount.
         Mount = "mount",
+        /// From the host into the running container's file system.
+        Direct = "direct",
     }
 }
 

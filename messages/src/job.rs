@@ -138,13 +138,15 @@ pub enum OnFailure {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Transport {
-    /// `exec` where it is needed, or faster with the same result; otherwise `archive`.
+    /// `direct` where it can be used; else `exec` where that is needed or faster; else `archive`.
     #[default]
     Auto,
     /// The engine's archive endpoint, which runs nothing in the container.
     Archive,
     /// The image's own tar.
     Exec,
+    /// From the host into the running container's file system. A worker needs `--allow-direct`.
+    Direct,
 }
 
 pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {

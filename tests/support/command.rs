@@ -21,7 +21,21 @@ pub fn binary() -> PathBuf {
     binary
 }
 
+/// Root's `import` would take `direct` wherever it can, and leave the other ways untested. So it
+/// runs without one of the capabilities for that, as any other user's would.
 pub fn longshore(arguments: &[&str]) -> Command {
+    let command = longshore_at_full_privilege(arguments);
+    match arguments.first() == Some(&"import") && is_root() {
+        true => wrapped(&["setpriv", "--bounding-set", "-sys_ptrace"], &command),
+        false => command,
+    }
+}
+
+pub fn is_root() -> bool {
+    rustix::process::geteuid().is_root()
+}
+
+pub fn longshore_at_full_privilege(arguments: &[&str]) -> Command {
     let mut command = Command::new(binary());
     command.args(arguments);
     command
@@ -38,14 +52,17 @@ pub fn wrapped(wrapper: &[&str], inner: &Command) -> Command {
 /// The terminal event of `longshore import --job`.
 #[track_caller]
 pub fn import_job(job: &Value) -> Value {
-    longshore(&["import", "--json", "--job", "-"]).run_with(job.to_string()).json()
+    let command =
+        if job["transport"] == "direct" { longshore_at_full_privilege } else { longshore };
+    command(&["import", "--json", "--job", "-"]).run_with(job.to_string()).json()
 }
 
 /// The terminal event of `longshore import SRC CONTAINER:DEST`.
 #[track_caller]
 pub fn import(source: impl AsRef<Path>, sandbox: &Sandbox, dest: &str, flags: &[&str]) -> Value {
     let target = format!("{}:{dest}", sandbox.name);
-    longshore(&["import", "--json"]).arg(source.as_ref()).arg(target).args(flags).run().json()
+    let command = if flags.contains(&"direct") { longshore_at_full_privilege } else { longshore };
+    command(&["import", "--json"]).arg(source.as_ref()).arg(target).args(flags).run().json()
 }
 
 #[derive(Debug)]
@@ -153,6 +170,11 @@ impl Running {
     #[track_caller]
     pub fn wait_until_it_says(&self, words: &str) {
         wait_until(words, || self.stderr().contains(words));
+    }
+
+    /// Writes to an input that was left open.
+    pub fn send(&mut self, text: &str) {
+        self.child.stdin.as_mut().unwrap().write_all(text.as_bytes()).unwrap();
     }
 
     pub fn signal(&self, signal: Signal) {

@@ -18,7 +18,10 @@ use std::{
 };
 
 pub use amqp::Amqp;
-pub use command::{Ran, Run, Running, binary, import, import_job, longshore, wrapped};
+pub use command::{
+    Ran, Run, Running, binary, import, import_job, is_root, longshore, longshore_at_full_privilege,
+    wrapped,
+};
 pub use engine::{BARE, BUSYBOX, Engine, GNU, Sandbox};
 pub use listing::{Entry, Kind, Listing};
 pub use pool::Pool;

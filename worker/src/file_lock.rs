@@ -5,12 +5,25 @@ use std::{
     io::{self, Write},
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 /// Dropping it deletes the file.
 pub struct Lock {
     path: PathBuf,
     file: File,
+}
+
+/// A lock that is freed when its last clone is dropped. The default holds none.
+#[derive(Clone, Default)]
+pub struct Guard {
+    _lock: Option<Arc<Lock>>,
+}
+
+impl From<Option<Lock>> for Guard {
+    fn from(lock: Option<Lock>) -> Self {
+        Self { _lock: lock.map(Arc::new) }
+    }
 }
 
 impl Lock {

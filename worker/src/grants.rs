@@ -22,6 +22,8 @@ pub struct Grants {
     pub images: Vec<String>,
     /// Whether jobs may mount a source writable, and copy into a bind mount.
     pub host_writes: bool,
+    /// Whether this process may write into a container's file system by itself.
+    pub direct: bool,
 }
 
 #[derive(Clone, Default)]
@@ -70,6 +72,7 @@ impl Grants {
             containers: Containers::Any,
             images: vec!["*".to_owned()],
             host_writes: true,
+            direct: true,
         }
     }
 
@@ -101,6 +104,7 @@ impl fmt::Display for Grants {
             flags.push(format!("--require-label {label}"));
         }
         flags.extend(self.host_writes.then(|| "--allow-host-writes".to_owned()));
+        flags.extend(self.direct.then(|| "--allow-direct".to_owned()));
         flags.sort();
         flags.dedup();
         f.write_str(&printable::text(flags.join(" ")))
@@ -153,7 +157,7 @@ mod tests {
     #[test]
     fn the_default_allows_nothing() {
         let grants = Grants::default();
-        assert!(grants.roots.directories().is_empty() && !grants.host_writes);
+        assert!(grants.roots.directories().is_empty() && !grants.host_writes && !grants.direct);
         assert!(matches!(grants.containers, Containers::None) && !grants.allow_image("debian"));
         assert!(!grants.urls.allow(&RemoteUrl::parse("https://git.example/a").unwrap()));
     }

@@ -29,6 +29,7 @@ mod printable;
 mod progress;
 mod remote_url;
 mod retry;
+mod rootfs;
 mod spill_map;
 mod telemetry;
 mod write_fault;

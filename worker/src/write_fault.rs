@@ -1,5 +1,7 @@
 //! Why an entry could not be written in a container, whichever program tried.
 
+use rustix::io::Errno;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WriteFault {
     NoSpace,
@@ -12,6 +14,15 @@ pub enum WriteFault {
 }
 
 impl WriteFault {
+    pub fn of(errno: Errno) -> Option<Self> {
+        Some(match errno {
+            Errno::NOSPC | Errno::DQUOT | Errno::FBIG => Self::NoSpace,
+            Errno::ROFS | Errno::ACCESS | Errno::PERM | Errno::BUSY => Self::NotWritable,
+            Errno::NAMETOOLONG => Self::NameTooLong,
+            _ => return None,
+        })
+    }
+
     /// Reads the system's text for an error number, as C or Go prints it. Pass that text alone,
     /// so that a file's name cannot be taken for it.
     pub fn of_errno(text: &str) -> Option<Self> {

@@ -1,5 +1,6 @@
 mod changing_sources;
 mod destinations;
+mod direct;
 mod exec;
 mod existing_content;
 mod fidelity;
@@ -15,7 +16,7 @@ mod system_directories;
 
 use std::path::Path;
 
-use longshore_tests::{BUSYBOX, GNU, Kind, Listing, Sandbox, Value, import};
+use longshore_tests::{BUSYBOX, GNU, Kind, Listing, Sandbox, Value, import, is_root};
 
 /// A container, and the transport to fill it through.
 pub struct Way {
@@ -51,10 +52,16 @@ pub fn plain_transport() -> &'static str {
     if is_gvisor() { "exec" } else { "archive" }
 }
 
-/// The engine's unpacker, GNU tar and busybox tar, each in a container run with `flags`.
+/// Only root can write from the host, and not into gVisor.
+pub fn has_direct() -> bool {
+    is_root() && !is_gvisor()
+}
+
+/// The engine's unpacker, GNU tar, busybox tar and `direct`, each in a container run with `flags`.
 pub fn every_way(flags: &[&str]) -> impl Iterator<Item = Way> {
     let ways = [("archive", BUSYBOX), ("exec", GNU), ("exec", BUSYBOX)];
-    ways.into_iter().skip(is_gvisor().into()).map(move |(transport, image)| {
+    let direct = has_direct().then_some(("direct", BUSYBOX));
+    ways.into_iter().skip(is_gvisor().into()).chain(direct).map(move |(transport, image)| {
         println!("through {transport} into {image} {flags:?}");
         Way { sandbox: Sandbox::run(image, flags), transport, image }
     })

@@ -57,7 +57,7 @@ fn passwd_may_be_a_symlink() {
 #[test]
 fn an_id_too_large_for_an_octal_field_works_unless_ids_are_remapped() {
     let tree = Tree::small();
-    if rustix::process::geteuid().is_root() {
+    if is_root() {
         tree.sh("chown -R 200000:200000 .");
     }
     let is_remapped = Engine::default().docker(&["info"]).ok().contains("userns");

@@ -6,7 +6,7 @@ use fastrand::Rng;
 use longshore_tests::*;
 
 use super::{
-    is_gvisor,
+    has_direct, is_gvisor,
     random_trees::{first_seed, random_tree},
 };
 
@@ -92,9 +92,12 @@ fn every_transport_gives_the_same_tree_or_the_same_code() {
                 .chmod("fixed", rng.choice([0o755, 0o555, 0o2770]).unwrap());
             tree
         });
-        match ["archive", "exec"].map(|transport| outcome(&case, &trees, transport)) {
-            [Ok(by_archive), Ok(by_exec)] => by_exec.assert_is(&by_archive),
-            [by_archive, by_exec] => assert_eq!(by_archive.err(), by_exec.err()),
+        let by_archive = outcome(&case, &trees, "archive");
+        for transport in ["exec"].into_iter().chain(has_direct().then_some("direct")) {
+            match (&by_archive, outcome(&case, &trees, transport)) {
+                (Ok(expected), Ok(found)) => found.assert_is(expected),
+                (expected, found) => assert_eq!(expected.as_ref().err(), found.as_ref().err()),
+            }
         }
     }
 }

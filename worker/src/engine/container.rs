@@ -23,6 +23,8 @@ pub struct Container {
     pub user: String,
     labels: HashMap<String, String>,
     pub state: State,
+    /// The number of its main process on the engine's host, or 0.
+    pub pid: u32,
     /// When it was last started, in the engine's words. A restart changes it.
     started_at: String,
     pub was_never_started: bool,
@@ -182,6 +184,7 @@ impl From<ContainerInspectResponse> for Container {
                 (Some(true), _) => State::Running,
                 _ => State::Stopped,
             },
+            pid: state.pid.and_then(|pid| pid.try_into().ok()).unwrap_or(0),
             started_at: state.started_at.unwrap_or_default(),
             was_never_started,
             exit_code: state

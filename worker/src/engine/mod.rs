@@ -66,6 +66,11 @@ impl Engine {
         self.endpoint.address()
     }
 
+    /// Whether it is reached through a socket of this host.
+    pub fn is_local(&self) -> bool {
+        self.address().starts_with("unix://")
+    }
+
     pub fn health(&self) -> Health {
         *self.health.borrow()
     }

@@ -5,8 +5,9 @@ use longshore_messages::{Activity, Compensation, Event, EventKind, Job};
 
 use super::{
     JobError, Ledger, Lifecycle, Observer, Parked, Record, Stage, Wait, holding::Resource,
-    identity, job::Run, report, store::Guard,
+    identity, job::Run, report,
 };
+use crate::file_lock::Guard;
 use crate::telemetry::{Timings, metrics};
 
 impl Run<'_> {

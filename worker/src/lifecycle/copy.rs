@@ -10,6 +10,7 @@ use crate::{
     plan::{self, Plan, PlanError, Probe},
     printable,
     progress::Progress,
+    sandbox::Access,
     transport::{Arrived, Emptying, Facts, Journal, Obstacle, Transfer, TransportError},
     tree::{self, Limits},
 };
@@ -19,6 +20,7 @@ pub(super) struct Copying<'r, 'a> {
     pub run: &'r mut Run<'a>,
     /// The container as the attempt found it, or as it was after the attempt started it.
     pub container: Container,
+    access: Access,
     owner: Owner,
     progress: &'r Arc<Progress>,
     /// What the earlier sources have left of the limits.
@@ -38,11 +40,12 @@ impl<'r, 'a> Copying<'r, 'a> {
     pub fn new(
         run: &'r mut Run<'a>,
         container: Container,
+        access: Access,
         owner: Owner,
         progress: &'r Arc<Progress>,
     ) -> Self {
         let limits = run.lifecycle.settings.limits;
-        Self { run, container, owner, progress, limits, filled: Vec::new() }
+        Self { run, container, access, owner, progress, limits, filled: Vec::new() }
     }
 
     pub async fn copy(
@@ -53,7 +56,7 @@ impl<'r, 'a> Copying<'r, 'a> {
         let mut prepared = self.prepare(each, self.run.job.transport, false).await?;
         let mut result = self.execute(each, &prepared).await;
         if let (Err(error), Some((route, plain))) = (&result, &prepared.plan.fallback)
-            && !error.is_on_our_side()
+            && error.is_worth_a_fallback(&prepared.plan.route)
         {
             tracing::warn!(
                 reason = printable::text(error.to_string()),
@@ -125,13 +128,21 @@ impl<'r, 'a> Copying<'r, 'a> {
         requested: Transport,
     ) -> Result<(Facts, Plan), JobError> {
         let (lifecycle, job) = (self.run.lifecycle, self.run.job);
-        match lifecycle.probe(&self.container, each, self.owner, requested).plan().await {
+        match lifecycle
+            .probe(&self.container, &self.access, each, self.owner, requested)
+            .plan()
+            .await
+        {
             Err(PlanError::Refused(refusal))
                 if refusal.involves(&Obstacle::Stopped) && job.starts() =>
             {
                 self.container =
                     lifecycle.sandboxes.start(job, &self.container.reference()).await?;
-                Ok(lifecycle.probe(&self.container, each, self.owner, requested).plan().await?)
+                self.access = lifecycle.sandboxes.access(&self.container, requested).await?;
+                Ok(lifecycle
+                    .probe(&self.container, &self.access, each, self.owner, requested)
+                    .plan()
+                    .await?)
             }
             planned => Ok(planned?),
         }
@@ -155,7 +166,7 @@ impl<'r, 'a> Copying<'r, 'a> {
     ) -> Result<bool, TransportError> {
         let Some(emptying) = Emptying::of_leftovers(facts) else { return Ok(false) };
         match self.empty(each, facts, emptying).await {
-            Err(TransportError::NotEmptied { .. }) => Ok(false),
+            Err(TransportError::NotEmptied { .. } | TransportError::TooDeepToEmpty(_)) => Ok(false),
             emptied => emptied.map(|()| true),
         }
     }
@@ -188,6 +199,8 @@ impl<'r, 'a> Copying<'r, 'a> {
         let transfer = Transfer {
             engine: lifecycle.engine(),
             container_id: &self.container.id,
+            container_lock: self.run.container_lock.clone().unwrap_or_default(),
+            rootfs: self.access.as_ref().ok(),
             tree: &each.opened.tree,
             facts,
             limits: self.limits,
@@ -217,6 +230,7 @@ impl Lifecycle {
     pub(super) fn probe<'a>(
         &'a self,
         container: &'a Container,
+        access: &'a Access,
         each: &'a Surveyed<'_>,
         owner: Owner,
         requested: Transport,
@@ -224,6 +238,7 @@ impl Lifecycle {
         Probe {
             sandboxes: &self.sandboxes,
             container,
+            access,
             source: each.source,
             tree: &each.opened.tree,
             tally: &each.tally,

@@ -175,32 +175,42 @@ fn transport_code(error: &TransportError) -> ErrorCode {
     use TransportError::*;
     match error {
         Tree(error) => tree_code(&error.kind),
-        Write { fault, .. } => match fault {
-            WriteFault::NoSpace => ErrorCode::NoSpace,
-            WriteFault::Conflict => ErrorCode::DestConflict,
-            WriteFault::NotWritable => ErrorCode::DestNotWritable,
-            WriteFault::NameTooLong => ErrorCode::LimitExceeded,
-            WriteFault::UnmappedOwner => ErrorCode::OwnerNotFound,
-        },
-        Conflict(_) => ErrorCode::DestConflict,
-        NotEmptied { .. } => ErrorCode::DestNotWritable,
+        Write { fault, .. } => write_code(*fault),
+        System { errno, .. } => WriteFault::of(*errno).map_or(ErrorCode::EngineError, write_code),
+        Conflict(_) | Disturbed(_) => ErrorCode::DestConflict,
+        NotEmptied { .. } | ForbiddenMount(_) => ErrorCode::DestNotWritable,
         ReachedMount(_) => ErrorCode::SourceChanged,
         OwnerNotSet(..) => ErrorCode::OwnerNotFound,
-        Spill(_) | DestTooFull(_) | TarTooVerbose(_) => ErrorCode::LimitExceeded,
-        Engine(_) | HungUp | Incomplete | TarFailed { .. } => ErrorCode::EngineError,
+        Spill(_) | DestTooFull(_) | TooDeepToEmpty(_) | TarTooVerbose(_) => {
+            ErrorCode::LimitExceeded
+        }
+        Engine(_) | ProcessEnded | HungUp | Incomplete | TarFailed { .. } => ErrorCode::EngineError,
+    }
+}
+
+fn write_code(fault: WriteFault) -> ErrorCode {
+    match fault {
+        WriteFault::NoSpace => ErrorCode::NoSpace,
+        WriteFault::Conflict => ErrorCode::DestConflict,
+        WriteFault::NotWritable => ErrorCode::DestNotWritable,
+        WriteFault::NameTooLong => ErrorCode::LimitExceeded,
+        WriteFault::UnmappedOwner => ErrorCode::OwnerNotFound,
     }
 }
 
 fn sandbox_code(error: &SandboxError) -> ErrorCode {
     use SandboxError::*;
     match error {
-        Engine(_) | Restarted(_) | AccountFileChanged(_) => ErrorCode::EngineError,
+        Engine(_) | Restarted(_) | AccountFileChanged(_) | AccountFileUnreadable(..) => {
+            ErrorCode::EngineError
+        }
         NotFound(_) | BeingRemoved { .. } | Ended(_) => ErrorCode::ContainerNotFound,
         NotManaged { .. } => ErrorCode::ContainerNotManaged,
         NameTaken(_) => ErrorCode::ContainerExists,
-        ImageNotAllowed(_) | WritableMountNotAllowed(_) | Profile(ProfileError::Missing(_)) => {
-            ErrorCode::NotAllowed
-        }
+        ImageNotAllowed(_)
+        | DirectNotAllowed(_)
+        | WritableMountNotAllowed(_)
+        | Profile(ProfileError::Missing(_)) => ErrorCode::NotAllowed,
         Profile(_)
         | MountNotUtf8(_)
         | MountNotReadOnly(_)

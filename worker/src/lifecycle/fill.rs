@@ -10,7 +10,7 @@ use crate::{
     engine::{Container, State},
     plan,
     progress::Progress,
-    sandbox::SandboxError,
+    sandbox::{Passwd, SandboxError},
     telemetry::Phase,
     tree::Tally,
 };
@@ -47,15 +47,18 @@ impl Run<'_> {
         };
         let mut container = sandboxes.inspect(&reference).await?;
         let user = job.owner.as_deref().unwrap_or(&container.user);
-        let owner = sandboxes.look_up(&container, user, job.create.is_some());
+        let mut access = sandboxes.access(&container, job.transport).await?;
+        let passwd = if job.create.is_some() { Passwd::OfNewContainer } else { (&access).into() };
+        let owner = sandboxes.look_up(&container, user, passwd);
         let owner = timings.time(Phase::Owner, owner).await?;
         progress.owned_by(owner);
         let has_exited = self.record.saw_running && container.state == State::Stopped;
         if job.start_first {
             container = timings.time(Phase::Start, sandboxes.start(job, &reference)).await?;
+            access = sandboxes.access(&container, job.transport).await?;
         }
         progress.begin(Activity::Copying);
-        let mut copying = Copying::new(self, container, owner, progress);
+        let mut copying = Copying::new(self, container, access, owner, progress);
         let copied = copy_all(&mut copying, &sources).await;
         // A container that went away or restarted spoils a success, and explains most failures.
         let (mut container, (reports, mut warnings)) =
@@ -113,10 +116,12 @@ impl Lifecycle {
         let Some(container) = self.sandboxes.identify(job).await? else { return Ok(Vec::new()) };
         let container = self.sandboxes.inspect(&container).await?;
         let user = job.owner.as_deref().unwrap_or(&container.user);
-        let owner = self.sandboxes.look_up(&container, user, false).await?;
+        let access = self.sandboxes.access(&container, job.transport).await?;
+        let owner = self.sandboxes.look_up(&container, user, (&access).into()).await?;
         let mut plans = Vec::new();
         for each in sources.iter().filter(|each| each.source.method == Method::Copy) {
-            let (_, plan) = self.probe(&container, each, owner, job.transport).plan().await?;
+            let (_, plan) =
+                self.probe(&container, &access, each, owner, job.transport).plan().await?;
             plans.push((each.source.dest.clone(), plan));
         }
         Ok(plans)

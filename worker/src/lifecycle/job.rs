@@ -21,12 +21,12 @@ use super::{
     identity,
     policy::{self, Circumstances, MAX_ATTEMPTS, Next},
     report,
-    store::Guard,
     turn::Turn,
     watchdog::Watchdog,
 };
 use crate::{
     engine::Container,
+    file_lock::Guard,
     progress::Progress,
     sandbox::Transcript,
     telemetry::{Phase, Timings, metrics},

@@ -12,7 +12,10 @@ use longshore_messages::ContainerRef;
 use tokio::sync::oneshot;
 
 use super::{Ledger, LedgerError, Record, Stage, ledger::Backlog};
-use crate::{backoff::Backoff, file_lock::Lock};
+use crate::{
+    backoff::Backoff,
+    file_lock::{Guard, Lock},
+};
 
 type Call = Box<dyn FnOnce(&Ledger) + Send>;
 
@@ -24,12 +27,6 @@ pub struct Store {
     unfinished: Mutex<Option<Record>>,
     /// Each clone is a call that has failed, and is being repeated.
     failing_calls: Arc<()>,
-}
-
-/// A lock on a job or a container, which is freed when its last clone is dropped.
-#[derive(Clone, Default)]
-pub(super) struct Guard {
-    _lock: Option<Arc<Lock>>,
 }
 
 impl Store {
@@ -148,7 +145,7 @@ impl Store {
     }
 
     fn guard(&self, lock: Option<Lock>) -> Option<Guard> {
-        (lock.is_some() || !self.is_durable()).then(|| Guard { _lock: lock.map(Arc::new) })
+        (lock.is_some() || !self.is_durable()).then(|| lock.into())
     }
 
     pub async fn cancel(&self, job_id: &str) {

@@ -23,7 +23,7 @@ pub enum PlanError {
     Tree(#[from] TreeError),
     #[error(transparent)]
     Sandbox(#[from] SandboxError),
-    /// The image's tar failed while it looked at the container for us.
+    /// Looking at the container failed, through the image's tar or from the host.
     #[error(transparent)]
     Transport(#[from] TransportError),
 }
@@ -91,16 +91,29 @@ impl Refusal {
 
     /// Whether this obstacle is what stops some transport, or the emptying.
     pub fn involves(&self, obstacle: &Obstacle) -> bool {
-        match &self.cause {
-            Cause::NoTransport(all) => all.iter().any(|(_, each)| each == obstacle),
-            Cause::CannotEmpty(only) => only == obstacle,
-            _ => false,
-        }
+        self.obstacles().any(|each| each == obstacle)
+    }
+
+    fn obstacles(&self) -> impl Iterator<Item = &Obstacle> {
+        let (of_transports, of_emptying) = match &self.cause {
+            Cause::NoTransport(all) => (all.as_slice(), None),
+            Cause::CannotEmpty(only) => (&[][..], Some(only)),
+            _ => (&[][..], None),
+        };
+        of_transports.iter().map(|(_, each)| each).chain(of_emptying)
     }
 }
 
 impl Retryable for Refusal {
     fn retry(&self) -> Retry {
-        if self.involves(&Obstacle::Paused) { Retry::Transient } else { Retry::Permanent }
+        let retry_of = |obstacle: &Obstacle| match obstacle {
+            Obstacle::Paused => Retry::Transient,
+            Obstacle::NoAccess(why) => why.retry(),
+            _ => Retry::Permanent,
+        };
+        self.obstacles()
+            .map(retry_of)
+            .find(|retry| *retry != Retry::Permanent)
+            .unwrap_or(Retry::Permanent)
     }
 }

@@ -12,7 +12,8 @@ use super::{Cause, PlanError, Refusal, system_directories};
 use crate::{
     blocking,
     engine::{Container, Engine, Mount, MountKind, Reason, State},
-    transport::{Destination, ImageTar, MountBelow, Node, Reach},
+    rootfs::{NoAccess, Node, Rootfs, WritableMounts},
+    transport::{Destination, ImageTar, MountBelow, Reach, TransportError},
     tree::{self, Flow, Limits, Step, Tally, Tree, Walk},
 };
 
@@ -39,24 +40,35 @@ impl Resolved {
     }
 }
 
+/// How a locator looks at the container's files.
+#[derive(Clone)]
+pub(super) enum Sight {
+    /// It takes a tmpfs to be empty, since the engine cannot look there.
+    Engine,
+    /// The tar looks where the engine cannot.
+    EngineAndTar(ImageTar),
+    Host(Arc<Rootfs>),
+}
+
 #[derive(Clone)]
 pub(super) struct Locator {
     engine: Engine,
     container_id: String,
-    /// The tar looks where the engine cannot. Without it, a tmpfs is taken to be empty.
-    tar: Option<ImageTar>,
+    sight: Sight,
     has_own_kernel: bool,
     do_uploads_cross_mounts: bool,
     /// The mounts with their real paths. The first is the root file system.
     mounts: Vec<Mount>,
     mounted_files: Vec<String>,
+    /// The mounts that the engine lists, also those that others cover.
+    listed: Vec<Mount>,
 }
 
 impl Locator {
     pub async fn new(
         engine: &Engine,
         container: &Container,
-        tar: Option<ImageTar>,
+        sight: Sight,
         has_own_kernel: bool,
     ) -> Result<Self, PlanError> {
         let mut mounts = vec![
@@ -67,16 +79,18 @@ impl Locator {
         let mut locator = Self {
             engine: engine.clone(),
             container_id: container.id.clone(),
-            tar,
+            sight,
             has_own_kernel,
             do_uploads_cross_mounts: container.do_uploads_cross_mounts(),
             mounts,
             mounted_files: Vec::new(),
+            listed: Vec::new(),
         };
         let mut configured = container.mounts.clone();
         configured.sort_by_key(|mount| mount.path.len());
         for mount in configured {
             let mount = engine.refine_mount(mount, container.state != State::Stopped).await?;
+            locator.listed.push(mount.clone());
             let resolved = locator.resolve(Path::new(&mount.path)).await?;
             let path = text(&resolved.path());
             if resolved.node == Node::Other {
@@ -142,6 +156,18 @@ impl Locator {
             dest.existing_repository = self.existing_repository(&dest.path, tally).await;
         }
         Ok(dest)
+    }
+
+    /// The mounts that `direct` may write, if they hold all that the tree reaches.
+    pub fn writable_mounts(
+        &self,
+        rootfs: &Rootfs,
+        dest: &Destination,
+        may_write_to_host: bool,
+    ) -> Result<WritableMounts, NoAccess> {
+        let below = dest.reached_mounts().map(|below| dest.path.join(&below.mount.path));
+        let wanted: Vec<_> = below.chain([dest.path.clone()]).collect();
+        rootfs.writable_mounts(&self.listed, may_write_to_host, &wanted)
     }
 
     async fn mounts_below(
@@ -250,11 +276,16 @@ impl Locator {
 
     async fn node(&self, path: &Path) -> Result<Option<Node>, PlanError> {
         let on_tmpfs = self.mount_of(path).kind == MountKind::Tmpfs;
-        match &self.tar {
-            Some(tar) if on_tmpfs || self.has_own_kernel => {
+        match &self.sight {
+            Sight::Host(rootfs) => {
+                let (rootfs, wanted) = (Arc::clone(rootfs), path.to_owned());
+                let found = blocking::run(move |_| rootfs.look_at(&wanted)).await;
+                return Ok(found.map_err(|error| TransportError::of_write(path, error))?);
+            }
+            Sight::EngineAndTar(tar) if on_tmpfs || self.has_own_kernel => {
                 return Ok(tar.look_at(&text(path)).await?);
             }
-            None if on_tmpfs => {
+            Sight::Engine if on_tmpfs => {
                 let leads_to_mount =
                     self.mounts.iter().any(|mount| Path::new(&mount.path).starts_with(path));
                 return Ok(leads_to_mount.then_some(Node::Directory { mode: 0o755 }));

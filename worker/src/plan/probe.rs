@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use longshore_messages::{Owner, Source, Transport};
 
-use super::{Plan, PlanError, decide, emptiness, locate::Locator};
+use super::{
+    Plan, PlanError, decide, emptiness,
+    locate::{Locator, Sight},
+};
 use crate::{
     engine::{Container, State},
-    sandbox::Sandboxes,
-    transport::{
-        ContainerFacts, Destination, Emptying, Facts, ImageTar, Obstacle, TarProbe, TreeFacts,
-    },
+    sandbox::{Access, Sandboxes},
+    transport::{ContainerFacts, Emptying, Facts, ImageTar, Obstacle, TarProbe, TreeFacts},
     tree::{Tally, Tree},
 };
 
@@ -24,6 +25,7 @@ const SPARE_CORES: f64 = 1.;
 pub struct Probe<'a> {
     pub sandboxes: &'a Sandboxes,
     pub container: &'a Container,
+    pub access: &'a Access,
     pub source: &'a Source,
     pub tree: &'a Arc<Tree>,
     pub tally: &'a Tally,
@@ -38,7 +40,7 @@ impl Probe<'_> {
     pub async fn plan(&self) -> Result<(Facts, Plan), PlanError> {
         let mut facts = self.cheap_facts().await?;
         let needs_look = facts.replaces && !facts.dest.is_new() && !facts.is_dest_hidden();
-        if needs_look && !Emptying::can_engine_replace(&facts) {
+        if needs_look && !facts.goes_direct() && !Emptying::can_engine_replace(&facts) {
             let (engine, id) = (&self.sandboxes.engine, &self.container.id);
             facts.dest.is_known_empty = emptiness::is_known_empty(engine, id, &facts.dest).await?;
         }
@@ -54,7 +56,9 @@ impl Probe<'_> {
         };
         if let (TarProbe::Found(tar), true) = (&facts.tar, facts.is_dest_hidden()) {
             let tar = ImageTar::new(&self.sandboxes.engine, &self.container.id, *tar, self.owner);
-            facts.dest = self.locate(Some(tar), facts.container.has_own_kernel).await?;
+            let locator =
+                self.locator(Sight::EngineAndTar(tar), facts.container.has_own_kernel).await?;
+            facts.dest = locator.locate(self.source, self.tree, self.tally).await?;
         }
         let plan = decide(&facts)?;
         Ok((facts, plan))
@@ -72,7 +76,17 @@ impl Probe<'_> {
         };
         let state = self.container.state;
         let has_own_kernel = self.sandboxes.engine.has_own_kernel(self.container).await?;
-        let has_headroom = tree.is_large() && state == State::Running && self.has_headroom().await;
+        let sight = self.access.clone().map_or(Sight::Engine, Sight::Host);
+        let locator = self.locator(sight, has_own_kernel).await?;
+        let dest = locator.locate(self.source, self.tree, self.tally).await?;
+        let direct = self
+            .access
+            .clone()
+            .and_then(|rootfs| locator.writable_mounts(&rootfs, &dest, self.may_write_to_host));
+        let has_headroom = direct.is_err()
+            && tree.is_large()
+            && state == State::Running
+            && self.has_headroom().await;
         Ok(Facts {
             requested: self.requested,
             replaces: self.source.replace && tree.is_directory,
@@ -86,7 +100,8 @@ impl Probe<'_> {
                 do_uploads_cross_mounts: self.container.do_uploads_cross_mounts(),
                 has_headroom,
             },
-            dest: self.locate(None, has_own_kernel).await?,
+            dest,
+            direct,
             tar: TarProbe::NotAsked,
         })
     }
@@ -99,18 +114,15 @@ impl Probe<'_> {
         })
     }
 
-    async fn locate(
-        &self,
-        tar: Option<ImageTar>,
-        has_own_kernel: bool,
-    ) -> Result<Destination, PlanError> {
-        let locator =
-            Locator::new(&self.sandboxes.engine, self.container, tar, has_own_kernel).await?;
-        locator.locate(self.source, self.tree, self.tally).await
+    async fn locator(&self, sight: Sight, has_own_kernel: bool) -> Result<Locator, PlanError> {
+        Locator::new(&self.sandboxes.engine, self.container, sight, has_own_kernel).await
     }
 
     async fn tar(&self) -> Result<TarProbe, PlanError> {
-        let user = self.sandboxes.look_up(self.container, &self.container.user, false).await?;
+        let user = self
+            .sandboxes
+            .look_up(self.container, &self.container.user, self.access.into())
+            .await?;
         Ok(ImageTar::probe(&self.sandboxes.engine, self.container, user, self.owner).await?)
     }
 }

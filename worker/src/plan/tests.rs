@@ -8,6 +8,7 @@ use proptest::{prelude::*, sample::select};
 use super::{Cause, decide};
 use crate::{
     engine::{Mount, MountKind, Privilege, State},
+    rootfs::{NoAccess, WritableMounts},
     transport::{
         self, ContainerFacts, Destination, Emptying, Facts, Flavor, MountBelow, Obstacle, Reach,
         TarFacts, TarProbe, TreeFacts,
@@ -46,6 +47,7 @@ fn ordinary() -> Facts {
             overlaps_source: false,
         },
         tar: tar(Flavor::Gnu, ROOT),
+        direct: Err(NoAccess::NotGranted),
     }
 }
 
@@ -73,6 +75,8 @@ const REPLACE: Change = |facts| facts.replaces = true;
 const MOUNT_POINT: Change = |facts| facts.dest.mount.path = "/srv/app".into();
 const ASK_ARCHIVE: Change = |facts| facts.requested = Transport::Archive;
 const ASK_EXEC: Change = |facts| facts.requested = Transport::Exec;
+const DIRECT: Change = |facts| facts.direct = Ok(WritableMounts::default());
+const ASK_DIRECT: Change = |facts| facts.requested = Transport::Direct;
 const VOLUME_ON_READ_ONLY_ROOT: Change = |facts| facts.dest.upload_levels = vec![0, 1];
 
 fn changed(changes: &[Change]) -> Facts {
@@ -83,9 +87,15 @@ fn changed(changes: &[Change]) -> Facts {
 
 #[test]
 fn these_facts_give_these_transports() {
-    use Route::{Archive, Exec};
+    use Route::{Archive, Direct, Exec};
     let table: &[(&[Change], Route, Option<Route>)] = &[
         (&[], Archive, None),
+        (&[DIRECT], Direct, Some(Archive)),
+        (&[DIRECT, LARGE, EXISTING], Direct, Some(Archive)),
+        (&[DIRECT, TMPFS, |facts| facts.tar = TarProbe::NotAsked], Direct, None),
+        (&[DIRECT, ASK_DIRECT], Direct, None),
+        (&[DIRECT, ASK_ARCHIVE], Archive, None),
+        (&[LARGE, |facts| facts.direct = Err(NoAccess::NotVisible)], Exec, Some(Archive)),
         (&[|facts| facts.tree.entries = 3999], Archive, None),
         (&[LARGE], Exec, Some(Archive)),
         (&[LARGE, AS_AGENT], Exec, Some(Archive)),
@@ -132,9 +142,12 @@ fn these_facts_give_these_transports() {
 #[test]
 fn these_facts_are_refused_for_these_reasons() {
     let on_tmpfs = (Route::Archive, Obstacle::OnTmpfs);
+    let not_granted = (Route::Direct, Obstacle::NoAccess(NoAccess::NotGranted));
     let not_given = Obstacle::CannotGiveAway { user: AGENT, owner: ROOT };
     let table: Vec<(&[Change], Cause)> = vec![
         (&[BIND], Cause::BindMount),
+        (&[BIND, DIRECT], Cause::BindMount),
+        (&[ASK_DIRECT], Cause::NoTransport(vec![not_granted.clone()])),
         (
             &[|facts| facts.dest.mounts_below = below(MountKind::Bind, false, Reach::Directory)],
             Cause::BindMount,
@@ -159,7 +172,10 @@ fn these_facts_are_refused_for_these_reasons() {
             Cause::NoTransport(vec![(Route::Archive, Obstacle::UnseenMountBelow)]),
         ),
         (&[TMPFS, ASK_ARCHIVE], Cause::NoTransport(vec![on_tmpfs.clone()])),
-        (&[TMPFS, STOPPED], Cause::NoTransport(vec![on_tmpfs, (Route::Exec, Obstacle::Stopped)])),
+        (
+            &[TMPFS, STOPPED],
+            Cause::NoTransport(vec![not_granted, on_tmpfs, (Route::Exec, Obstacle::Stopped)]),
+        ),
         (
             &[ASK_EXEC, AS_AGENT, |facts| facts.owner = ROOT],
             Cause::NoTransport(vec![(Route::Exec, not_given)]),
@@ -172,16 +188,17 @@ fn these_facts_are_refused_for_these_reasons() {
 
 #[test]
 fn these_facts_have_dest_emptied_in_these_ways() {
-    let by = |by_find, by_engine| Some(Emptying { by_find, by_engine });
     let table: &[(&[Change], Option<Emptying>)] = &[
         (&[EXISTING], None),
         (&[REPLACE], None),
-        (&[REPLACE, EXISTING], by(true, true)),
-        (&[REPLACE, EXISTING, STOPPED], by(false, true)),
-        (&[REPLACE, EXISTING, ASK_ARCHIVE], by(false, true)),
-        (&[REPLACE, EXISTING, TMPFS], by(true, false)),
-        (&[REPLACE, EXISTING, BIND, HOST_WRITES], by(true, false)),
-        (&[REPLACE, EXISTING, MOUNT_POINT], by(true, false)),
+        (&[REPLACE, EXISTING, MOUNT_POINT, DIRECT], Some(Emptying::Direct)),
+        (&[REPLACE, EXISTING, DIRECT, ASK_ARCHIVE], Some(Emptying::Engine)),
+        (&[REPLACE, EXISTING], Some(Emptying::FindOrEngine)),
+        (&[REPLACE, EXISTING, STOPPED], Some(Emptying::Engine)),
+        (&[REPLACE, EXISTING, ASK_ARCHIVE], Some(Emptying::Engine)),
+        (&[REPLACE, EXISTING, TMPFS], Some(Emptying::Find)),
+        (&[REPLACE, EXISTING, BIND, HOST_WRITES], Some(Emptying::Find)),
+        (&[REPLACE, EXISTING, MOUNT_POINT], Some(Emptying::Find)),
         (
             &[REPLACE, EXISTING, MOUNT_POINT, STOPPED, |facts| facts.dest.is_known_empty = true],
             None,
@@ -249,16 +266,16 @@ prop_compose! {
 
 prop_compose! {
     fn any_facts()(
-        requested in select(vec![Transport::Auto, Transport::Archive, Transport::Exec]),
+        requested in select(vec![Transport::Auto, Transport::Archive, Transport::Exec, Transport::Direct]),
         (owner, user) in (select(vec![ROOT, AGENT]), select(vec![ROOT, AGENT])),
         state in select(vec![State::Running, State::Running, State::Paused, State::Stopped]),
         (entries, links_climb) in (select(vec![0, 3999, 4000, u64::MAX]), 0..6_usize),
         (flavor, probe) in (select(vec![Flavor::Gnu, Flavor::Busybox]), 0..5),
-        flags in any::<[bool; 10]>(),
+        flags in any::<[bool; 11]>(),
         dest in any_destination(),
     ) -> Facts {
         let [is_directory, has_symlinks, has_hard_links, has_read_only_directories, rest @ ..] = flags;
-        let [has_own_kernel, has_headroom, may_write_to_host, has_capabilities, has_shell, replaces] = rest;
+        let [has_own_kernel, has_headroom, may_write_to_host, has_capabilities, has_shell, replaces, is_reached] = rest;
         let is_privileged = user == ROOT && has_capabilities;
         Facts {
             requested,
@@ -268,6 +285,11 @@ prop_compose! {
             tree: TreeFacts { is_directory, entries, has_symlinks, has_hard_links, has_read_only_directories, links_climb },
             container: ContainerFacts { state, has_own_kernel, has_headroom, ..ordinary().container },
             dest,
+            direct: match state {
+                State::Stopped => Err(NoAccess::Stopped),
+                _ if is_reached && !has_own_kernel => Ok(WritableMounts::default()),
+                _ => Err(NoAccess::NotVisible),
+            },
             tar: match probe {
                 0 => TarProbe::NotAsked,
                 1 => TarProbe::Unusable("none".to_owned()),
@@ -314,7 +336,7 @@ proptest! {
             prop_assert!(mount.kind != MountKind::Tmpfs || !uses(Route::Archive));
         }
         prop_assert!(plan.emptying.is_none() || facts.replaces);
-        prop_assert!(plan.emptying.is_none_or(|ways| !ways.by_engine || facts.dest.mounts_below.is_empty()));
+        prop_assert!(plan.emptying.is_none_or(|way| matches!(way, Emptying::Direct | Emptying::Find) || facts.dest.mounts_below.is_empty()));
         prop_assert!(!(facts.container.has_own_kernel && uses(Route::Archive)));
         prop_assert!(facts.container.state == State::Running || !uses(Route::Exec));
         prop_assert!(facts.tree.is_directory || facts.dest.path != Path::new(&facts.dest.mount.path));

@@ -3,13 +3,17 @@
 use std::{
     collections::HashMap,
     io::Read,
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
 use longshore_messages::Owner;
 
-use super::{SandboxError, Sandboxes};
-use crate::engine::{Container, MountKind, PathStat};
+use super::{Access, SandboxError, Sandboxes};
+use crate::{
+    blocking,
+    engine::{Container, MountKind, PathStat},
+    rootfs::Rootfs,
+};
 
 const PASSWD: &str = "/etc/passwd";
 const GROUP: &str = "/etc/group";
@@ -18,6 +22,21 @@ const MAX_CACHED: usize = 1024;
 
 /// The third and fourth field of a line: a uid and gid, or a group's gid alone.
 type Ids = (u32, Option<u32>);
+
+/// How a container's `/etc/passwd` and `/etc/group` are read.
+#[derive(Clone, Copy)]
+pub enum Passwd<'a> {
+    FromHost(&'a Arc<Rootfs>),
+    ThroughEngine,
+    /// The same, for a container that was just created and has had nothing written to it.
+    OfNewContainer,
+}
+
+impl<'a> From<&'a Access> for Passwd<'a> {
+    fn from(access: &'a Access) -> Self {
+        access.as_ref().map_or(Self::ThroughEngine, Self::FromHost)
+    }
+}
 
 /// A cache of answers, since reading a file costs older engines as much as a small upload.
 #[derive(Default)]
@@ -50,13 +69,12 @@ impl Accounts {
 
 impl Sandboxes {
     /// Resolves `USER[:GROUP]` as `docker exec --user` does: a number needs no entry, and a user
-    /// without one has the group 0. `is_fresh` says that the caller has just created the container
-    /// and written nothing to it.
+    /// without one has the group 0.
     pub async fn look_up(
         &self,
         container: &Container,
         spec: &str,
-        is_fresh: bool,
+        passwd: Passwd<'_>,
     ) -> Result<Owner, SandboxError> {
         let (user, group) = spec.split_once(':').unwrap_or((spec, ""));
         let missing = |kind, name: &str, file| SandboxError::NoSuchAccount {
@@ -69,7 +87,7 @@ impl Sandboxes {
             Some(uid) if uid == 0 || !group.is_empty() => (uid, None),
             _ => {
                 let without_entry = number.or((user == "root").then_some(0)).map(|uid| (uid, None));
-                let entry = self.entry(container, PASSWD, user, is_fresh).await?;
+                let entry = self.entry(container, PASSWD, user, passwd).await?;
                 entry.or(without_entry).ok_or_else(|| missing("user", user, PASSWD))?
             }
         };
@@ -77,7 +95,7 @@ impl Sandboxes {
             Ok(gid) => gid,
             Err(_) if group.is_empty() => own_gid.unwrap_or(0),
             Err(_) => {
-                let entry = self.entry(container, GROUP, group, is_fresh).await?;
+                let entry = self.entry(container, GROUP, group, passwd).await?;
                 let gid = entry.map(|(gid, _)| gid).or((group == "root").then_some(0));
                 gid.ok_or_else(|| missing("group", group, GROUP))?
             }
@@ -86,6 +104,27 @@ impl Sandboxes {
     }
 
     async fn entry(
+        &self,
+        container: &Container,
+        file: &'static str,
+        name: &str,
+        passwd: Passwd<'_>,
+    ) -> Result<Option<Ids>, SandboxError> {
+        let Passwd::FromHost(rootfs) = passwd else {
+            let is_fresh = matches!(passwd, Passwd::OfNewContainer);
+            return self.entry_through_engine(container, file, name, is_fresh).await;
+        };
+        let rootfs = Arc::clone(rootfs);
+        match blocking::run(move |_| rootfs.read(file, MAX_FILE_BYTES as u64 + 1)).await {
+            Err(error) => Err(SandboxError::AccountFileUnreadable(file, error)),
+            Ok(Some(content)) if content.len() > MAX_FILE_BYTES => {
+                Err(SandboxError::AccountFileTooLarge(file))
+            }
+            Ok(content) => Ok(find(&String::from_utf8_lossy(&content.unwrap_or_default()), name)),
+        }
+    }
+
+    async fn entry_through_engine(
         &self,
         container: &Container,
         file: &'static str,

@@ -2,7 +2,7 @@
 
 use std::{fs, path::Path};
 
-use longshore_messages::{Activity, ContainerRef, Create, Job, Source};
+use longshore_messages::{Activity, ContainerRef, Create, Job, Source, Transport};
 
 use super::{ProfileError, SandboxError, Sandboxes};
 use crate::{
@@ -17,12 +17,15 @@ const POOL_LABEL: &str = "longshore.pool";
 const JOB_LABEL: &str = "longshore.job";
 
 impl Sandboxes {
-    /// Refuses a job whose image or mounts the operator has not allowed.
+    /// Refuses a job whose image, transport or mounts the operator has not allowed.
     pub fn check_grants(&self, job: &Job) -> Result<(), SandboxError> {
         if let Some(create) = &job.create
             && !self.grants.allow_image(&create.image)
         {
             return Err(SandboxError::ImageNotAllowed(create.image.clone()));
+        }
+        if job.transport == Transport::Direct {
+            self.check_direct(job.transport).map_err(SandboxError::DirectNotAllowed)?;
         }
         match job.sources.iter().find(|source| source.writable && !self.grants.host_writes) {
             Some(source) => Err(SandboxError::WritableMountNotAllowed(source.path.clone().into())),

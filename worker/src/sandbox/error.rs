@@ -1,6 +1,7 @@
 //! How finding, creating, starting or setting up a container fails.
 
 use std::{
+    io,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -13,7 +14,8 @@ use crate::{
     engine::{EngineError, LoginError},
     grants::RequiredLabel,
     printable,
-    retry::{Retry, Retryable},
+    retry::{self, Retry, Retryable},
+    rootfs::NoAccess,
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -41,6 +43,8 @@ pub enum SandboxError {
 
     #[error("this pool may not create containers of `{0}`; ask its operator for an --allow-image")]
     ImageNotAllowed(String),
+    #[error("`direct` cannot be used, because {0} (`transport: auto` would try the others)")]
+    DirectNotAllowed(NoAccess),
     #[error("{} may not be mounted writable; mount it read-only, or ask the operator for --allow-host-writes", printable::path(.0))]
     WritableMountNotAllowed(PathBuf),
     #[error("{} leads to a path that is not UTF-8, which the engine cannot mount; copy it instead", printable::path(.0))]
@@ -84,6 +88,8 @@ pub enum SandboxError {
     AccountFileTooLarge(&'static str),
     #[error("{0} in the container changed or broke off while it was read; try again")]
     AccountFileChanged(&'static str),
+    #[error("{0} in the container cannot be read: {1}; give the owner as `uid:gid` in numbers")]
+    AccountFileUnreadable(&'static str, io::Error),
 }
 
 fn opt_in_advice(label: Option<&RequiredLabel>) -> String {
@@ -119,7 +125,9 @@ impl SandboxError {
             Self::WritableMountNotAllowed(path)
             | Self::MountNotUtf8(path)
             | Self::MountNotReadOnly(path) => Some(path),
-            Self::AccountFileTooLarge(file) | Self::AccountFileChanged(file) => Some(file.as_ref()),
+            Self::AccountFileTooLarge(file)
+            | Self::AccountFileChanged(file)
+            | Self::AccountFileUnreadable(file, _) => Some(file.as_ref()),
             _ => None,
         }
     }
@@ -130,7 +138,10 @@ impl Retryable for SandboxError {
         match self {
             Self::Engine(error) => error.retry(),
             Self::Profile(error) => error.retry(),
+            Self::DirectNotAllowed(why) => why.retry(),
+            Self::AccountFileUnreadable(_, error) if retry::is_shortage(error) => Retry::Shortage,
             Self::Restarted(_)
+            | Self::AccountFileUnreadable(..)
             | Self::RegistryFailed(_)
             | Self::NoLogin { .. }
             | Self::AccountFileChanged(_) => Retry::Transient,

@@ -1,6 +1,7 @@
 //! A job's container: finding, creating, starting, setting up and removing it, and looking up its
 //! users.
 
+mod access;
 mod accounts;
 mod create;
 mod error;
@@ -13,6 +14,8 @@ use longshore_messages::{ContainerRef, Job};
 
 use self::accounts::Accounts;
 pub use self::{
+    access::{Access, reach},
+    accounts::Passwd,
     create::MANAGED_LABEL,
     error::SandboxError,
     profiles::{ProfileError, Profiles},

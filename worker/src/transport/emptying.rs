@@ -1,20 +1,23 @@
 //! Deleting all that a destination holds, but never anything on a mount below it.
 //!
-//! The image's `find` keeps the directory itself, so processes that work in it see the new tree.
+//! `direct` and the image's `find` keep the directory itself, so processes that work in it see the new tree.
 //! The engine needs nothing from the image, but it can only swap the directory for a new one.
 
 use std::fmt;
 
 use longshore_messages::Transport as Requested;
 
-use super::{Facts, Journal, Obstacle, Transfer, TransportError, archive, exec};
+use super::{Facts, Journal, Obstacle, Transfer, TransportError, archive, direct, exec};
 use crate::engine::{MountKind, State};
 
-/// The ways that are tried, in this order.
+/// Who deletes.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Emptying {
-    pub by_find: bool,
-    pub by_engine: bool,
+pub enum Emptying {
+    Direct,
+    Find,
+    /// The engine is asked if `find` leaves something.
+    FindOrEngine,
+    Engine,
 }
 
 impl Emptying {
@@ -22,6 +25,9 @@ impl Emptying {
     pub fn to_replace(facts: &Facts) -> Result<Option<Self>, Obstacle> {
         if !facts.replaces || facts.dest.is_new() || facts.dest.is_known_empty {
             return Ok(None);
+        }
+        if facts.goes_direct() {
+            return Ok(Some(Self::Direct));
         }
         let obstacle = match facts.container.state {
             _ if facts.requested == Requested::Archive => Some(Obstacle::RunsNothing),
@@ -31,17 +37,19 @@ impl Emptying {
         };
         match (obstacle, Self::can_engine_replace(facts)) {
             (Some(obstacle), false) => Err(obstacle),
-            (obstacle, by_engine) => Ok(Some(Self { by_find: obstacle.is_none(), by_engine })),
+            (Some(_), true) => Ok(Some(Self::Engine)),
+            (None, false) => Ok(Some(Self::Find)),
+            (None, true) => Ok(Some(Self::FindOrEngine)),
         }
     }
 
     /// For a destination that an earlier attempt made. It is `None` if that has to stay as it is.
     pub fn of_leftovers(facts: &Facts) -> Option<Self> {
-        let is_hidden = facts.is_dest_hidden();
-        facts
-            .dest
-            .is_plain_directory()
-            .then_some(Self { by_find: is_hidden, by_engine: !is_hidden })
+        facts.dest.is_plain_directory().then_some(match facts {
+            _ if facts.goes_direct() => Self::Direct,
+            _ if facts.is_dest_hidden() => Self::Find,
+            _ => Self::Engine,
+        })
     }
 
     /// In a bind mount the engine would also delete through the host's mounts, which it does not list.
@@ -54,10 +62,11 @@ impl Emptying {
 
 impl fmt::Display for Emptying {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match (self.by_find, self.by_engine) {
-            (true, true) => "the image's `find`, or else the engine,",
-            (true, false) => "the image's `find`",
-            (false, _) => "the engine",
+        f.write_str(match self {
+            Self::Direct => "Longshore",
+            Self::Find => "the image's `find`",
+            Self::FindOrEngine => "the image's `find`, or else the engine,",
+            Self::Engine => "the engine",
         })
     }
 }
@@ -69,12 +78,14 @@ impl Transfer<'_> {
         emptying: Emptying,
         journal: &mut impl Journal,
     ) -> Result<(), TransportError> {
-        if emptying.by_find {
-            match exec::empty_dest(self, journal).await {
-                Err(TransportError::NotEmptied { .. }) if emptying.by_engine => {}
-                result => return result,
-            }
+        match emptying {
+            Emptying::Direct => direct::empty_dest(self).await,
+            Emptying::Find => exec::empty_dest(self, journal).await,
+            Emptying::FindOrEngine => match exec::empty_dest(self, journal).await {
+                Err(TransportError::NotEmptied { .. }) => archive::empty_dest(self).await,
+                result => result,
+            },
+            Emptying::Engine => archive::empty_dest(self).await,
         }
-        archive::empty_dest(self).await
     }
 }

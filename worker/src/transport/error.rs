@@ -2,14 +2,16 @@
 
 use std::path::{Path, PathBuf};
 
-use longshore_messages::Owner;
+use longshore_messages::{Owner, Route};
+use rustix::io::Errno;
 
 use crate::{
     engine::EngineError,
     printable,
-    retry::{Retry, Retryable},
+    retry::{self, Retry, Retryable},
+    rootfs::WriteError,
     spill_map::SpillError,
-    tree::TreeError,
+    tree::{MAX_DEPTH, TreeError},
     write_fault::WriteFault,
 };
 
@@ -33,6 +35,16 @@ pub enum TransportError {
     DestTooFull(PathBuf),
     #[error("{} could not be given to {}:{}; {}", printable::path(.0), .1.uid, .1.gid, WriteFault::UnmappedOwner.advice())]
     OwnerNotSet(PathBuf, Owner),
+    #[error("could not write {}: {errno}; {}", printable::path(.path), WriteFault::of(*.errno).map_or("check the container's storage, and the worker's limits", WriteFault::advice))]
+    System { path: PathBuf, errno: Errno },
+    #[error("{} is a mounted file, or lies on a mount that the job may not write; exclude it, or choose another dest", printable::path(.0))]
+    ForbiddenMount(PathBuf),
+    #[error("something in the container changed {} while it was written; stop that, or choose another dest", printable::path(.0))]
+    Disturbed(PathBuf),
+    #[error("{} holds more than {MAX_DEPTH} levels, too many to empty from the host; set `transport` to `archive`, or choose another dest", printable::path(.0))]
+    TooDeepToEmpty(PathBuf),
+    #[error("the container stopped while it was written; check its log and its memory limit")]
+    ProcessEnded,
     /// The unpacker stopped reading. It usually gives a better reason itself.
     #[error("the upload ended before the archive did; check the engine's log")]
     HungUp,
@@ -49,11 +61,26 @@ pub enum TransportError {
 }
 
 impl TransportError {
+    /// For a call on this path in the container, made from the host.
+    pub fn of_write(path: impl AsRef<Path>, error: WriteError) -> Self {
+        let path = path.as_ref().to_owned();
+        match error {
+            WriteError::Conflict => Self::Conflict(path),
+            WriteError::Mount => Self::ForbiddenMount(path),
+            WriteError::Disturbed => Self::Disturbed(path),
+            WriteError::System(errno) => Self::System { path, errno },
+        }
+    }
+
     pub fn path(&self) -> Option<&Path> {
         match self {
             Self::Tree(error) => Some(&error.path),
             Self::Write { path, .. }
             | Self::NotEmptied { path, .. }
+            | Self::System { path, .. }
+            | Self::ForbiddenMount(path)
+            | Self::Disturbed(path)
+            | Self::TooDeepToEmpty(path)
             | Self::Conflict(path)
             | Self::ReachedMount(path)
             | Self::DestTooFull(path)
@@ -62,10 +89,14 @@ impl TransportError {
         }
     }
 
-    /// Whether the fault lies with the source or the worker, so that no other transport would do
-    /// better.
-    pub fn is_on_our_side(&self) -> bool {
-        matches!(self, Self::Tree(_) | Self::Spill(_) | Self::ReachedMount(_))
+    /// Whether the engine's own unpacker might succeed where this `route` has failed.
+    pub fn is_worth_a_fallback(&self, route: &Route) -> bool {
+        match self {
+            // A security module may refuse this process what it allows the engine.
+            Self::System { errno, .. } => matches!(*errno, Errno::ACCESS | Errno::PERM),
+            Self::Tree(_) | Self::Spill(_) | Self::ReachedMount(_) => false,
+            _ => *route != Route::Direct,
+        }
     }
 }
 
@@ -75,10 +106,18 @@ impl Retryable for TransportError {
             Self::Engine(error) => error.retry(),
             Self::Tree(error) => error.retry(),
             Self::Spill(_) => Retry::Shortage,
-            Self::ReachedMount(_) | Self::HungUp | Self::Incomplete | Self::TarFailed { .. } => {
-                Retry::Transient
-            }
+            Self::System { errno, .. } if retry::is_shortage(&(*errno).into()) => Retry::Shortage,
+            Self::System { errno, .. } if WriteFault::of(*errno).is_none() => Retry::Transient,
+            Self::ReachedMount(_)
+            | Self::Disturbed(_)
+            | Self::ProcessEnded
+            | Self::HungUp
+            | Self::Incomplete
+            | Self::TarFailed { .. } => Retry::Transient,
             Self::Write { .. }
+            | Self::System { .. }
+            | Self::ForbiddenMount(_)
+            | Self::TooDeepToEmpty(_)
             | Self::NotEmptied { .. }
             | Self::Conflict(_)
             | Self::DestTooFull(_)

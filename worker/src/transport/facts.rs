@@ -9,7 +9,10 @@ use std::{
 use longshore_messages::{Owner, Transport};
 
 use super::{exec::TarFacts, tar::Placement};
-use crate::engine::{Mount, MountKind, Privilege, State};
+use crate::{
+    engine::{Mount, MountKind, Privilege, State},
+    rootfs::{NoAccess, WritableMounts},
+};
 
 /// Below this many entries, starting the image's tar takes longer than it saves.
 const LARGE_TREE_ENTRIES: u64 = 4000;
@@ -26,6 +29,8 @@ pub struct Facts {
     pub container: ContainerFacts,
     pub dest: Destination,
     pub tar: TarProbe,
+    /// Where `direct` may write, or why it cannot be used.
+    pub direct: Result<WritableMounts, NoAccess>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -111,6 +116,11 @@ pub enum Reach {
 }
 
 impl Facts {
+    /// Whether the plan will take `direct`.
+    pub fn goes_direct(&self) -> bool {
+        self.direct.is_ok() && matches!(self.requested, Transport::Auto | Transport::Direct)
+    }
+
     /// Whether the container would miss what the engine writes at `dest` itself.
     pub fn is_dest_hidden(&self) -> bool {
         self.dest.mount.kind == MountKind::Tmpfs || self.container.has_own_kernel
@@ -158,6 +168,11 @@ impl Destination {
     /// Whether `path` itself goes to the owner.
     pub(super) fn goes_to_owner(&self) -> bool {
         self.system_directories.is_empty() && !self.is_made_for_root(&self.path)
+    }
+
+    /// Whether a system directory exists at this relative path.
+    pub(super) fn has_system_directory(&self, relative: &[u8]) -> bool {
+        self.system_directories.iter().any(|each| each == relative)
     }
 
     pub(super) fn is_made_for_root(&self, path: &Path) -> bool {

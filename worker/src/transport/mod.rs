@@ -1,7 +1,8 @@
 //! The ways into a container. Each has a folder, implements [`Transport`], and is listed here.
-//! `tar` holds the stream that they share.
+//! `tar` holds the stream that `archive` and `exec` share.
 
 mod archive;
+mod direct;
 mod emptying;
 mod error;
 mod exec;
@@ -15,18 +16,22 @@ use tokio::sync::Semaphore;
 
 #[cfg(test)]
 pub use self::exec::{Flavor, TarFacts};
-use self::{archive::Archive, exec::Exec};
+use self::{archive::Archive, direct::Direct, exec::Exec};
 pub use self::{
     emptying::Emptying,
     error::TransportError,
-    exec::{ImageTar, Node, is_writing_command},
+    exec::{ImageTar, is_writing_command},
     facts::{ContainerFacts, Destination, Facts, MountBelow, Reach, TarProbe, TreeFacts},
 };
 use crate::{
     engine::Engine,
+    file_lock::Guard,
     progress::Progress,
+    rootfs::{NoAccess, Rootfs},
     tree::{Limits, Tally, Tree},
 };
+
+const SYSTEM_DIRECTORY_KEPT: &str = "this is a system directory, so it does not go to the owner; what was copied into it has the right owner";
 
 trait Transport {
     /// How it will do one copy, as plain data.
@@ -58,6 +63,8 @@ trait Transport {
 /// The order in which `auto` tries the transports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Rank {
+    /// Nothing is faster, and its errors are exact.
+    Fastest,
     /// It is faster than the plain way, and gives the same result.
     Faster,
     Plain,
@@ -68,6 +75,8 @@ pub enum Rank {
 /// Why a transport cannot serve.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum Obstacle {
+    #[error(transparent)]
+    NoAccess(NoAccess),
     #[error("it is on a tmpfs")]
     OnTmpfs,
     #[error("it has a tmpfs below it")]
@@ -98,6 +107,7 @@ pub enum Obstacle {
 pub enum Layout {
     Archive(archive::Layout),
     Exec(exec::Layout),
+    Direct(direct::Layout),
 }
 
 /// What one transport says to a set of facts.
@@ -111,6 +121,12 @@ pub struct Offer {
 
 pub fn offers(facts: &Facts) -> Vec<Offer> {
     vec![
+        Offer {
+            name: Requested::Direct,
+            route: Route::Direct,
+            rank: Direct::rank(facts),
+            layout: Direct::lay_out(facts).map(Layout::Direct),
+        },
         Offer {
             name: Requested::Archive,
             route: Route::Archive,
@@ -131,6 +147,7 @@ impl fmt::Display for Layout {
         match self {
             Self::Archive(layout) => layout.fmt(f),
             Self::Exec(layout) => layout.fmt(f),
+            Self::Direct(layout) => layout.fmt(f),
         }
     }
 }
@@ -139,12 +156,15 @@ impl fmt::Display for Layout {
 pub struct Transfer<'a> {
     pub engine: &'a Engine,
     pub container_id: &'a str,
+    pub container_lock: Guard,
+    /// The container's file system, if it can be reached from the host.
+    pub rootfs: Option<&'a Arc<Rootfs>>,
     pub tree: &'a Arc<Tree>,
     pub facts: &'a Facts,
     /// What the job's earlier sources have left of its limits.
     pub limits: Limits,
     pub progress: &'a Arc<Progress>,
-    /// Every transfer gets one stream. Extra streams come from this budget, which all jobs share.
+    /// Every transfer gets one stream or thread. Extra ones come from this budget, which all jobs share.
     pub spare_streams: &'a Semaphore,
 }
 
@@ -170,6 +190,7 @@ impl Transfer<'_> {
         match layout {
             Layout::Archive(layout) => self.through::<Archive>(layout, journal).await,
             Layout::Exec(layout) => self.through::<Exec>(layout, journal).await,
+            Layout::Direct(layout) => self.through::<Direct>(layout, journal).await,
         }
     }
 

@@ -19,6 +19,11 @@ impl Share {
         (0..count).map(move |index| Self { index, count })
     }
 
+    /// Whether the files and links of this directory are in the share.
+    pub fn has_directory(self, path: &[u8]) -> bool {
+        self.has_content_of(hash(path))
+    }
+
     pub(super) fn has_content_of(self, directory_hash: u64) -> bool {
         directory_hash % self.count == self.index
     }

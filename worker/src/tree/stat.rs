@@ -4,6 +4,9 @@ use std::{fs::File, io};
 
 use rustix::fs::FileType;
 
+/// This is in the year 2242. It is the last time that fits tar's octal field, which all unpackers agree on.
+const LATEST_MTIME: i64 = 0o77_777_777_777;
+
 #[derive(Clone, Copy, Debug)]
 pub struct Stat {
     pub kind: FileType,
@@ -28,6 +31,16 @@ impl Version {
 impl Stat {
     pub fn of(file: &File) -> io::Result<Self> {
         Ok(rustix::fs::fstat(file)?.into())
+    }
+
+    /// The mtime that a copy gets, whichever way it travels.
+    pub fn kept_mtime(self) -> i64 {
+        self.mtime.clamp(0, LATEST_MTIME)
+    }
+
+    /// The mode that a copy of a file gets, which is never set-uid or set-gid.
+    pub fn kept_file_mode(self) -> u32 {
+        self.mode & !0o6000
     }
 }
 

@@ -71,7 +71,7 @@ struct FieldArgs {
     #[arg(long, value_name = "ACTION", value_parser = choice::<Unreadable>(["fail", "skip"]))]
     unreadable: Option<Unreadable>,
     /// How the files get in [default: auto]
-    #[arg(long, value_parser = choice::<Transport>(["auto", "archive", "exec"]))]
+    #[arg(long, value_parser = choice::<Transport>(["auto", "direct", "archive", "exec"]))]
     transport: Option<Transport>,
     /// What becomes of the container [default: keep; remove with --image, or with --job if it opted in]
     #[arg(long, value_name = "ACTION", value_parser = choice::<OnFailure>(["keep", "remove"]))]

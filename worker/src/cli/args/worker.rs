@@ -93,6 +93,9 @@ pub struct WorkerArgs {
     /// Let jobs mount sources writable, and copy into bind mounts
     #[arg(long, env = "LONGSHORE_ALLOW_HOST_WRITES", value_parser = BoolishValueParser::new(), help_heading = "Grants")]
     allow_host_writes: bool,
+    /// Let the worker write into running containers from the host, which is the fastest way
+    #[arg(long, env = "LONGSHORE_ALLOW_DIRECT", value_parser = BoolishValueParser::new(), help_heading = "Grants")]
+    allow_direct: bool,
 
     /// The lease of a container that the pool creates, if its job gives none [default: --max-ttl]
     #[arg(long, env = "LONGSHORE_DEFAULT_TTL", value_name = "TIME", value_parser = unless_empty(ttl), help_heading = "Sandboxes")]
@@ -120,7 +123,7 @@ pub struct ImportLimitArgs {
     /// Give up on an upload or a download that has not moved for this long
     #[arg(long, env = "LONGSHORE_STALL_TIMEOUT", value_name = "TIME", default_value = "60s", value_parser = time_limit)]
     stall_timeout: Duration,
-    /// The most tars that unpack one large tree side by side [default: two for each core, up to 8]
+    /// The most threads or tars that write one large tree side by side [default: two for each core, up to 8]
     #[arg(long, env = "LONGSHORE_STREAMS", value_name = "N", value_parser = value_parser!(u8).range(1..=32))]
     streams: Option<u8>,
     /// The directory of profiles for created containers, each NAME.json
@@ -200,6 +203,7 @@ impl WorkerArgs {
             containers: Containers::Labelled(self.require_label.clone()),
             images: self.allow_image.clone(),
             host_writes: self.allow_host_writes,
+            direct: self.allow_direct,
         })
     }
 

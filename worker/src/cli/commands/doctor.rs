@@ -1,10 +1,11 @@
 //! `longshore doctor`: checks what a worker with the same flags would need, and changes nothing.
 
-use std::{fmt::Display, path::Path};
+use std::{fmt::Display, path::Path, time::Duration};
 
 use indicatif::HumanBytes;
 use rustix::fs::Access;
 use serde_json::json;
+use tokio::time::timeout;
 
 use crate::{
     broker::BrokerError,
@@ -17,9 +18,14 @@ use crate::{
     lifecycle::{Ledger, LedgerError},
     origin::git_version,
     printable,
+    rootfs::{self, NoAccess},
+    sandbox,
 };
 
 const MIN_FREE_BYTES: u64 = 16 << 20;
+/// On how many containers `direct` is tried.
+const DIRECT_TRIES: usize = 5;
+const INSPECT_TIME: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -51,6 +57,7 @@ pub async fn run(args: Args) -> CommandResult {
             profiles.map(|count| summary::count(count as u64, "profile")).map_err(problem),
         ),
         ("grants", grants(worker)),
+        ("direct", direct(worker).await),
         ("git", git(worker).await),
         (
             "credentials",
@@ -129,6 +136,38 @@ fn grants(args: &WorkerArgs) -> Finding {
         )),
         None => Ok(own),
     }
+}
+
+/// Without the grant nothing is wrong, but the operator learns what giving it would take.
+async fn direct(args: &WorkerArgs) -> Finding {
+    match (args.grants().is_ok_and(|grants| grants.direct), try_direct().await) {
+        (true, Ok(evidence)) => Ok(evidence),
+        (true, Err(why)) => Err(format!("granted, but jobs will take a slower way, because {why}")),
+        (false, Ok(_)) => Ok("not granted; add --allow-direct for the fastest imports".to_owned()),
+        (false, Err(why)) => Ok(format!("not granted, and could not be used, because {why}")),
+    }
+}
+
+/// Opens the file system of a running container, if there is one. It writes nothing.
+async fn try_direct() -> Result<String, NoAccess> {
+    rootfs::check_this_process()?;
+    let untried = "this process has what it takes, but no container is running to try it on";
+    let Ok(engine) = Engine::from_environment() else { return Ok(untried.to_owned()) };
+    let is_on_host = engine.is_local() && rootfs::is_in_hosts_pid_namespace();
+    let mut found = if is_on_host { Ok(untried.to_owned()) } else { Err(NoAccess::NotVisible) };
+    let listed = engine.list().await.unwrap_or_default();
+    for (id, _) in listed.iter().filter(|(_, each)| each.state == "running").take(DIRECT_TRIES) {
+        // A container that is taking an upload does not answer.
+        let Ok(Ok(Some(container))) = timeout(INSPECT_TIME, engine.inspect(id)).await else {
+            continue;
+        };
+        match sandbox::reach(&engine, &container).await {
+            Ok(Ok(_)) => return Ok(format!("it reaches the container `{}`", container.name)),
+            Ok(Err(NoAccess::Stopped | NoAccess::Ended)) | Err(_) => {}
+            Ok(Err(why)) => found = Err(why),
+        }
+    }
+    found
 }
 
 /// A pool that may fetch no URL can do without git, unless its jobs name local repositories.

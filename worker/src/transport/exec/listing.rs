@@ -14,6 +14,7 @@ use crate::{
     blocking,
     engine::Output,
     progress::Progress,
+    rootfs::Node,
     transport::{
         TransportError,
         tar::{Existing, ExistingEntry},
@@ -24,14 +25,6 @@ use crate::{
 const MAX_NAME_BYTES: u64 = 8 << 10;
 /// More than the padding that any tar writes after an archive's end.
 const MAX_PADDING_BYTES: u64 = 1 << 20;
-
-/// What is at a path in the container.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Node {
-    Directory { mode: u32 },
-    Symlink(String),
-    Other,
-}
 
 struct Listed {
     name: Vec<u8>,

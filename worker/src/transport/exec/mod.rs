@@ -15,7 +15,6 @@ pub(super) use self::find::empty_dest;
 pub use self::{
     image_tar::{Flavor, ImageTar, TarFacts},
     layout::Layout,
-    listing::Node,
 };
 use self::{layout::Preparation, unpack::Receipt};
 use super::{

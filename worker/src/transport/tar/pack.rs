@@ -14,7 +14,7 @@ use crate::{
     printable,
     progress::Progress,
     spill_map::SpillMap,
-    transport::{Destination, Facts, Reach, TransportError},
+    transport::{Destination, Facts, Reach, SYSTEM_DIRECTORY_KEPT, TransportError},
     tree::{self, Content, Flow, Stat, Step, Tally, Walk},
 };
 
@@ -143,7 +143,7 @@ impl Packer<'_> {
             }
             Step::Symlink(stat, target) => {
                 self.check_existing(path, false)?;
-                self.header(EntryType::Symlink, 0o777, stat.mtime, 0, target)?;
+                self.header(EntryType::Symlink, 0o777, stat.kept_mtime(), 0, target)?;
             }
             Step::LeftOut(_) => {}
         }
@@ -169,11 +169,9 @@ impl Packer<'_> {
     ) -> Result<(), TransportError> {
         let Packing { unpacker, directories_only, owner, .. } = self.packing;
         let existing = self.check_existing(path, true)?;
-        let exists_for_system =
-            self.packing.dest.system_directories.iter().any(|system| system == path);
+        let exists_for_system = self.packing.dest.has_system_directory(path);
         if owner.uid != 0 && (exists_for_system || self.owner_of(EntryType::Directory) != owner) {
-            let message = "this is a system directory, so it does not go to the owner; what was copied into it has the right owner";
-            self.warn(WarningCode::OwnerNotSet, message, path);
+            self.warn(WarningCode::OwnerNotSet, SYSTEM_DIRECTORY_KEPT, path);
         }
         if exists_for_system {
             return Ok(());
@@ -208,24 +206,24 @@ impl Packer<'_> {
         } else {
             &[mode]
         };
-        modes
-            .iter()
-            .try_for_each(|&mode| self.header(EntryType::Directory, mode, stat.mtime, 0, b""))
+        modes.iter().try_for_each(|&mode| {
+            self.header(EntryType::Directory, mode, stat.kept_mtime(), 0, b"")
+        })
     }
 
     /// `content` is always there, since packing uses a walk that opens files.
     fn file(&mut self, stat: Stat, content: Option<Content<'_>>) -> Result<(), TransportError> {
-        let mode = stat.mode & !0o6000;
+        let mode = stat.kept_file_mode();
         if stat.has_other_names {
             let identity = stat.version.to_bytes();
             if let Some(first_name) = self.first_names.get(&identity)? {
                 self.progress.sent(1, stat.size);
-                return self.header(EntryType::Link, mode, stat.mtime, 0, &first_name);
+                return self.header(EntryType::Link, mode, stat.kept_mtime(), 0, &first_name);
             }
             self.first_names.insert(&identity, &self.name)?;
         }
         let mut content = content.ok_or(TransportError::Incomplete)?;
-        self.header(EntryType::Regular, mode, stat.mtime, stat.size, b"")?;
+        self.header(EntryType::Regular, mode, stat.kept_mtime(), stat.size, b"")?;
         while content.remaining() > 0 {
             let out = self.tar.out();
             let read = content.read(out.room().map_err(hung_up)?)?;

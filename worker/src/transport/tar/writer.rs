@@ -10,8 +10,6 @@ use super::stream::ChunkWriter;
 
 pub const BLOCK_BYTES: u64 = 512;
 const NAME_FIELD_BYTES: usize = 100;
-/// This is in the year 2242. It is the last time that fits the octal field, which all unpackers agree on.
-const LATEST_MTIME: i64 = 0o77_777_777_777;
 
 pub(super) struct Entry<'a> {
     pub name: &'a [u8],
@@ -107,7 +105,7 @@ fn header(entry: &Entry<'_>) -> Header {
     header.set_mode(entry.mode);
     header.set_uid(entry.owner.uid.into());
     header.set_gid(entry.owner.gid.into());
-    header.set_mtime(entry.mtime.clamp(0, LATEST_MTIME).unsigned_abs());
+    header.set_mtime(entry.mtime.unsigned_abs());
     header.set_size(entry.size);
     header.set_cksum();
     header
