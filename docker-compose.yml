@@ -58,6 +58,7 @@ services:
       DOCKER_CONFIG: ${LONGSHORE_DOCKER_CONFIG:-}
       LONGSHORE_CACHE_DIR: /var/cache/longshore
       LONGSHORE_CACHE_SIZE: ${LONGSHORE_CACHE_SIZE:-20GiB}
+      LONGSHORE_SNAPSHOT_SIZE: ${LONGSHORE_SNAPSHOT_SIZE:-50GiB}
       LONGSHORE_SHUTDOWN_GRACE: 30s
       SSL_CERT_FILE: ${LONGSHORE_CA_FILE:-/etc/ssl/certs/ca-certificates.crt}
       SSL_CERT_DIR: /etc/ssl/certs

@@ -204,6 +204,8 @@ open_enum! {
         Mount = "mount",
         /// From the host into the running container's file system.
         Direct = "direct",
+        /// As a private, writable view of a snapshot.
+        Overlay = "overlay",
     }
 }
 
@@ -250,5 +252,7 @@ open_enum! {
         HistoryIncomplete = "history_incomplete",
         /// The lease was cut down to the longest that the pool gives.
         TtlShortened = "ttl_shortened",
+        /// An overlay could not be mounted, so the tree was copied.
+        OverlayUnavailable = "overlay_unavailable",
     }
 }

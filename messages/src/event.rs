@@ -173,7 +173,8 @@ pub struct SourceReport {
     /// For `archive` and `file`: the SHA-256 of what was read.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sha256: Option<String>,
-    /// For `git`, `archive` and `file`: whether the cache served it, without a transfer.
+    /// For `git`, `archive` and `file`: whether the cache served it, without a transfer. For an
+    /// overlay of any origin: whether its snapshot was there already.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cached: Option<bool>,
 }

@@ -39,7 +39,7 @@ pub struct Source {
     /// The absolute path that it has in the container; not `/`.
     #[schemars(pattern("^/"))]
     pub dest: String,
-    /// Whether it is copied or mounted.
+    /// Whether it is copied, mounted, or laid over a snapshot.
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
     #[schemars(with = "Option<Method>")]
     pub method: Method,
@@ -75,7 +75,7 @@ pub struct Source {
     pub(crate) dest_ends_in_slash: Spelling,
 }
 
-/// Whether a source is copied or mounted.
+/// Whether a source is copied, mounted, or laid over a snapshot.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -85,6 +85,8 @@ pub enum Method {
     Copy,
     /// Bind-mount it. Needs `create`.
     Mount,
+    /// Give the container a private, writable view of a snapshot that the pool keeps. Needs `create`.
+    Overlay,
 }
 
 /// What to do with symbolic links. They are never followed.
@@ -168,6 +170,13 @@ impl Source {
     #[must_use]
     pub fn gitignore(mut self) -> Self {
         self.gitignore = true;
+        self
+    }
+
+    /// Shows a directory through [`Method::Overlay`]. The job needs [`Job::create`](crate::Job::create).
+    #[must_use]
+    pub fn overlay(mut self) -> Self {
+        self.method = Method::Overlay;
         self
     }
 

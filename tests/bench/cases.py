@@ -2,108 +2,58 @@
 
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
-from pathlib import Path
-from statistics import median
 
 from . import contenders as ways
 from . import trees
 from .contenders import Contender
-from .rig import DEST, JOBS_QUEUE, Rig, job, shell
-
-Samples = dict[str, list[float]]
-
-
-def race(
-    rig: Rig,
-    tree: Path,
-    field: list[Contender],
-    rounds: int,
-    reused: list[str] | None = None,
-    prepare: Callable[[Path], None] = trees.warm,
-) -> Samples:
-    """Each round runs every contender once, and begins one contender further on.
-
-    Each run gets a fresh container, or else the `reused` ones, emptied.
-    """
-    seconds: Samples = {contender.name: [] for contender in field}
-    for number in range(rounds):
-        shift = number % len(field)
-        for contender in field[shift:] + field[:shift]:
-            with nullcontext(reused) if reused else rig.containers() as ids:
-                prepare(tree)
-                began = time.perf_counter()
-                contender.load(rig, ids, tree)
-                seconds[contender.name].append(time.perf_counter() - began)
-                for id in ids if contender.delivers else []:
-                    trees.verify(id, tree, number == 0, contender.sets_owner, empty=bool(reused))
-    report(seconds)
-    return seconds
-
-
-def report(seconds: Samples) -> None:
-    first = median(next(iter(seconds.values())))
-    print(f"{'':32}{'median s':>10}{'min':>10}{'max':>10}{'x first':>9}")
-    for name, times in seconds.items():
-        figures = "".join(f"{figure:10.3f}" for figure in (median(times), min(times), max(times)))
-        print(f"{name:32}{figures}{median(times) / first:9.2f}", flush=True)
-
-
-def report_memory(rig: Rig, during: str) -> Samples:
-    peak = rig.peak_memory_mib()
-    print(f"peak RSS, {during}: {peak:.1f} MiB", flush=True)
-    return {f"peak MiB, {during}": [peak]}
+from .creating import create, disk
+from .race import Samples, race, report, report_memory
+from .rig import DEST, GRANTED, PLAIN, Rig, job, jobs_queue, shell
 
 
 def tree(rig: Rig, rounds: int) -> Samples:
     """linux-source-6.1, warm cache"""
-    ours = [ways.LONGSHORE, ways.LONGSHORE_ARCHIVE]
-    peers = [ways.PIPE, ways.DOCKER_CP, ways.DOCKER_CP_CHOWN, ways.IN_MEMORY, ways.FLOOR]
-    rig.restart_worker()
-    seconds = race(rig, trees.linux(rig.scratch), ours + peers, rounds)
-    report_memory(rig, "this tree")
-    return seconds
+    ours = [ways.DIRECT, ways.WITHOUT_GRANT, ways.ARCHIVE]
+    peers = [ways.PIPE, ways.DOCKER_CP, ways.IN_MEMORY, ways.HOST_COPY, ways.HOST_PARALLEL_COPY]
+    return race(rig, trees.linux(rig.scratch), ours + peers, rounds)
 
 
 def cold(rig: Rig, rounds: int) -> Samples:
     """linux-source-6.1, its content dropped from the page cache"""
-    field = [ways.LONGSHORE, ways.PIPE, ways.DOCKER_CP]
+    field = [ways.DIRECT, ways.WITHOUT_GRANT, ways.DOCKER_CP]
     return race(rig, trees.linux(rig.scratch), field, rounds, prepare=trees.chill)
 
 
 def big_file(rig: Rig, rounds: int) -> Samples:
     """one file of 2 GiB"""
     source = trees.generated(rig.scratch, 1, 2 << 30)
-    return race(rig, source, [ways.LONGSHORE, ways.DOCKER_CP], rounds)
+    return race(rig, source, [ways.DIRECT, ways.WITHOUT_GRANT, ways.DOCKER_CP], rounds)
 
 
 def small_jobs(rig: Rig, rounds: int) -> Samples:
     """200 jobs of 50 files, each into its own container, 8 at a time"""
-    field = [ways.LONGSHORE, ways.DOCKER_CP, ways.DOCKER_CP_CHOWN]
+    field = [ways.DIRECT, ways.WITHOUT_GRANT, ways.DOCKER_CP, ways.DOCKER_CP_CHOWN]
     with rig.containers(200) as ids:
         return race(rig, trees.generated(rig.scratch, 50, 4096), field, rounds, reused=ids)
 
 
 def tiny(rig: Rig, rounds: int) -> Samples:
-    """one job of one file, on an idle worker"""
-    source = trees.generated(rig.scratch, 1, 100)
-    seconds = race(rig, source, [ways.LONGSHORE, ways.BARE_UPLOAD], 10 * rounds)
-    ours, bare = map(median, seconds.values())
-    print(f"over a bare upload: {1000 * (ours - bare):.1f} ms")
-    return seconds
+    """one job of 50 files, on an idle worker"""
+    field = [ways.DIRECT, ways.WITHOUT_GRANT, ways.BARE_UPLOAD, ways.DOCKER_CP]
+    return race(rig, trees.generated(rig.scratch, 50, 4096), field, 10 * rounds)
 
 
 def per_file(rig: Rig, rounds: int) -> Samples:
     """100 files, against one upload for each"""
     source = trees.generated(rig.scratch, 100, 4096)
-    return race(rig, source, [ways.LONGSHORE, ways.PER_FILE], rounds)
+    return race(rig, source, [ways.WITHOUT_GRANT, ways.PER_FILE], rounds)
 
 
 def switch(rig: Rig, rounds: int) -> Samples:
     """both transports around the size at which `auto` changes from one to the other"""
     field = [
-        ways.longshore("exec", transport="exec"),
-        ways.longshore("archive", transport="archive"),
+        ways.longshore("exec", PLAIN, transport="exec"),
+        ways.longshore("archive", PLAIN, transport="archive"),
     ]
     seconds: Samples = {}
     for files in (500, 1000, 2000, 4000):
@@ -114,10 +64,11 @@ def switch(rig: Rig, rounds: int) -> Samples:
 
 
 def streams(rig: Rig, rounds: int) -> Samples:
-    """linux-source-6.1 through `longshore import`, with more and more exec streams"""
-    script = '"{}" import -q --streams {} "$2" "$1:/workspace"'
+    """linux-source-6.1 through `longshore import`, with more and more threads or tars"""
+    script = '"{}" import -q --transport {} --streams {} "$2" "$1:/workspace"'
     field = [
-        ways.peer(f"{count} streams", ways.command(script.format(rig.binary, count)))
+        ways.peer(f"{way}, {count}", ways.command(script.format(rig.binary, way, count)))
+        for way in ("direct", "exec")
         for count in (1, 2, 4)
     ]
     return race(rig, trees.linux(rig.scratch), field, rounds)
@@ -126,25 +77,27 @@ def streams(rig: Rig, rounds: int) -> Samples:
 def memory(rig: Rig, _rounds: int) -> Samples:
     """8 times linux-source-6.1 at once; then a worker that finds 100,000 jobs queued"""
     source = trees.linux(rig.scratch)
-    rig.restart_worker()
-    with rig.containers(8) as ids:
-        ways.LONGSHORE.load(rig, ids, source)
-        for id in ids:
-            trees.verify(id, source, content=False, owner=True)
-    peaks = report_memory(rig, "8 large jobs")
+    rig.restart_workers()
+    peaks: Samples = {}
+    for pool, way in ((GRANTED, ways.DIRECT), (PLAIN, ways.WITHOUT_GRANT)):
+        with rig.containers(8) as ids:
+            way.load(rig, ids, source)
+            for id in ids:
+                trees.verify(id, source, content=False, owner=True)
+        peaks |= report_memory(rig, pool, "8 large jobs")
 
-    rig.stop_worker()
-    rig.publish([job("no-such-container", source) for _ in range(100_000)], reply=False)
-    while rig.queued() < 100_000:
+    rig.stop_workers()
+    rig.publish([job("no-such-container", source) for _ in range(100_000)], PLAIN, reply=False)
+    while rig.depth(PLAIN).message_count < 100_000:
         time.sleep(0.5)
-    rig.start_worker()
-    while rig.queued() > 95_000:
+    rig.start_workers()
+    while rig.depth(PLAIN).message_count > 95_000:
         time.sleep(0.5)
-    peaks |= report_memory(rig, "5,000 of 100,000 queued jobs")
-    rig.stop_worker()
-    rig.channel.queue_delete(JOBS_QUEUE)
+    peaks |= report_memory(rig, PLAIN, "5,000 of 100,000 queued jobs")
+    rig.stop_workers()
+    rig.channel.queue_delete(jobs_queue(PLAIN))
     rig.declare()
-    rig.start_worker()
+    rig.start_workers()
     return peaks
 
 
@@ -153,9 +106,11 @@ def scale(rig: Rig, rounds: int) -> Samples:
     results: Samples = {}
     for files in (100_000, 1_000_000):
         source = trees.generated(rig.scratch, files, 0)
-        rig.restart_worker()
-        results |= race(rig, source, [ways.longshore(f"{files} files")], rounds)
-        results |= report_memory(rig, f"{files} files")
+        rig.restart_workers()
+        field = [ways.longshore(f"{pool}, {files} files", pool) for pool in rig.workers]
+        results |= race(rig, source, field, rounds)
+        for pool in rig.workers:
+            results |= report_memory(rig, pool, f"{files} files")
     return results
 
 
@@ -187,7 +142,7 @@ def git(rig: Rig, rounds: int) -> Samples:
                 assert name != "a cached commit" or rig.web.request_count() == requests
                 trees.verify_checkout(id, clone)
     report(seconds)
-    return seconds | report_memory(rig, "these jobs")
+    return seconds | report_memory(rig, GRANTED, "these jobs")
 
 
 def archive(rig: Rig, rounds: int) -> Samples:
@@ -198,15 +153,17 @@ def archive(rig: Rig, rounds: int) -> Samples:
     fetching = Contender(
         "longshore", lambda _, ids, __: rig.run([job(ids[0], origin)]), sets_owner=True
     )
-    rig.restart_worker()
+    rig.restart_workers()
     seconds = race(rig, source, [fetching], rounds, prepare=lambda _: rig.empty_cache())
-    return seconds | report_memory(rig, "this archive")
+    return seconds | report_memory(rig, GRANTED, "this archive")
 
 
 CASES: dict[str, Callable[[Rig, int], Samples]] = {
     case.__name__: case
     for case in (
         tree,
+        create,
+        disk,
         cold,
         big_file,
         small_jobs,

@@ -3,7 +3,7 @@
 from html import escape
 from statistics import median
 
-LABELS, BARS, ROW, TOP = 230, 400, 30, 40
+LABELS, BARS, ROW, TOP = 250, 400, 30, 40
 
 
 def draw(seconds: dict[str, list[float]]) -> str:

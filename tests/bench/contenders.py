@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from .rig import DEST, USER, Rig, job, shell
+from .rig import DEST, GRANTED, PLAIN, USER, Rig, job, shell
 
 PARALLEL = 8
 
@@ -21,9 +21,12 @@ class Contender:
     delivers: bool = True
 
 
-def longshore(name: str, **fields: object) -> Contender:
+def longshore(name: str, pool: str, **fields: object) -> Contender:
+    """The granted pool must take `direct`, or its figure would be another transport's."""
+    expected = {"transport": "direct"} if pool == GRANTED else {}
+
     def load(rig: Rig, containers: list[str], tree: Path) -> None:
-        rig.run([job(container, tree, **fields) for container in containers])
+        rig.run([job(container, tree, **fields) for container in containers], pool, **expected)
 
     return Contender(name, load, sets_owner=True)
 
@@ -63,12 +66,20 @@ copy = command(f'docker cp -q "$2" "$1:{DEST}"')
 chown = command(f'docker exec -u 0 "$1" chown -R {USER}:{USER} {DEST}')
 PACK = f'tar -b 512 --transform "s,^[.],.{DEST},S" -C "$2" -c . | docker exec -i -u 0 "$1"'
 
-LONGSHORE = longshore("longshore")
-LONGSHORE_ARCHIVE = longshore("longshore, transport archive", transport="archive")
+# It writes beside the tree. The entries of the second level are shared among four commands.
+PARALLEL_COPY = """mkdir "$2.copy"; cd "$2"
+    find . -maxdepth 1 -mindepth 1 -type d -printf "$2.copy/%p\\0" | xargs -0 mkdir
+    find . -maxdepth 2 -mindepth 1 \\( ! -type d -o -path './*/*' \\) -print0 |
+        xargs -0 -P 4 -n 16 cp -a --parents -t "$2.copy" """
+
+DIRECT = longshore("longshore, direct", GRANTED)
+WITHOUT_GRANT = longshore("longshore, without the grant", PLAIN)
+ARCHIVE = longshore("longshore, transport archive", PLAIN, transport="archive")
+HOST_COPY = peer("on the host: cp -a", command('cp -a "$2" "$2.copy"'), delivers=False)
+HOST_PARALLEL_COPY = peer("on the host: cp -a, in parallel", command(PARALLEL_COPY), delivers=False)
 DOCKER_CP = peer("docker cp", copy)
 DOCKER_CP_CHOWN = peer("docker cp, chown -R", copy, chown)
 IN_MEMORY = peer("docker-py in memory, chown -R", upload_from_memory, chown)
 BARE_UPLOAD = peer("one bare upload", upload_from_memory)
 PER_FILE = peer("one upload per file", upload_each_file)
 PIPE = peer("tar | docker exec tar", command(f"{PACK} tar -b 512 -x -C /"))
-FLOOR = peer("floor: tar | exec cat", command(f"{PACK} sh -c 'cat > /dev/null'"), delivers=False)

@@ -1,4 +1,4 @@
-"""A worker with default settings, a producer for it, and fresh containers."""
+"""Two pools of one worker each, a producer for them, and fresh containers."""
 
 import json
 import os
@@ -20,7 +20,8 @@ from .web import WebServer
 IMAGE = "longshore-test/gnu"
 USER = "agent"
 DEST = "/workspace"
-JOBS_QUEUE = "longshore.jobs.default"
+# The two workers have default settings, and only the first has --allow-direct.
+GRANTED, PLAIN = "granted", "plain"
 
 Job = dict[str, Any]
 
@@ -38,6 +39,10 @@ def job(container: str, source: Path | Job, **fields: object) -> Job:
     return {"id": str(uuid.uuid4()), "container": container, "sources": sources, **fields}
 
 
+def jobs_queue(pool: str) -> str:
+    return f"longshore.jobs.{pool}"
+
+
 class Rig:
     def __init__(self, binary: Path, scratch: Path) -> None:
         self.binary, self.scratch = binary, scratch
@@ -51,56 +56,77 @@ class Rig:
         self.declare()
 
     def declare(self) -> None:
-        subprocess.run([self.binary, "declare"], check=True, stdout=subprocess.DEVNULL)
+        for pool in (GRANTED, PLAIN):
+            shell('"$1" declare --pool "$2"', self.binary, pool)
 
     def __enter__(self) -> Self:
-        self.start_worker()
+        self.start_workers()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.stop_worker()
+        self.stop_workers()
 
-    def start_worker(self) -> None:
+    def start_workers(self) -> None:
         flags = ["--source-root", self.scratch, "--state-dir", self.scratch / "state"]
-        flags += ["--allow-url", self.web.url]
-        quiet = ["--listen", "127.0.0.1:0", "--log-level", "error"]
-        self.worker = subprocess.Popen([self.binary, "worker", *map(str, flags), *quiet])
+        flags += ["--allow-url", self.web.url, "--allow-image", IMAGE]
+        flags += ["--listen", "127.0.0.1:0", "--log-level", os.getenv("BENCH_LOG", "error")]
+        self.workers = {
+            pool: subprocess.Popen([self.binary, "worker", "--pool", pool, *map(str, flags), *own])
+            for pool, own in ((GRANTED, ["--allow-direct"]), (PLAIN, []))
+        }
+        while not all(self.depth(pool).consumer_count for pool in self.workers):
+            time.sleep(0.05)
 
-    def stop_worker(self) -> None:
-        self.worker.terminate()
-        self.worker.wait()
+    def stop_workers(self) -> None:
+        for worker in self.workers.values():
+            worker.terminate()
+            worker.wait()
 
-    def restart_worker(self) -> None:
-        """Resets its peak memory."""
-        self.stop_worker()
-        self.start_worker()
+    def restart_workers(self) -> None:
+        """Resets their peak memory."""
+        self.stop_workers()
+        self.start_workers()
 
     def empty_cache(self) -> None:
         script = '"$1" cache prune --state-dir "$2"'
         while "kept 0" not in shell(script, self.binary, self.scratch / "state"):
             time.sleep(0.1)
 
-    def peak_memory_mib(self) -> float:
-        status = Path(f"/proc/{self.worker.pid}/status").read_text()
+    def remove_snapshots(self) -> None:
+        for pool in self.workers:
+            shell(
+                'docker volume ls -qf "$1" | xargs -r docker volume rm -f',
+                f"label=longshore.pool={pool}",
+            )
+
+    def peak_memory_mib(self, pool: str) -> float:
+        status = Path(f"/proc/{self.workers[pool].pid}/status").read_text()
         return int(status.split("VmHWM:")[1].split()[0]) / 1024
 
-    def publish(self, jobs: list[Job], reply: bool = True) -> None:
+    def publish(self, jobs: list[Job], pool: str, reply: bool = True) -> None:
         properties = pika.BasicProperties(delivery_mode=2, reply_to=self.inbox if reply else None)
         for each in jobs:
-            self.channel.basic_publish("", JOBS_QUEUE, json.dumps(each), properties)
+            self.channel.basic_publish("", jobs_queue(pool), json.dumps(each), properties)
 
-    def run(self, jobs: list[Job]) -> None:
-        """From publishing the first job to the last verdict."""
-        self.publish(jobs)
-        self.await_success(len(jobs))
-
-    def await_success(self, count: int) -> None:
-        for _ in range(count):
+    def run(self, jobs: list[Job], pool: str = GRANTED, **report: object) -> None:
+        """From publishing the first job to the last verdict, whose source must match `report`."""
+        self.publish(jobs, pool)
+        for _ in jobs:
             event = json.loads(next(self.replies)[2] or "{}")
             assert event.get("type") == "longshore.import.succeeded", event
+            assert report.items() <= event["data"]["sources"][0].items(), event
 
-    def queued(self) -> int:
-        return self.channel.queue_declare(JOBS_QUEUE, passive=True).method.message_count or 0
+    def depth(self, pool: str) -> Any:
+        return self.channel.queue_declare(jobs_queue(pool), passive=True).method
+
+    @contextmanager
+    def names(self, count: int = 1) -> Iterator[list[str]]:
+        """For containers that are yet to be made. They are removed afterwards."""
+        names = [f"bench-{uuid.uuid4()}" for _ in range(count)]
+        try:
+            yield names
+        finally:
+            shell('docker rm -f -v "$@" 2>/dev/null', *names)
 
     @contextmanager
     def containers(self, count: int = 1) -> Iterator[list[str]]:

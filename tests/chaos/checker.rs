@@ -94,7 +94,7 @@ pub fn check(world: &World) -> Violations {
             note(&mut found.incomplete_successes, is_incomplete);
             sound_successes += 1;
             fast_successes += usize::from(
-                planned.tree == LARGE_TREE && event["data"]["sources"][0]["transport"] == "exec",
+                planned.tree == LARGE_TREE && event["data"]["sources"][0]["transport"] != "archive",
             );
         }
     }
@@ -111,7 +111,7 @@ pub fn check(world: &World) -> Violations {
         found.too_few_successes.push(format!("{sound_successes} of {sound} sound jobs"));
     }
     if fast_successes == 0 {
-        found.too_few_successes.push("no large tree went through exec".to_owned());
+        found.too_few_successes.push("no large tree went through exec or direct".to_owned());
     }
     found
 }

@@ -147,7 +147,10 @@ pub fn batch(
             2 => (job.with_source("dest", "/etc/passwd"), Some("dest_conflict")),
             _ => (job, None),
         };
-        let job = with_any_origin(job, tree, rng, web);
+        let mut job = with_any_origin(job, tree, rng, web);
+        if job["create"].is_object() && rng.bool() {
+            job = job.with_source("method", "overlay");
+        }
         // Each batch has one container that is to end, and the kinds take turns.
         let endings = [Life::Leased, Life::Released, Life::Renewed, Life::ReleasedEarly];
         let life = if place == 0 { endings[first / BATCH % endings.len()] } else { Life::Lasting };

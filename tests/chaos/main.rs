@@ -1,5 +1,5 @@
 //! Three workers take a seeded stream of jobs while they, the broker and the engine are killed,
-//! and containers are paused and restarted. Some jobs have set-up commands, and some containers are
+//! and containers are paused and restarted. Some jobs have overlays or set-up commands, and some containers are
 //! leased, renewed or released.
 //!
 //! `CHAOS_JOBS` and `CHAOS_SEED` choose the run. The seed fixes the jobs and the order of the
@@ -35,7 +35,7 @@ fn run(is_enough: impl Fn(&[Planned]) -> bool, is_sabotaged: bool) -> World {
         }
         world.catch_up();
     }
-    world.settle();
+    world.settle(!is_sabotaged);
     println!("seed {seed}: {}", world.summary());
     world
 }
@@ -43,7 +43,10 @@ fn run(is_enough: impl Fn(&[Planned]) -> bool, is_sabotaged: bool) -> World {
 #[test]
 fn every_job_gets_one_true_verdict_whatever_dies() {
     let is_enough = |jobs: &[Planned]| jobs.len() as u64 >= setting("CHAOS_JOBS", 70);
-    assert_eq!(checker::check(&run(is_enough, false)), Violations::default());
+    let mut world = run(is_enough, false);
+    assert_eq!(checker::check(&world), Violations::default());
+    assert_eq!(["archive", "exec", "direct", "overlay"].map(|way| world.has_used(way)), [true; 4]);
+    assert_eq!(world.volumes_left_in_the_end(), [""; 0]);
 }
 
 #[test]

@@ -14,6 +14,8 @@ use crate::jobs::{self, BATCH, Life, MARKER, Planned, SHORT_TTL};
 
 /// How long the pool may be silent before its missing verdicts count as lost.
 const SILENCE: Duration = Duration::from_secs(120);
+/// This holds only some of the trees, so snapshots are evicted all the while.
+const SNAPSHOT_SIZE: &str = "2MiB";
 /// An unpause that takes longer than this has deadlocked.
 const DEADLOCK: Duration = Duration::from_secs(15);
 
@@ -79,21 +81,24 @@ impl World {
         };
         let removed_at = Arc::clone(&world.removed_at);
         world.engine_link.gate(move |request| {
-            if request.starts_with(b"DELETE ") {
-                let line = String::from_utf8_lossy(request);
+            let line = String::from_utf8_lossy(request.split(|byte| *byte == b'\n').next().unwrap());
+            if line.starts_with("DELETE ") && line.contains("/containers/") {
                 let id = line.split(['/', '?']).find(|part| part.len() == 64).unwrap();
                 removed_at.lock().unwrap().entry(id.to_owned()).or_insert_with(SystemTime::now);
             }
             false
         });
         jobs::publish(&world.trees, &world.web);
-        world.workers = (0..3).map(|_| world.worker()).collect();
+        world.workers = (0..3).map(|index| world.worker(index, SNAPSHOT_SIZE)).collect();
         world.workers.iter().for_each(Worker::wait_until_ready);
         world
     }
 
-    fn worker(&self) -> Worker {
+    /// The first worker lacks the grant for `direct`, so that one job's attempts take different ways.
+    fn worker(&self, index: usize, snapshot_size: &str) -> Worker {
         let flags = [
+            "--snapshot-size",
+            snapshot_size,
             "--concurrency",
             "2",
             "--shutdown-grace",
@@ -109,6 +114,7 @@ impl World {
             &self.broker_link.address,
         ];
         let mut command = self.pool.worker_command(&flags);
+        command.args((index > 0).then_some("--allow-direct"));
         Worker::start(command.env("DOCKER_HOST", &self.engine_link.address))
     }
 
@@ -181,7 +187,7 @@ impl World {
                     Signal::TERM
                 });
                 self.workers[victim].process.finish();
-                self.workers[victim] = self.worker();
+                self.workers[victim] = self.worker(victim, SNAPSHOT_SIZE);
             }
             CutBrokerConnections => self.broker_link.cut_all(),
             CutEngineConnections => self.engine_link.cut_all(),
@@ -258,7 +264,7 @@ impl World {
     }
 
     /// Waits until nothing is queued, running or owed.
-    pub fn settle(&mut self) {
+    pub fn settle(&mut self, can_remove: bool) {
         self.collect_until(|world| world.verdicts.len() == world.jobs.len());
         // A renewal that was delivered twice may not shorten a lease, so a producer asks again.
         for index in 0..self.jobs.len() {
@@ -285,8 +291,31 @@ impl World {
         wait_until("the cache's leftovers to go", || {
             self.pool.state.sh("ls cache/v1/scratch").is_empty()
         });
+        self.collect_until(|world| {
+            let helpers = ["ps", "-aq", "--filter", "label=longshore.helps"];
+            !can_remove || world.private.engine.docker(&helpers).ok().is_empty()
+        });
         self.workers.iter_mut().for_each(Worker::stop);
         self.collect();
+    }
+
+    /// Removes every container but not its volumes, and gives those that a worker then leaves.
+    pub fn volumes_left_in_the_end(&mut self) -> Vec<String> {
+        let list = |world: &Self, words: &[&str]| {
+            world.private.engine.docker(words).ok().lines().map(str::to_owned).collect::<Vec<_>>()
+        };
+        let _worker = self.worker(0, "0");
+        self.docker_on(&["rm", "-f"], &list(self, &["ps", "-aq"]));
+        self.collect_until(|world| list(world, &["volume", "ls", "-q"]).is_empty());
+        list(self, &["volume", "ls", "--format", "{{.Name}} {{.Labels}}"])
+    }
+
+    /// Whether some job has succeeded through this transport.
+    pub fn has_used(&self, transport: &str) -> bool {
+        self.verdicts.values().any(|verdicts| {
+            let event: Value = serde_json::from_slice(&verdicts[0]).unwrap();
+            event["data"]["sources"][0]["transport"] == transport
+        })
     }
 
     fn collect_until(&mut self, is_done: impl Fn(&Self) -> bool) {

@@ -35,6 +35,20 @@ impl Engine {
         self.command(arguments).run()
     }
 
+    /// The names of the volumes that have a pool's label.
+    pub fn volumes_of(&self, pool: &str) -> Vec<String> {
+        let filter = format!("label=longshore.pool={pool}");
+        self.docker(&["volume", "ls", "-q", "--filter", &filter])
+            .stdout
+            .lines()
+            .map(str::to_owned)
+            .collect()
+    }
+
+    pub fn has_volume(&self, name: &str) -> bool {
+        self.docker(&["volume", "inspect", name]).code == Some(0)
+    }
+
     /// A name for a container that is yet to be made.
     pub fn reserve(&self) -> Sandbox {
         Sandbox { name: unique("longshore-test"), engine: self.clone() }
@@ -99,6 +113,13 @@ impl Sandbox {
             .docker(&["ps", "-aq", "--filter", &format!("name={}", self.name)])
             .ok()
             .is_empty()
+    }
+
+    /// The names of its volumes.
+    pub fn volumes(&self) -> Vec<String> {
+        let names =
+            ["container", "inspect", "-f", "{{range .Mounts}}{{.Name}} {{end}}", &self.name];
+        self.engine.docker(&names).stdout.split_whitespace().map(str::to_owned).collect()
     }
 
     /// Runs a script as root, with busybox's commands whatever the image has.

@@ -12,6 +12,7 @@ mod broker;
 mod cli;
 mod lifecycle;
 mod origin;
+mod overlay;
 mod plan;
 mod sandbox;
 mod transport;

@@ -44,8 +44,9 @@ pub(crate) fn job(job: &Job) -> Checked {
     for (index, each) in job.sources.iter().enumerate() {
         let field = |name: &str| format!("sources[{index}].{name}");
         source(each, &field)?;
-        if each.method == Method::Mount {
-            let problem = "a mount can only be added to a new container: add `create`, or copy";
+        if each.method != Method::Copy {
+            let problem =
+                "a mount or an overlay can only be added to a new container: add `create`, or copy";
             require(job.create.is_some(), &field("method"), problem)?;
             require(mount_points.insert(&each.dest), &field("dest"), "two mounts have this dest")?;
         }
@@ -137,11 +138,20 @@ fn source(source: &Source, field: &dyn Fn(&str) -> String) -> Checked {
             "expected one pattern on one line, of at most 4095 bytes",
         )?;
     }
-    let problem = "only applies to a copy; a mount hides what was at its dest";
+    let problem = "only applies to a copy; a mount or an overlay hides what was at its dest";
     require(!source.replace || source.method == Method::Copy, &field("replace"), problem)?;
     match source.method {
         Method::Copy => {
             require(!source.writable, &field("writable"), "only applies to `\"method\": \"mount\"`")
+        }
+        Method::Overlay => {
+            let problem = "only applies to `\"method\": \"mount\"`; an overlay is always writable";
+            require(!source.writable, &field("writable"), problem)?;
+            require(
+                source.file.is_none(),
+                &field("method"),
+                "an overlay needs a directory; copy a file",
+            )
         }
         Method::Mount => [
             ("exclude", source.exclude.is_empty()),

@@ -9,7 +9,7 @@ use std::{
 
 use longshore_tests::*;
 
-use super::{every_way, is_gvisor};
+use super::{every_way, is_gvisor, overlay::Overlaid};
 
 /// As the container's root, and as its unprivileged user.
 #[track_caller]
@@ -25,6 +25,12 @@ fn assert_arrives_in(container_flags: &[&str], tree: &Tree) -> Value {
             report = way.import(tree, "/tmp/tree", &[]).assert_succeeded().clone();
             assert_eq!(report["transport"], way.transport);
             way.assert_holds("/tmp/tree", tree.expected(id, id));
+        }
+    }
+    for overlaid in Overlaid::both_ways(tree, "/tree", "agent") {
+        overlaid.assert_shows("/tree", &tree.expected(1000, 1000));
+        for count in ["files", "directories", "symlinks", "bytes", "skipped"] {
+            assert_eq!(overlaid.event.assert_succeeded()[count], report[count]);
         }
     }
     report
@@ -110,6 +116,9 @@ fn a_read_only_directory_is_kept_or_warned_of() {
         } else {
             way.assert_holds("/tmp/tree", tree.expected(1000, 1000));
         }
+    }
+    for overlaid in Overlaid::both_ways(&tree, "/tree", "agent") {
+        overlaid.assert_shows("/tree", &tree.expected(1000, 1000));
     }
 }
 

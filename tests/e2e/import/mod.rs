@@ -5,6 +5,7 @@ mod exec;
 mod existing_content;
 mod fidelity;
 mod limits;
+mod overlay;
 mod owners;
 mod random_containers;
 mod random_trees;

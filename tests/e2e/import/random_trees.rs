@@ -11,7 +11,7 @@ use std::{
 use fastrand::Rng;
 use longshore_tests::*;
 
-use super::every_way;
+use super::{every_way, overlay::Overlaid};
 
 const TREES: u64 = 6;
 
@@ -72,6 +72,13 @@ fn random_trees_arrive_identical() {
             let (dest, id) = (format!("/data/{seed}"), seed % 2 * 1000);
             way.import(tree, &dest, &["--owner", &format!("{id}:{id}")]).assert_succeeded();
             way.assert_holds(&dest, tree.expected(id, id));
+        }
+    }
+    for (seed, tree) in &trees {
+        println!("LONGSHORE_TEST_SEED={seed}");
+        let id = seed % 2 * 1000;
+        for overlaid in Overlaid::both_ways(tree, "/data", &format!("{id}:{id}")) {
+            overlaid.assert_shows("/data", &tree.expected(id, id));
         }
     }
 }

@@ -11,13 +11,14 @@ use std::{
 use longshore_messages::Warning;
 use serde::{Deserialize, Serialize};
 
-use super::{Chores, disk};
+use super::{Chores, Key, disk};
 use crate::file_lock;
 
 const MANIFEST: &str = "manifest.json";
 pub(super) const CONTENT: &str = "content";
 
-static BOOT_ID: LazyLock<String> =
+/// What was written in another boot, and never flushed, may have been lost to a power cut.
+pub static BOOT_ID: LazyLock<String> =
     LazyLock::new(|| fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default());
 
 /// A directory that is not deleted while this is held.
@@ -48,6 +49,11 @@ impl InUse {
 
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    /// The name of its entry, or else a random one.
+    pub fn key(&self) -> Key {
+        Key(self.path.file_name().unwrap_or_default().to_string_lossy().into_owned())
     }
 
     /// Where the tree or the file lies, or is to be made.

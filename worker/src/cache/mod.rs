@@ -32,7 +32,7 @@ use tokio::sync::Notify;
 
 pub use self::{
     disk::{disk_usage, remove_tree},
-    entry::{Entry, InUse, Kind, Manifest},
+    entry::{BOOT_ID, Entry, InUse, Kind, Manifest},
     latest::{Etag, Latest},
     upkeep::Listed,
 };
@@ -46,7 +46,7 @@ const LOCKS: &str = "locks";
 const LATEST: &str = "latest";
 
 /// The name of an entry: a hash of all that decides its content.
-#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Key(String);
 
 impl Key {

@@ -1,6 +1,11 @@
 //! What an import needs to know about a container.
 
-use std::{collections::HashMap, io, path::PathBuf};
+use std::{
+    collections::HashMap,
+    io,
+    path::PathBuf,
+    time::{Duration, SystemTime},
+};
 
 use bollard::{
     models::{ContainerInspectResponse, ContainerStateStatusEnum, HostConfig, NetworkSettings},
@@ -35,6 +40,8 @@ pub struct Container {
     /// Whether its root may give files away, and write to and change other users' files.
     pub root_has_file_capabilities: bool,
     pub mounts: Vec<Mount>,
+    /// What it has below [`super::UNSEEN`].
+    pub unseen_mounts: Vec<Mount>,
     /// The commands that were started in it through exec, and that the engine still lists.
     pub exec_ids: Vec<String>,
     pub(super) limits: ResourceLimits,
@@ -45,6 +52,8 @@ pub struct Container {
 
 /// A container as the engine lists it.
 pub struct Listed {
+    pub name: String,
+    pub created_at: SystemTime,
     pub labels: HashMap<String, String>,
     /// In the engine's word, such as `running` or `exited`.
     pub state: String,
@@ -89,11 +98,29 @@ impl Engine {
 
     /// Every container, by its id. Unlike an inspection, this does not wait for an upload.
     pub async fn list(&self) -> Result<HashMap<String, Listed>, EngineError> {
-        let options = ListContainersOptions { all: true, ..Default::default() };
+        self.list_labelled(&[]).await
+    }
+
+    /// The same, for those that have all these labels, each given as `KEY` or `KEY=VALUE`.
+    pub async fn list_labelled(
+        &self,
+        labels: &[String],
+    ) -> Result<HashMap<String, Listed>, EngineError> {
+        let filters = (!labels.is_empty()).then(|| [("label".to_owned(), labels.to_vec())].into());
+        let options = ListContainersOptions { all: true, filters, ..Default::default() };
         let listed = in_dockers_words(self.client().await?.list_containers(Some(options)).await)?;
         let by_id = listed.into_iter().map(|each| {
             let state = each.state.map(|state| state.to_string()).unwrap_or_default();
-            (each.id.unwrap_or_default(), Listed { labels: each.labels.unwrap_or_default(), state })
+            let name = each.names.into_iter().flatten().next().unwrap_or_default();
+            let age =
+                Duration::from_secs(each.created.unwrap_or(0).unsigned_abs().min(u32::MAX.into()));
+            let listed = Listed {
+                name: name.trim_start_matches('/').to_owned(),
+                created_at: SystemTime::UNIX_EPOCH + age,
+                labels: each.labels.unwrap_or_default(),
+                state,
+            };
+            (each.id.unwrap_or_default(), listed)
         });
         Ok(by_id.collect())
     }
@@ -129,10 +156,14 @@ impl Container {
         self.labels.get(key).map(String::as_str)
     }
 
+    pub fn is_podmans(&self) -> bool {
+        self.runtime == PODMAN_RUNTIME
+    }
+
     /// Podman mounts nothing for a stopped container. It unpacks a whole upload on the file system
     /// of the upload's directory, where a volume would later hide some of it.
     pub fn do_uploads_cross_mounts(&self) -> bool {
-        self.state != State::Stopped || self.runtime != PODMAN_RUNTIME
+        self.state != State::Stopped || !self.is_podmans()
     }
 
     /// This goes by the configured name, so root under another name counts as a plain user.
@@ -173,6 +204,8 @@ impl From<ContainerInspectResponse> for Container {
         // Between the runs of a restart policy, Docker calls a container running.
         let is_running = state.running == Some(true) && state.restarting != Some(true);
         let network = inspected.network_settings.filter(|_| is_running);
+        let mounts = Mount::all_of(inspected.mounts.unwrap_or_default(), &host).into_iter();
+        let (unseen_mounts, mounts) = mounts.partition(Mount::is_unseen);
         Self {
             id: inspected.id.unwrap_or_default(),
             name: inspected.name.unwrap_or_default().trim_start_matches('/').to_owned(),
@@ -193,7 +226,8 @@ impl From<ContainerInspectResponse> for Container {
             endpoints: network.map(endpoints).unwrap_or_default(),
             has_read_only_root: host.readonly_rootfs == Some(true),
             root_has_file_capabilities: root_has_file_capabilities(&host),
-            mounts: Mount::all_of(inspected.mounts.unwrap_or_default(), &host),
+            mounts,
+            unseen_mounts,
             exec_ids: inspected.exec_ids.unwrap_or_default(),
             limits: ResourceLimits::from(&host),
             upper_directory: inspected

@@ -1,14 +1,14 @@
 //! Creating a container from an operator's profile and a job's `create`.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, path::Path};
 
 use bollard::{
-    models::{ContainerCreateBody, Mount, MountBindOptions, MountType},
+    models::{ContainerCreateBody, HostConfig, Mount, MountBindOptions, MountType},
     query_parameters::CreateContainerOptions,
 };
 use longshore_messages::Create;
 
-use super::{Engine, EngineError};
+use super::{Engine, EngineError, Labels, UNSEEN, VolumeMount, error::unless_missing};
 
 /// The engine's own create request, as the operator wrote it.
 #[derive(Clone, Default)]
@@ -42,8 +42,32 @@ impl Profile {
         })?;
         unknown.map_or(Ok(Self(body)), |field| Err(InvalidProfile::UnknownField(field)))
     }
+
+    /// Whether it mounts something at exactly this path.
+    pub fn has_mount_at(&self, path: &str) -> bool {
+        let Some(host) = &self.0.host_config else { return false };
+        let binds = host.binds.iter().flatten().filter_map(|bind| bind.split(':').nth(1));
+        let mounts = host.mounts.iter().flatten().filter_map(|mount| mount.target.as_deref());
+        let tmpfs = host.tmpfs.iter().flat_map(HashMap::keys).map(String::as_str);
+        binds.chain(mounts).chain(tmpfs).any(|point| Path::new(point) == Path::new(path))
+    }
+
+    /// Whether it limits the disk space of a container's root, which a volume would get around.
+    pub fn limits_storage(&self) -> bool {
+        self.0
+            .host_config
+            .iter()
+            .flat_map(|host| &host.storage_opt)
+            .any(|options| !options.is_empty())
+    }
+
+    /// Whether it chooses a user namespace, in which a snapshot's owners could be wrong.
+    pub fn chooses_user_namespace(&self) -> bool {
+        self.0.host_config.iter().flat_map(|host| &host.userns_mode).any(|mode| !mode.is_empty())
+    }
 }
 
+#[derive(Clone)]
 pub struct Bind {
     pub host_path: String,
     pub dest: String,
@@ -53,15 +77,67 @@ pub struct Bind {
 }
 
 /// Everything that goes into a new container.
+#[derive(Clone)]
 pub struct ContainerSpec {
     pub name: String,
     pub profile: Profile,
     pub create: Create,
     pub own_labels: HashMap<String, String>,
     pub binds: Vec<Bind>,
+    pub volumes: Vec<VolumeMount>,
+    /// A container whose volume it takes over, and that volume's path below [`UNSEEN`].
+    pub inherits: Option<(String, String)>,
+}
+
+/// A container that never runs. Through one, the engine's API reaches a volume.
+pub struct HelperSpec<'a> {
+    pub name: String,
+    pub labels: Labels,
+    pub image: &'a Image,
+    /// Where it has an anonymous volume, which another container can take over.
+    pub anonymous_volume: Option<String>,
+    pub volume: Option<VolumeMount>,
+}
+
+pub struct Image {
+    id: String,
+    /// The paths where each of its containers gets a volume.
+    volumes: Vec<String>,
+}
+
+impl HelperSpec<'_> {
+    fn request(&self) -> ContainerCreateBody {
+        ContainerCreateBody {
+            image: Some(self.image.id.clone()),
+            // The engine wants a command, even though none is run.
+            entrypoint: Some(vec!["/never-run".to_owned()]),
+            labels: Some(self.labels.clone()),
+            // Only of a volume that is declared in this way does the engine count a second container as a user.
+            volumes: Some(self.anonymous_volume.iter().cloned().collect()),
+            host_config: Some(HostConfig {
+                network_mode: Some("none".to_owned()),
+                mounts: Some(self.volume.iter().map(VolumeMount::request).collect()),
+                // This keeps the engine from making the image's own volumes, which would be taken over too.
+                tmpfs: Some(
+                    self.image.volumes.iter().map(|path| (path.clone(), String::new())).collect(),
+                ),
+                ..HostConfig::default()
+            }),
+            ..ContainerCreateBody::default()
+        }
+    }
 }
 
 impl ContainerSpec {
+    /// The user that the job or the profile names, in place of the image's.
+    pub fn user(&self) -> Option<&str> {
+        self.create
+            .user
+            .as_deref()
+            .or(self.profile.0.user.as_deref())
+            .filter(|user| !user.is_empty())
+    }
+
     fn request(&self) -> ContainerCreateBody {
         let (mut body, create) = (self.profile.0.clone(), self.create.clone());
         body.image = Some(create.image);
@@ -79,7 +155,17 @@ impl ContainerSpec {
             create.labels.into_iter().chain(operators).chain(self.own_labels.clone()).collect(),
         );
 
-        let mounts = body.host_config.get_or_insert_default().mounts.get_or_insert_default();
+        let host = body.host_config.get_or_insert_default();
+        let inherited = self.inherits.iter().map(|(_, path)| path);
+        let paths = self.volumes.iter().map(|volume| &volume.dest).chain(inherited);
+        for path in paths.filter(|path| path.starts_with(UNSEEN)) {
+            host.tmpfs.get_or_insert_default().insert(path.clone(), "ro".to_owned());
+        }
+        if let Some((id, _)) = &self.inherits {
+            host.volumes_from.get_or_insert_default().push(format!("{id}:ro"));
+        }
+        let mounts = host.mounts.get_or_insert_default();
+        mounts.extend(self.volumes.iter().map(VolumeMount::request));
         mounts.extend(self.binds.iter().map(|bind| Mount {
             typ: Some(MountType::BIND),
             source: Some(bind.host_path.clone()),
@@ -100,9 +186,25 @@ impl ContainerSpec {
 impl Engine {
     /// Gives the new container's id. A missing image is [`super::Reason::NotFound`].
     pub async fn create(&self, spec: &ContainerSpec) -> Result<String, EngineError> {
-        let options =
-            CreateContainerOptions { name: Some(spec.name.clone()), ..Default::default() };
-        Ok(self.client().await?.create_container(Some(options), spec.request()).await?.id)
+        self.request(&spec.name, spec.request()).await
+    }
+
+    pub async fn create_helper(&self, spec: &HelperSpec<'_>) -> Result<String, EngineError> {
+        self.request(&spec.name, spec.request()).await
+    }
+
+    async fn request(&self, name: &str, body: ContainerCreateBody) -> Result<String, EngineError> {
+        let options = CreateContainerOptions { name: Some(name.to_owned()), ..Default::default() };
+        Ok(self.client().await?.create_container(Some(options), body).await?.id)
+    }
+
+    /// `None` if it has to be pulled first.
+    pub async fn image(&self, name: &str) -> Result<Option<Image>, EngineError> {
+        let found = unless_missing(self.client().await?.inspect_image(name).await)?;
+        Ok(found.map(|found| Image {
+            id: found.id.unwrap_or_default(),
+            volumes: found.config.and_then(|config| config.volumes).unwrap_or_default(),
+        }))
     }
 
     /// Whether the engine can make a bind mount read-only together with the mounts below it.
@@ -125,8 +227,15 @@ mod tests {
         let mut create = Create::new("image").env("A", "new");
         create.labels.insert("tier".to_owned(), "job".to_owned());
         let (profile, own_labels) = (Profile::parse(json).unwrap(), HashMap::new());
-        let spec =
-            ContainerSpec { name: "box".to_owned(), profile, create, own_labels, binds: vec![] };
+        let spec = ContainerSpec {
+            name: "box".to_owned(),
+            profile,
+            create,
+            own_labels,
+            binds: vec![],
+            volumes: vec![],
+            inherits: None,
+        };
         let request = spec.request();
         assert_eq!(request.env.unwrap(), ["B=kept", "A=new"]);
         assert_eq!(request.labels.unwrap()["tier"], "operator");

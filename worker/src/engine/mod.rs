@@ -12,6 +12,7 @@ mod pull;
 mod reason;
 mod states;
 mod usage;
+mod volumes;
 
 use std::{sync::Arc, time::Duration};
 
@@ -24,17 +25,20 @@ use tokio::sync::{Mutex, watch};
 use self::endpoint::Endpoint;
 pub use self::{
     container::{Container, Listed, Privilege, State},
-    create::{Bind, ContainerSpec, InvalidProfile, Profile},
+    create::{Bind, ContainerSpec, HelperSpec, Image, InvalidProfile, Profile},
     error::EngineError,
     exec::{Command, Exec, ExecState, Output},
     files::{OnConflict, PathStat},
     login::LoginError,
     mounts::{Mount, MountKind},
     reason::Reason,
+    volumes::{Labels, UNSEEN, Volume, VolumeMount},
 };
 
 /// The limit for calls that should be quick. Uploads and pulls are bounded by their job instead.
 const CALL_TIMEOUT: Duration = Duration::from_secs(60);
+/// Deleting a volume of millions of files takes longer.
+const LONG_CALL_TIMEOUT: Duration = Duration::from_secs(600);
 /// Connecting asks for the version, which takes Podman seconds on a busy host.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 const PING_TIMEOUT: Duration = Duration::from_secs(5);

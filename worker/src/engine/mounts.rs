@@ -1,10 +1,10 @@
 //! The file systems that are mounted in a container.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use bollard::models::{HostConfig, MountPoint};
 
-use super::{Engine, EngineError, error::unless_missing};
+use super::{Engine, EngineError, UNSEEN, error::unless_missing};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Mount {
@@ -41,6 +41,10 @@ impl Mount {
         self.path != "/"
             && self.kind != MountKind::Tmpfs
             && !self.local_volume.as_ref().is_some_and(is_anonymous)
+    }
+
+    pub(super) fn is_unseen(&self) -> bool {
+        self.kind != MountKind::Bind && Path::new(&self.path).starts_with(UNSEEN)
     }
 
     /// `--tmpfs` shows only in the host configuration, `--mount type=tmpfs` only among the mounts.

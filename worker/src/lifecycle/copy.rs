@@ -81,6 +81,12 @@ impl<'r, 'a> Copying<'r, 'a> {
         was_just_made: bool,
     ) -> Result<Prepared, JobError> {
         let (mut facts, mut plan) = self.plan(each, requested).await?;
+        if each.is_overlay()
+            && facts.dest.mount.local_volume.is_some()
+            && facts.dest.is_mount_point()
+        {
+            facts.dest.stand_in_for_overlay(each.opened.tree.top()?.mode);
+        }
         let (mut warnings, path) = (Vec::new(), facts.dest.path.to_string_lossy().into_owned());
         let is_in_new_directory =
             self.filled.iter().any(|(other, is_new)| *is_new && facts.dest.path.starts_with(other));

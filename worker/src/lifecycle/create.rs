@@ -1,28 +1,88 @@
 //! Creates a job's container. If its image is missing, one job of the pool pulls it, and the others
 //! wait without a slot.
 
-use longshore_messages::{ContainerRef, Create, Method};
+use std::sync::Arc;
 
-use super::{JobError, Ledger, Surveyed, compensation::LOCK_POLL, holding::Resource, job::Run};
-use crate::{engine::ContainerSpec, progress::Progress, sandbox::SandboxError, telemetry::Phase};
+use longshore_messages::{ContainerRef, Create, Method, Owner};
 
-impl Run<'_> {
+use super::{
+    JobError, Ledger, Record, Surveyed, compensation::LOCK_POLL, holding::Resource, job::Run,
+};
+use crate::{
+    engine::{Container, ContainerSpec, Image},
+    overlay::{OverlayError, Unavailable},
+    progress::Progress,
+    sandbox::SandboxError,
+    telemetry::Phase,
+};
+
+/// A container that is ready for the job's copies.
+pub(super) struct Created {
+    pub container: Container,
+    /// It is there if it had to be looked up beforehand.
+    pub owner: Option<Owner>,
+    /// For each overlay, whether its snapshot was there already. Or else why they are to be copied.
+    pub overlays: Result<Vec<bool>, Unavailable>,
+}
+
+impl From<Container> for Created {
+    fn from(container: Container) -> Self {
+        Self { container, owner: None, overlays: Ok(Vec::new()) }
+    }
+}
+
+impl<'a> Run<'a> {
     pub async fn create(
         &mut self,
         create: &Create,
-        sources: &[Surveyed<'_>],
-        progress: &Progress,
-    ) -> Result<ContainerRef, JobError> {
+        sources: &[Surveyed<'a>],
+        progress: &Arc<Progress>,
+    ) -> Result<Created, JobError> {
         let (lifecycle, job) = (self.lifecycle, self.job);
         let mounts = sources.iter().filter(|each| each.source.method == Method::Mount);
         let mounts = mounts.map(|each| (each.source, &*each.opened.tree)).collect();
-        let spec = lifecycle.sandboxes.spec(job, create, mounts).await?;
+        let mut spec = lifecycle.sandboxes.spec(job, create, mounts).await?;
+        if !sources.iter().any(Surveyed::is_overlay) {
+            return Ok(self.create_container(&spec, progress).await?.into());
+        }
 
-        let is_only_request =
-            self.record.duty_for(&Resource::Creation(job.container.clone())).is_none();
-        self.apply(|record| record.request_creation(&job.container)).await;
-        let container = match self.request(&spec).await {
-            Err(SandboxError::ImageMissing(_)) => self.pull_and_request(&spec, progress).await,
+        let why = match Box::pin(self.create_with_overlays(spec.clone(), sources, progress)).await {
+            Err(JobError::Overlay(OverlayError::Unavailable(why))) => why,
+            created => return created,
+        };
+        self.discard_container().await?;
+        progress.rewind((0, 0));
+        for Surveyed { source, .. } in sources.iter().filter(|each| each.is_overlay()) {
+            if !spec.profile.has_mount_at(&source.dest) && !spec.profile.limits_storage() {
+                spec.volumes.push(lifecycle.overlays.plain_volume(&source.dest));
+            }
+        }
+        Ok(Created { overlays: Err(why), ..self.create_container(&spec, progress).await?.into() })
+    }
+
+    /// Removes the container that a `create` job has made so far, if there is one.
+    pub async fn discard_container(&mut self) -> Result<(), JobError> {
+        if let (Some(_), Some(earlier)) = (&self.job.create, self.record.container()) {
+            self.timings.time(Phase::Compensate, self.lifecycle.sandboxes.remove(earlier)).await?;
+            self.container_lock = None;
+            self.apply(Record::discard).await;
+        }
+        Ok(())
+    }
+
+    pub async fn create_container(
+        &mut self,
+        spec: &ContainerSpec,
+        progress: &Progress,
+    ) -> Result<Container, SandboxError> {
+        let name = &self.job.container;
+        let is_only_request = self.record.duty_for(&Resource::Creation(name.clone())).is_none();
+        self.apply(|record| record.request_creation(name)).await;
+        let container = match self.request(spec).await {
+            Err(SandboxError::ImageMissing(_)) => {
+                self.pull(&spec.create.image, progress).await?;
+                self.request(spec).await
+            }
             created => created,
         }?;
         self.apply(|record| record.created(container.clone(), is_only_request)).await;
@@ -30,24 +90,33 @@ impl Run<'_> {
         while !self.lock_container().await {
             tokio::time::sleep(LOCK_POLL).await;
         }
-        Ok(container)
+        self.lifecycle.sandboxes.inspect(&container).await
     }
 
-    async fn pull_and_request(
-        &mut self,
-        spec: &ContainerSpec,
+    /// Pulls the image if it is missing.
+    pub async fn obtain_image(
+        &self,
+        name: &str,
         progress: &Progress,
-    ) -> Result<ContainerRef, SandboxError> {
-        let (lifecycle, image) = (self.lifecycle, &spec.create.image);
-        let pull_lock = lifecycle.store.lock_pull(image).await.ok_or(SandboxError::BeingPulled)?;
-        // Another job's pull may have ended just before we took the lock.
-        match self.request(spec).await {
-            Err(SandboxError::ImageMissing(_)) => {}
-            created => return created,
+    ) -> Result<Image, SandboxError> {
+        let engine = self.lifecycle.engine();
+        if let Some(image) = engine.image(name).await? {
+            return Ok(image);
         }
-        self.timings.time(Phase::Pull, lifecycle.sandboxes.pull(image, progress)).await?;
-        drop(pull_lock);
-        self.request(spec).await
+        self.pull(name, progress).await?;
+        let gone =
+            || SandboxError::CreateRefused("its image was removed just after the pull".into());
+        engine.image(name).await?.ok_or_else(gone)
+    }
+
+    async fn pull(&self, image: &str, progress: &Progress) -> Result<(), SandboxError> {
+        let lifecycle = self.lifecycle;
+        let _lock = lifecycle.store.lock_pull(image).await.ok_or(SandboxError::BeingPulled)?;
+        // Another job's pull may have ended just before we took the lock.
+        if let Ok(Some(_)) = lifecycle.engine().image(image).await {
+            return Ok(());
+        }
+        self.timings.time(Phase::Pull, lifecycle.sandboxes.pull(image, progress)).await
     }
 
     async fn request(&mut self, spec: &ContainerSpec) -> Result<ContainerRef, SandboxError> {

@@ -9,6 +9,7 @@ use super::Wait;
 use crate::{
     engine::EngineError,
     origin::{Fault, GitCause, OriginError},
+    overlay::{OverlayError, Unavailable},
     plan::{Cause, PlanError, Refusal},
     printable,
     retry::{Retry, Retryable},
@@ -30,6 +31,8 @@ pub enum JobError {
     Transport(#[from] TransportError),
     #[error(transparent)]
     Sandbox(#[from] SandboxError),
+    #[error(transparent)]
+    Overlay(#[from] OverlayError),
     #[error("the import took longer than {}; import less, or raise `timeout_secs`", format_duration(*.0))]
     TimedOut(Duration),
     #[error("the job ran out of its {} during {command}; see the output in `setup`, or raise the job's `timeout_secs`", format_duration(*.limit))]
@@ -67,6 +70,12 @@ impl From<EngineError> for JobError {
     }
 }
 
+impl From<Unavailable> for JobError {
+    fn from(why: Unavailable) -> Self {
+        Self::Overlay(why.into())
+    }
+}
+
 impl From<PlanError> for JobError {
     fn from(error: PlanError) -> Self {
         match error {
@@ -87,17 +96,19 @@ impl Retryable for JobError {
             Self::Plan(error) => error.retry(),
             Self::Transport(error) => error.retry(),
             Self::Sandbox(error) => error.retry(),
+            Self::Overlay(error) => error.retry(),
             _ => Retry::Permanent,
         }
     }
 }
 
 impl JobError {
-    /// Such an error is no failure: the job waits for that download, and then uses its result.
-    pub fn other_jobs_download(&self) -> Option<Wait> {
+    /// Such an error is no failure: the job waits for that work, and then uses its result.
+    pub fn other_jobs_work(&self) -> Option<Wait> {
         match self {
             Self::Origin(OriginError { fault: Fault::Busy, .. }) => Some(Wait::Fetch),
             Self::Sandbox(SandboxError::BeingPulled) => Some(Wait::Pull),
+            Self::Overlay(OverlayError::Busy) => Some(Wait::Snapshot),
             _ => None,
         }
     }
@@ -110,6 +121,7 @@ impl JobError {
             Self::Plan(refusal) => (plan_code(&refusal.cause), Some(refusal.path.as_path())),
             Self::Transport(error) => (transport_code(error), error.path()),
             Self::Sandbox(error) => (sandbox_code(error), error.path()),
+            Self::Overlay(_) => (ErrorCode::EngineError, None),
             Self::TimedOut(_)
             | Self::TimedOutInSetup { .. }
             | Self::Stalled(_)
@@ -151,7 +163,7 @@ fn origin_code(fault: &Fault) -> ErrorCode {
 fn tree_code(kind: &TreeErrorKind) -> ErrorCode {
     use TreeErrorKind::*;
     match kind {
-        EntryForbidden(_) | Forbidden(_) | Io(_) | SpecialFile | DamagedIndex(_) => {
+        EntryForbidden(_) | Forbidden(_) | Io(_) | SpecialFile | NotDirectory | DamagedIndex(_) => {
             ErrorCode::SourceUnreadable
         }
         Changed => ErrorCode::SourceChanged,

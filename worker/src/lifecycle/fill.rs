@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use longshore_messages::{Activity, Job, Method, Route, SourceReport, Warning, WarningCode};
 
-use super::{JobError, Lifecycle, Record, Surveyed, copy::Copying, job::Run};
+use super::{JobError, Lifecycle, Surveyed, copy::Copying, create::Created, job::Run};
 use crate::{
     engine::{Container, State},
-    plan,
+    overlay::Unavailable,
+    plan, printable,
     progress::Progress,
     sandbox::{Passwd, SandboxError},
-    telemetry::Phase,
+    telemetry::{Phase, metrics},
     tree::Tally,
 };
 
@@ -28,11 +29,7 @@ impl Run<'_> {
     pub async fn fill(&mut self, progress: &Arc<Progress>) -> Result<Filled, JobError> {
         let (lifecycle, job, timings) = (self.lifecycle, self.job, self.timings);
         let sandboxes = &lifecycle.sandboxes;
-        if let (Some(_), Some(earlier)) = (&job.create, self.record.container()) {
-            timings.time(Phase::Compensate, sandboxes.remove(earlier)).await?;
-            self.container_lock = None;
-            self.apply(Record::discard).await;
-        }
+        self.discard_container().await?;
         sandboxes.check_grants(job)?;
         let sources = self.open_sources(progress).await?;
         let total = |count: fn(&Tally) -> u64| {
@@ -40,26 +37,29 @@ impl Run<'_> {
         };
         progress.counted(total(|tally| tally.files), total(|tally| tally.bytes));
 
-        let reference = match (&job.create, self.record.container()) {
-            (Some(create), _) => self.create(create, &sources, progress).await?,
-            (None, Some(container)) => container.clone(),
-            (None, None) => return Err(SandboxError::NotFound(job.container.clone()).into()),
-        };
-        let mut container = sandboxes.inspect(&reference).await?;
+        let Created { mut container, owner, overlays } =
+            match (&job.create, self.record.container()) {
+                (Some(create), _) => self.create(create, &sources, progress).await?,
+                (None, Some(container)) => sandboxes.inspect(container).await?.into(),
+                (None, None) => return Err(SandboxError::NotFound(job.container.clone()).into()),
+            };
         let user = job.owner.as_deref().unwrap_or(&container.user);
         let mut access = sandboxes.access(&container, job.transport).await?;
         let passwd = if job.create.is_some() { Passwd::OfNewContainer } else { (&access).into() };
-        let owner = sandboxes.look_up(&container, user, passwd);
-        let owner = timings.time(Phase::Owner, owner).await?;
+        let owner = match owner {
+            Some(owner) => owner,
+            None => timings.time(Phase::Owner, sandboxes.look_up(&container, user, passwd)).await?,
+        };
         progress.owned_by(owner);
         let has_exited = self.record.saw_running && container.state == State::Stopped;
         if job.start_first {
-            container = timings.time(Phase::Start, sandboxes.start(job, &reference)).await?;
+            container =
+                timings.time(Phase::Start, sandboxes.start(job, &container.reference())).await?;
             access = sandboxes.access(&container, job.transport).await?;
         }
         progress.begin(Activity::Copying);
         let mut copying = Copying::new(self, container, access, owner, progress);
-        let copied = copy_all(&mut copying, &sources).await;
+        let copied = copy_all(&mut copying, &sources, overlays).await;
         // A container that went away or restarted spoils a success, and explains most failures.
         let (mut container, (reports, mut warnings)) =
             match (copied, sandboxes.check_unchanged(job, &copying.container).await) {
@@ -91,13 +91,31 @@ impl Run<'_> {
 async fn copy_all(
     copying: &mut Copying<'_, '_>,
     sources: &[Surveyed<'_>],
+    overlays: Result<Vec<bool>, Unavailable>,
 ) -> Result<(Vec<SourceReport>, Vec<Warning>), JobError> {
     let (mut reports, mut warnings, timings) = (Vec::new(), Vec::new(), copying.run.timings);
+    let mut were_cached = overlays.iter().flatten().copied();
     for each in sources {
         let Surveyed { source, opened, .. } = each;
         if source.method == Method::Mount {
             reports.push(each.tally.report(&opened.tree, &source.dest, Route::Mount));
             continue;
+        }
+        if each.is_overlay() {
+            let cached = were_cached.next();
+            metrics::looked_for_snapshot(cached);
+            if let Err(why) = &overlays {
+                let message = printable::text(format!("the tree was copied, because {why}"));
+                let dest = printable::path(&source.dest);
+                warnings.push(Warning::new(WarningCode::OverlayUnavailable, message, dest));
+            } else {
+                let report = each.tally.report(&opened.tree, &source.dest, Route::Overlay);
+                reports.push_mut(opened.complete(report)).cached = cached;
+                warnings.extend(
+                    opened.warnings.iter().cloned().chain(each.tally.warnings(&opened.tree)),
+                );
+                continue;
+            }
         }
         let (report, more) = timings.time(Phase::Copy, Box::pin(copying.copy(each))).await?;
         reports.push(opened.complete(report));

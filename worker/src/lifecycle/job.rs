@@ -13,7 +13,9 @@ use std::{
     time::Duration,
 };
 
-use longshore_messages::{Event, EventData, EventKind, Job, OnFailure, Warning, WarningCode};
+use longshore_messages::{
+    Event, EventData, EventKind, Job, Method, OnFailure, Warning, WarningCode,
+};
 
 use super::{
     JobError, Lifecycle, Observer, Outcome, Record, Stage, Wait,
@@ -86,10 +88,14 @@ impl Lifecycle {
                 break outcome;
             }
         };
-        if run.record.holdings.iter().any(|holding| holding.duty != Duty::Held) {
-            // The sweep needs the job's lock.
-            drop(run);
+        let has_leftovers = run.record.holdings.iter().any(|holding| holding.duty != Duty::Held);
+        // The sweep and the tidying need the job's lock.
+        drop(run);
+        if has_leftovers {
             self.leftovers.notify_one();
+        }
+        if job.sources.iter().any(|source| source.method == Method::Overlay) {
+            self.overlays.untidy.notify_one();
         }
         outcome
     }
@@ -181,7 +187,7 @@ impl Run<'_> {
         watchdog: Watchdog<'_>,
         observer: &impl Observer,
     ) -> Step {
-        if let Some(wait) = error.other_jobs_download() {
+        if let Some(wait) = error.other_jobs_work() {
             tracing::info!(waiting_for = wait.as_str(), container = self.job.container, "waiting");
             self.apply(|record| record.refund(Some(wait))).await;
             return Break(Outcome::Waiting(wait));

@@ -15,6 +15,7 @@ mod identity;
 mod job;
 mod lease;
 mod ledger;
+mod overlay;
 mod policy;
 mod record;
 mod report;
@@ -22,6 +23,7 @@ mod setup;
 mod sources;
 mod store;
 mod sweep;
+mod tidying;
 mod transition;
 mod turn;
 mod watchdog;
@@ -46,6 +48,7 @@ use crate::{
     engine::Engine,
     grants::Grants,
     origin::{Authority, Credentials, Origins},
+    overlay::Overlays,
     sandbox::{Profiles, Sandboxes},
     tree::Limits,
 };
@@ -57,9 +60,11 @@ pub struct Settings {
     pub authority: Authority,
     pub credentials: Credentials,
     pub cache: Cache,
+    /// The most that the snapshots which no container uses may take.
+    pub snapshot_bytes: u64,
     pub profiles: Profiles,
     pub limits: Limits,
-    /// The most exec streams for one large tree.
+    /// The most threads or exec streams for one large tree.
     pub streams: usize,
     /// The time limit for a job that names none.
     pub job_timeout: Duration,
@@ -99,10 +104,12 @@ pub struct Lifecycle {
     pub store: Store,
     settings: Settings,
     origins: Origins,
+    surveys: sources::Surveys,
     sandboxes: Sandboxes,
+    overlays: Overlays,
     /// With a ledger this is a shutdown, and running jobs are requeued. Without one, they fail.
     stop: CancellationToken,
-    /// Every transfer gets one tar stream. Extra streams come from this budget, since busy cores
+    /// Every transfer gets one thread or tar stream. Extra ones come from this budget, since busy cores
     /// gain nothing from more, and each holds its buffers.
     spare_streams: Semaphore,
     /// Running attempts share this. A job that is suspected of killing its workers takes it whole.
@@ -148,6 +155,8 @@ pub enum Wait {
     Fetch,
     /// Another job is pulling the image.
     Pull,
+    /// Another job is making the snapshot of a source that this one needs too.
+    Snapshot,
     /// The pool has as many containers as it may.
     Capacity,
     /// A job that is suspected of killing its workers has this worker to itself, or waits to.
@@ -167,9 +176,18 @@ pub trait Observer: Sync {
 
 impl Lifecycle {
     pub fn new(engine: Engine, settings: Settings, store: Store, stop: CancellationToken) -> Self {
-        let Settings { pool, grants, profiles, streams, .. } = &settings;
+        let Settings { pool, grants, profiles, streams, cache, snapshot_bytes, .. } = &settings;
+        let author = Author::this_process(pool);
         Self {
-            author: Author::this_process(pool),
+            overlays: Overlays::new(
+                engine.clone(),
+                pool,
+                &author.worker,
+                cache.directory(),
+                *snapshot_bytes,
+            ),
+            author,
+            surveys: Default::default(),
             origins: settings.origins(),
             sandboxes: Sandboxes::new(engine, pool.clone(), grants.clone(), profiles.clone()),
             spare_streams: Semaphore::new(streams.saturating_sub(1)),

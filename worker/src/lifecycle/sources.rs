@@ -1,16 +1,26 @@
 //! Makes a local tree of each source of a job, and checks the limits before anything is written.
 
-use std::{sync::Arc, time::SystemTime};
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, PoisonError},
+    time::SystemTime,
+};
 
 use longshore_messages::{Method, Source};
 
-use super::{JobError, Wait, job::Run, watchdog::Watchdog};
+use super::{JobError, Lifecycle, Wait, job::Run, watchdog::Watchdog};
 use crate::{
+    cache::Key,
     origin::{Fetch, Opened, Patience},
     progress::Progress,
     telemetry::Phase,
-    tree::Tally,
+    tree::{Limits, Tally, TreeError, TreeErrorKind},
 };
+
+const MAX_KEPT_SURVEYS: usize = 256;
+
+/// The surveys of fetched trees, which never change.
+pub(super) type Surveys = Mutex<HashMap<Key, Tally>>;
 
 /// A source as a local tree.
 pub struct Surveyed<'a> {
@@ -18,6 +28,35 @@ pub struct Surveyed<'a> {
     pub opened: Opened,
     /// It is empty for a mount.
     pub tally: Tally,
+}
+
+impl Surveyed<'_> {
+    pub(super) fn is_overlay(&self) -> bool {
+        self.source.method == Method::Overlay
+    }
+}
+
+impl Lifecycle {
+    async fn survey(
+        &self,
+        source: &Source,
+        opened: &Opened,
+        limits: Limits,
+    ) -> Result<Tally, TreeError> {
+        let surveys = || self.surveys.lock().unwrap_or_else(PoisonError::into_inner);
+        // The length of `dest` decides whether the tree's paths are too long.
+        let key = opened.selection(source).map(|key| Key::of(&[&key, &source.dest.len()]));
+        if let Some(tally) = key.as_ref().and_then(|key| surveys().get(key).cloned()) {
+            return tally.check(limits, &opened.tree).map(|()| tally);
+        }
+        let tally = opened.tree.survey(limits, &self.spare_streams).await?;
+        let mut surveys = surveys();
+        if surveys.len() >= MAX_KEPT_SURVEYS {
+            surveys.clear();
+        }
+        surveys.extend(key.map(|key| (key, tally.clone())));
+        Ok(tally)
+    }
 }
 
 impl<'a> Run<'a> {
@@ -55,8 +94,17 @@ impl<'a> Run<'a> {
                 false => opening.await?,
             };
             let tally = match source.method {
+                Method::Overlay if !opened.tree.is_directory() => {
+                    return Err(
+                        TreeError::new(opened.tree.label(), TreeErrorKind::NotDirectory).into()
+                    );
+                }
                 Method::Mount => Tally::default(),
-                _ => timings.time(Phase::Survey, opened.tree.survey(fetch.limits)).await?,
+                _ => {
+                    timings
+                        .time(Phase::Survey, lifecycle.survey(source, &opened, fetch.limits))
+                        .await?
+                }
             };
             fetch.limits = fetch.limits.after(&tally);
             surveyed.push(Surveyed { source, opened, tally });

@@ -127,6 +127,9 @@ impl<'a> Run<'a> {
         if self.is_being_pulled().await {
             return Ok(Some(Wait::Pull));
         }
+        if self.is_being_snapshotted() {
+            return Ok(Some(Wait::Snapshot));
+        }
         let is_locked = self.lock_container().await;
         let Some(container) = self.record.container() else { return Ok(None) };
         if let Some(job_id) = self.lifecycle.store.who_owes_removal(&container.id).await {

@@ -14,7 +14,10 @@ mod path;
 mod spool;
 mod trust;
 
-use std::sync::{Arc, OnceLock};
+use std::{
+    fmt::Display,
+    sync::{Arc, OnceLock},
+};
 
 use longshore_messages::{Source, SourceReport, Warning};
 
@@ -26,7 +29,7 @@ pub use self::{
     git::{GitCause, Pin, git_version},
 };
 use crate::{
-    cache::{Cache, InUse},
+    cache::{Cache, InUse, Key},
     grants::Grants,
     remote_url::RemoteUrl,
     tree::Tree,
@@ -57,6 +60,8 @@ pub struct Origins {
 /// A source as a local tree.
 pub struct Opened {
     pub tree: Arc<Tree>,
+    /// For a fetched tree, a name that no other content has.
+    identity: Option<Key>,
     commit: Option<String>,
     sha256: Option<String>,
     cached: Option<bool>,
@@ -68,7 +73,20 @@ pub struct Opened {
 impl Opened {
     fn new(tree: Tree, in_use: Option<InUse>) -> Self {
         let (tree, warnings) = (Arc::new(tree), Vec::new());
-        Self { tree, commit: None, sha256: None, cached: None, warnings, _in_use: in_use }
+        Self {
+            tree,
+            identity: None,
+            commit: None,
+            sha256: None,
+            cached: None,
+            warnings,
+            _in_use: in_use,
+        }
+    }
+
+    /// For a fetched tree, a name for all that the source selects of it.
+    pub fn selection(&self, source: &Source) -> Option<Key> {
+        self.identity.as_ref().map(|identity| selection_of(source, identity))
     }
 
     /// Adds to a report what the origin knows.
@@ -145,6 +163,13 @@ impl Fetch<'_> {
         };
         opened.map_err(|fault| fault.about(label(source)))
     }
+}
+
+/// A name for what a source selects of its origin in one `version`.
+pub fn selection_of(source: &Source, version: &dyn Display) -> Key {
+    let Source { exclude, gitignore, symlinks, unreadable, .. } = source;
+    let rules = serde_json::json!([exclude, gitignore, symlinks, unreadable]);
+    Key::of(&[&label(source), version, &rules])
 }
 
 fn url_of(source: &Source) -> Option<&str> {

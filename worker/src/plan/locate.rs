@@ -1,8 +1,9 @@
 //! Where a `dest` really is: past the container's symlinks, and on which of its mounts.
 
 use std::{
+    collections::HashMap,
     path::{Component, Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, Mutex, PoisonError},
 };
 
 use longshore_messages::Source;
@@ -42,7 +43,7 @@ impl Resolved {
 
 /// How a locator looks at the container's files.
 #[derive(Clone)]
-pub(super) enum Sight {
+pub enum Sight {
     /// It takes a tmpfs to be empty, since the engine cannot look there.
     Engine,
     /// The tar looks where the engine cannot.
@@ -51,7 +52,7 @@ pub(super) enum Sight {
 }
 
 #[derive(Clone)]
-pub(super) struct Locator {
+pub struct Locator {
     engine: Engine,
     container_id: String,
     sight: Sight,
@@ -60,8 +61,10 @@ pub(super) struct Locator {
     /// The mounts with their real paths. The first is the root file system.
     mounts: Vec<Mount>,
     mounted_files: Vec<String>,
-    /// The mounts that the engine lists, also those that others cover.
-    listed: Vec<Mount>,
+    /// The mounts that the engine lists, also those that others cover, and the real path of each.
+    listed: Vec<(Mount, PathBuf)>,
+    /// What has been found at each path, since every look costs a call.
+    seen: Arc<Mutex<HashMap<PathBuf, Option<Node>>>>,
 }
 
 impl Locator {
@@ -85,13 +88,14 @@ impl Locator {
             mounts,
             mounted_files: Vec::new(),
             listed: Vec::new(),
+            seen: Arc::default(),
         };
         let mut configured = container.mounts.clone();
         configured.sort_by_key(|mount| mount.path.len());
         for mount in configured {
             let mount = engine.refine_mount(mount, container.state != State::Stopped).await?;
-            locator.listed.push(mount.clone());
             let resolved = locator.resolve(Path::new(&mount.path)).await?;
+            locator.listed.push((mount.clone(), resolved.path()));
             let path = text(&resolved.path());
             if resolved.node == Node::Other {
                 locator.mounted_files.push(path.clone());
@@ -167,7 +171,38 @@ impl Locator {
     ) -> Result<WritableMounts, NoAccess> {
         let below = dest.reached_mounts().map(|below| dest.path.join(&below.mount.path));
         let wanted: Vec<_> = below.chain([dest.path.clone()]).collect();
-        rootfs.writable_mounts(&self.listed, may_write_to_host, &wanted)
+        let listed: Vec<_> = self.listed.iter().map(|(mount, _)| mount.clone()).collect();
+        rootfs.writable_mounts(&listed, may_write_to_host, &wanted)
+    }
+
+    /// A mount that may hide some of a tree that is mounted at `dest`. Those at the `intended`
+    /// paths, which the job has put there itself, do not count.
+    pub async fn mount_over(
+        &self,
+        dest: &Path,
+        tree: &Arc<Tree>,
+        intended: &[&Path],
+    ) -> Result<Option<PathBuf>, PlanError> {
+        let path = self.resolve(dest).await?.path();
+        if PROVIDED.iter().any(|provided| path.starts_with(provided)) {
+            return Err(Refusal::new(dest, Cause::Provided).into());
+        }
+        let is_intended = |real: &Path| {
+            self.listed
+                .iter()
+                .any(|(mount, at)| at == real && intended.contains(&Path::new(&mount.path)))
+        };
+        // The engine mounts in the order of the configured paths, which symlinks can upset.
+        let covers = |(mount, at): &&(Mount, PathBuf)| {
+            let is_in_order = path == dest && at == Path::new(&mount.path);
+            Path::new(&mount.path) != dest && path.starts_with(at) && !is_in_order
+        };
+        let below = self.mounts_below(&path, tree).await?.into_iter();
+        let mut reached = below
+            .filter(|below| below.reach != Reach::Nothing)
+            .map(|below| path.join(below.mount.path));
+        let above = self.listed.iter().find(covers).map(|(_, at)| at.clone());
+        Ok(above.or_else(|| reached.find(|real| !is_intended(real))))
     }
 
     async fn mounts_below(
@@ -275,7 +310,18 @@ impl Locator {
     }
 
     async fn node(&self, path: &Path) -> Result<Option<Node>, PlanError> {
+        let seen = || self.seen.lock().unwrap_or_else(PoisonError::into_inner);
         let on_tmpfs = self.mount_of(path).kind == MountKind::Tmpfs;
+        // A path may have been looked at before its tmpfs was known.
+        if let Some(node) = seen().get(path).filter(|_| !on_tmpfs).cloned() {
+            return Ok(node);
+        }
+        let node = self.look_at(path, on_tmpfs).await?;
+        seen().insert(path.to_owned(), node.clone());
+        Ok(node)
+    }
+
+    async fn look_at(&self, path: &Path, on_tmpfs: bool) -> Result<Option<Node>, PlanError> {
         match &self.sight {
             Sight::Host(rootfs) => {
                 let (rootfs, wanted) = (Arc::clone(rootfs), path.to_owned());

@@ -13,5 +13,6 @@ mod tests;
 pub use self::{
     decide::{Plan, decide},
     error::{Cause, PlanError, Refusal},
+    locate::{Locator, Sight},
     probe::Probe,
 };

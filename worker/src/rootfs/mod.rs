@@ -92,6 +92,28 @@ impl Rootfs {
         })
     }
 
+    /// A volume that has just been made, and that no container runs on. Its name is random, so a
+    /// directory at its path can be no other. `None` if there is none, or its ids are remapped.
+    pub fn of_new_volume(directory: &Path) -> Option<Self> {
+        let flags = NAME_ONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        // This is the host's root also for a worker in a container, or with a read-only view.
+        let host = rustix::fs::open("/proc/1/root", flags, Mode::empty()).ok()?;
+        let root = sys::open(host, directory, flags, Resolve::InRoot).ok()?;
+        rustix::fs::fstat(&root).ok().filter(|stat| stat.st_uid == 0)?;
+        Some(Self {
+            root_mount_id: sys::identify(&root, "").ok()?.mount_id,
+            root,
+            container_id: String::new(),
+            process: None,
+            mounts: Vec::new(),
+            ids: IdMaps::default(),
+        })
+    }
+
+    pub fn root_mount(&self) -> WritableMounts {
+        WritableMounts(vec![self.root_mount_id])
+    }
+
     /// `None` if the container has no such ids.
     pub fn ids_on_host(&self, owner: Owner) -> Option<Owner> {
         self.ids.on_host(owner)

@@ -13,7 +13,7 @@ use crate::{
 };
 
 pub const MANAGED_LABEL: &str = "longshore.managed";
-const POOL_LABEL: &str = "longshore.pool";
+pub const POOL_LABEL: &str = "longshore.pool";
 const JOB_LABEL: &str = "longshore.job";
 
 impl Sandboxes {
@@ -65,6 +65,8 @@ impl Sandboxes {
             create: create.clone(),
             own_labels: labels.into_iter().map(|(key, value)| (key.into(), value.into())).collect(),
             binds,
+            volumes: Vec::new(),
+            inherits: None,
         })
     }
 

@@ -16,7 +16,7 @@ use self::accounts::Accounts;
 pub use self::{
     access::{Access, reach},
     accounts::Passwd,
-    create::MANAGED_LABEL,
+    create::{MANAGED_LABEL, POOL_LABEL},
     error::SandboxError,
     profiles::{ProfileError, Profiles},
     setup::Transcript,

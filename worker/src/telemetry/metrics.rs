@@ -36,6 +36,10 @@ const CACHE_EVICTIONS: &str = "longshore_cache_evictions_total";
 const CACHE_ENTRIES: &str = "longshore_cache_entries";
 const CACHE_BYTES: &str = "longshore_cache_bytes";
 const CACHE_LIMIT: &str = "longshore_cache_limit_bytes";
+const SNAPSHOT_LOOKUPS: &str = "longshore_snapshot_lookups_total";
+const SNAPSHOTS: &str = "longshore_snapshots";
+const SNAPSHOT_BYTES: &str = "longshore_snapshot_bytes";
+const SNAPSHOT_LIMIT: &str = "longshore_snapshot_limit_bytes";
 const BROKER_UP: &str = "longshore_broker_up";
 const ENGINE_UP: &str = "longshore_engine_up";
 const READY: &str = "longshore_ready";
@@ -121,6 +125,16 @@ fn describe() {
     describe_gauge!(CACHE_ENTRIES, "Entries in the cache. Workers that share it report the same.");
     describe_gauge!(CACHE_BYTES, "Disk space that the cache's entries take.");
     describe_gauge!(CACHE_LIMIT, "The size that the cache is kept within.");
+    describe_counter!(
+        SNAPSHOT_LOOKUPS,
+        "Overlays whose snapshot was there (hit), was made (miss), or that were copied instead (unavailable)."
+    );
+    describe_gauge!(
+        SNAPSHOTS,
+        "Snapshots of the pool, by whether a container uses them. Its workers all report the same."
+    );
+    describe_gauge!(SNAPSHOT_BYTES, "About how much disk space those snapshots take.");
+    describe_gauge!(SNAPSHOT_LIMIT, "The size that the unused snapshots are kept within.");
     describe_gauge!(BROKER_UP, "1 while the worker is connected to the broker.");
     describe_gauge!(ENGINE_UP, "1 while the container engine answers.");
     describe_gauge!(READY, "1 while /readyz answers 200.");
@@ -147,6 +161,10 @@ fn register_at_zero() {
         counter!(CACHE_LOOKUPS, "result" => result).increment(0);
     }
     cache_tidied(0, 0, 0, 0);
+    for result in ["hit", "miss", "unavailable"] {
+        counter!(SNAPSHOT_LOOKUPS, "result" => result).increment(0);
+    }
+    snapshots(&[], &[], 0);
     for name in [IMPORTED_BYTES, IMPORTED_FILES, RETRIES, FETCHED_BYTES, SETUP_TIMEOUTS] {
         counter!(name).increment(0);
     }
@@ -238,6 +256,23 @@ pub fn cache_tidied(evicted: usize, entries: usize, bytes: u64, max_bytes: u64) 
     gauge!(CACHE_ENTRIES).set(entries as f64);
     gauge!(CACHE_BYTES).set(bytes as f64);
     gauge!(CACHE_LIMIT).set(max_bytes as f64);
+}
+
+/// `was_there` is `None` for a tree that had to be copied.
+pub fn looked_for_snapshot(was_there: Option<bool>) {
+    let result =
+        was_there.map_or("unavailable", |was_there| if was_there { "hit" } else { "miss" });
+    counter!(SNAPSHOT_LOOKUPS, "result" => result).increment(1);
+}
+
+/// Takes the size of each snapshot.
+pub fn snapshots(used: &[u64], unused: &[u64], max_unused_bytes: u64) {
+    for (state, sizes) in [("used", used), ("unused", unused)] {
+        gauge!(SNAPSHOTS, "state" => state).set(sizes.len() as f64);
+        gauge!(SNAPSHOT_BYTES, "state" => state)
+            .set(sizes.iter().map(|bytes| *bytes as f64).sum::<f64>());
+    }
+    gauge!(SNAPSHOT_LIMIT).set(max_unused_bytes as f64);
 }
 
 pub fn waited_in_queue(time: Duration) {

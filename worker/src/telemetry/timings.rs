@@ -18,6 +18,7 @@ pub enum Phase {
     Fetch,
     Survey,
     Pull,
+    Snapshot,
     Create,
     Owner,
     Copy,

@@ -165,6 +165,14 @@ impl Destination {
         self.system_directories.clear();
     }
 
+    /// The destination is a new volume in place of an overlay. So its top takes the tree's `mode`,
+    /// and nothing in it is the system's.
+    pub fn stand_in_for_overlay(&mut self, mode: u32) {
+        self.existing_mode = Some(mode);
+        self.system_directories.clear();
+        self.new_system_directories.clear();
+    }
+
     /// Whether `path` itself goes to the owner.
     pub(super) fn goes_to_owner(&self) -> bool {
         self.system_directories.is_empty() && !self.is_made_for_root(&self.path)

@@ -22,6 +22,7 @@ pub use self::{
     error::TransportError,
     exec::{ImageTar, is_writing_command},
     facts::{ContainerFacts, Destination, Facts, MountBelow, Reach, TarProbe, TreeFacts},
+    tar::directories as tar_of_directories,
 };
 use crate::{
     engine::Engine,

@@ -29,6 +29,8 @@ pub enum TreeErrorKind {
     Io(io::Error),
     #[error("is neither a directory nor a regular file; name one that is")]
     SpecialFile,
+    #[error("is a file, but an overlay needs a directory; copy it")]
+    NotDirectory,
     #[error("changed while it was read; stop what writes to it, exclude it, or import a snapshot")]
     Changed,
     #[error("is not a readable git index: {0}; repair it, or import without `gitignore`")]

@@ -5,6 +5,7 @@
 
 mod content;
 mod error;
+mod fingerprint;
 mod git;
 mod git_config;
 mod git_index;
@@ -25,7 +26,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use longshore_messages::{Source, Symlinks, Unreadable};
+use longshore_messages::{Method, Source, Symlinks, Unreadable};
 
 use self::patterns::Excludes;
 pub use self::{
@@ -63,6 +64,8 @@ pub struct Rules {
     unreadable: Unreadable,
     /// The length of `dest`, which counts towards the length of each path in the container.
     dest_bytes: usize,
+    /// Whether a walk takes the tree's fingerprint.
+    takes_fingerprint: bool,
 }
 
 impl Rules {
@@ -73,6 +76,8 @@ impl Rules {
             symlinks: source.symlinks,
             unreadable: source.unreadable,
             dest_bytes: source.dest.len(),
+            // A fetched tree never changes, and is known by where it came from.
+            takes_fingerprint: source.method == Method::Overlay && !source.path.is_empty(),
         }
     }
 
@@ -127,6 +132,10 @@ impl Tree {
 
     pub fn is_directory(&self) -> bool {
         self.is_directory
+    }
+
+    pub fn top(&self) -> Result<Stat, TreeError> {
+        Stat::of(&self.top).map_err(|error| TreeError::unreadable(&self.label, error))
     }
 
     /// What events and errors call an entry.

@@ -1,6 +1,6 @@
 //! What the walk needs to know about an entry.
 
-use std::{fs::File, io};
+use std::{fs::File, io, time::Duration};
 
 use rustix::fs::FileType;
 
@@ -23,6 +23,12 @@ pub struct Stat {
 pub struct Version([u64; 7]);
 
 impl Version {
+    pub(super) fn ctime(self) -> Duration {
+        let [.., seconds, nanoseconds] = self.0;
+        Duration::from_secs(seconds.cast_signed().max(0).unsigned_abs())
+            + Duration::from_nanos(nanoseconds)
+    }
+
     pub fn to_bytes(self) -> Vec<u8> {
         self.0.iter().flat_map(|part| part.to_be_bytes()).collect()
     }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use longshore_messages::{Route, SkipReason, SkippedPath, SourceReport, Warning, WarningCode};
 
-use super::{Stat, Tree, TreeError, TreeErrorKind, error::Limit};
+use super::{Stat, Tree, TreeError, TreeErrorKind, error::Limit, fingerprint::Fingerprint};
 use crate::printable;
 
 const SKIPPED_SAMPLE: usize = 20;
@@ -47,6 +47,8 @@ pub struct Tally {
     pub links_climb: usize,
     /// The paths of its `.git` directories, shortest first, up to a small number.
     pub git_directories: Vec<Vec<u8>>,
+    /// It is taken only of a path that is to be an overlay.
+    pub fingerprint: Fingerprint,
     /// A hash of the paths of all the directories that were entered, in any order.
     shape: u64,
     /// The first `.git` that points outside the tree.
@@ -60,7 +62,7 @@ impl Tally {
         (self.files + self.symlinks).max(self.directories)
     }
 
-    pub(super) fn check(&self, limits: Limits, tree: &Tree) -> Result<(), TreeError> {
+    pub fn check(&self, limits: Limits, tree: &Tree) -> Result<(), TreeError> {
         if self.entries() > limits.files {
             Err(TreeError::new(&tree.label, Limit::Files))
         } else if self.bytes > limits.bytes {
@@ -68,6 +70,11 @@ impl Tally {
         } else {
             Ok(())
         }
+    }
+
+    /// About how much of a disk a copy takes, with half a block lost for each file.
+    pub fn disk_bytes(&self) -> u64 {
+        self.bytes.saturating_add(2048 * self.files + 4096 * (self.directories + 1))
     }
 
     pub(super) fn note_file(&mut self, stat: Stat) {
@@ -105,6 +112,12 @@ impl Tally {
         self.excluded += other.excluded;
         self.skipped += other.skipped;
         self.unreadable += other.unreadable;
+        self.has_hard_links |= other.has_hard_links;
+        self.links_climb = self.links_climb.max(other.links_climb);
+        self.fingerprint.merge(other.fingerprint);
+        for path in other.git_directories.iter().filter(|path| !path.is_empty()) {
+            self.note_git_directory(path);
+        }
         self.skipped_paths.extend(other.skipped_paths);
         self.skipped_paths.truncate(SKIPPED_SAMPLE);
         self.outside_repository = self.outside_repository.take().or(other.outside_repository);

@@ -128,6 +128,12 @@ impl<E: From<TreeError>, V: FnMut(&[u8], Step<'_>) -> Result<Flow, E>> Walker<'_
         (self.visit)(&self.path, step)
     }
 
+    fn note_state(&mut self, stat: Stat) {
+        if self.walk.tree.rules.takes_fingerprint {
+            self.tally.fingerprint.note(&self.path, stat);
+        }
+    }
+
     fn directory(
         &mut self,
         directory: BorrowedFd<'_>,
@@ -144,6 +150,9 @@ impl<E: From<TreeError>, V: FnMut(&[u8], Step<'_>) -> Result<Flow, E>> Walker<'_
         let (own_len, own_hash) = (self.path.len(), share::hash(&self.path));
         self.tally.note_directory(own_hash, listing.stat());
         let is_mine = self.walk.share.has_content_of(own_hash);
+        if is_mine {
+            self.note_state(listing.stat());
+        }
         while let Some((name, kind)) = listing.next().map_err(|error| self.listing_error(error))? {
             if self.walk.stop.is_cancelled() {
                 return Err(self.here().error(TreeErrorKind::Stopped).into());
@@ -240,6 +249,7 @@ impl<E: From<TreeError>, V: FnMut(&[u8], Step<'_>) -> Result<Flow, E>> Walker<'_
             }
             FileType::Symlink => lstat(parent, name).and_then(|stat| {
                 let target = rustix::fs::readlinkat(parent, name, Vec::new())?;
+                self.note_state(stat);
                 self.tally.note_symlink(depth - 1, target.to_bytes());
                 Ok(self.show(Step::Symlink(stat, target.to_bytes())).map(drop))
             }),
@@ -264,6 +274,7 @@ impl<E: From<TreeError>, V: FnMut(&[u8], Step<'_>) -> Result<Flow, E>> Walker<'_
         if !stat.kind.is_file() {
             return Err(self.here().changed().into());
         }
+        self.note_state(stat);
         self.tally.note_file(stat);
         self.tally.check(self.walk.limits, self.walk.tree)?;
         let path = EntryPath(self.walk.tree, &self.path);

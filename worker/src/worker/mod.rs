@@ -157,7 +157,8 @@ impl Worker {
             let _ = tokio::time::timeout(CATCH_UP, self.caught_up.cancelled()).await;
             self.lifecycle.keep_expiring(&self.publisher).await;
         };
-        tokio::join!(expiring, self.lifecycle.keep_counting(&self.publisher));
+        let counting = self.lifecycle.keep_counting(&self.publisher);
+        tokio::join!(expiring, counting, self.lifecycle.keep_tidying());
     }
 
     async fn drain(&self, grace: Duration) {

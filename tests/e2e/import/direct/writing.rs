@@ -17,7 +17,7 @@ fn it_serves_what_no_other_transport_can() {
     sandbox.docker(&["unpause"]);
     sandbox.listing("/scratch").assert_is(&tree.expected(7, 7));
 
-    let event = import(&Tree::bulky(), &sandbox, "/scratch/full", DIRECT);
+    let event = import(Tree::bulky(), &sandbox, "/scratch/full", DIRECT);
     event.assert_failed("no_space", "kept");
     assert_eq!(event.text("/data/error/path"), "/scratch/full/bulk");
 }

@@ -64,6 +64,9 @@ struct FieldArgs {
     /// Delete what a directory's DEST held before, so that it equals the selection
     #[arg(long)]
     replace: bool,
+    /// Give the new container a writable view of a shared snapshot of each directory, and no copy
+    #[arg(long, conflicts_with = "replace")]
+    overlay: bool,
     /// Copy symlinks as links, or leave them out [default: preserve]
     #[arg(long, value_name = "ACTION", value_parser = choice::<Symlinks>(["preserve", "skip"]))]
     symlinks: Option<Symlinks>,
@@ -298,10 +301,13 @@ impl FieldArgs {
         if self.start || self.no_start {
             job.start = Some(self.start);
         }
-        for source in job.sources.iter_mut().filter(|source| source.method == Method::Copy) {
+        for source in job.sources.iter_mut().filter(|source| source.method != Method::Mount) {
+            if self.overlay && source.file.is_none() && !Path::new(&source.path).is_file() {
+                source.method = Method::Overlay;
+            }
             source.exclude.extend(self.exclude.iter().cloned());
             source.gitignore |= self.gitignore;
-            source.replace |= self.replace;
+            source.replace |= self.replace && source.method == Method::Copy;
             source.symlinks = self.symlinks.unwrap_or(source.symlinks);
             source.unreadable = self.unreadable.unwrap_or(source.unreadable);
         }

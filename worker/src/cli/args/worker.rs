@@ -126,6 +126,9 @@ pub struct ImportLimitArgs {
     /// The most threads or tars that write one large tree side by side [default: two for each core, up to 8]
     #[arg(long, env = "LONGSHORE_STREAMS", value_name = "N", value_parser = value_parser!(u8).range(1..=32))]
     streams: Option<u8>,
+    /// Past this size, the least recently used snapshots that no container uses are deleted
+    #[arg(long, env = "LONGSHORE_SNAPSHOT_SIZE", value_name = "SIZE", default_value = "50GiB", value_parser = size)]
+    snapshot_size: u64,
     /// The directory of profiles for created containers, each NAME.json
     #[arg(long, env = "LONGSHORE_PROFILES", value_name = "DIR")]
     profiles: Option<PathBuf>,
@@ -214,6 +217,7 @@ impl WorkerArgs {
             authority: Authority::Operator,
             credentials: self.import.credentials(),
             cache: self.cache(),
+            snapshot_bytes: self.import.snapshot_size,
             profiles: self.import.profiles(),
             limits: self.import.limits(),
             streams: self.import.streams(),
@@ -283,6 +287,7 @@ impl ImportLimitArgs {
             authority: Authority::Caller,
             credentials: self.credentials(),
             cache,
+            snapshot_bytes: self.snapshot_size,
             profiles: self.profiles(),
             limits: self.limits(),
             streams: self.streams(),

@@ -68,7 +68,7 @@ impl DryRun {
             let opened =
                 self.open(source, limits).await.map_err(|error| ListError::Job(error.into()))?;
             let tally = list_source(source, &opened.tree, limits, self.as_json, stop)?;
-            if source.method == Method::Copy {
+            if source.method != Method::Mount {
                 let warnings = opened.warnings.iter().cloned().chain(tally.warnings(&opened.tree));
                 warnings.for_each(|warning| output::note(summary::warning(&warning)));
             }

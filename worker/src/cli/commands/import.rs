@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use longshore_messages::{Compensation, Event, Job, OnFailure};
+use longshore_messages::{Compensation, Event, Job, Method, OnFailure};
 use tokio_util::sync::CancellationToken;
 
 use super::dry_run::DryRun;
@@ -30,6 +30,7 @@ Examples:
   longshore import --unpack https://files.example/app.tar.gz sandbox:/app --strip-components 1
   git archive HEAD | longshore import - sandbox:/workspace --replace
   longshore import ./app new-box:/app --image debian:12 --user 1000 -- sleep infinity
+  longshore import ./app try-2:/app --image debian:12 --overlay -- sleep infinity
   longshore import --job job.json --json";
 
 const WAIT_POLL: Duration = Duration::from_millis(100);
@@ -86,6 +87,11 @@ pub async fn run(args: Args) -> CommandResult {
                 job.container
             ));
         }
+        if job.sources.iter().any(|source| source.method == Method::Overlay)
+            && let Err(error) = lifecycle.tidy().await
+        {
+            output::note(format_args!("warning: cannot tidy the snapshots: {error}"));
+        }
         if let Err(error) = cache.tidy() {
             output::note(format_args!("warning: cannot tidy the cache: {error}"));
         }
@@ -121,6 +127,7 @@ async fn carry_out(lifecycle: &Lifecycle, job: &Job, is_quiet: bool) -> Result<V
                 if !std::mem::replace(&mut has_waited, true) && !is_quiet {
                     output::note(match wait {
                         Wait::Fetch => "waiting for another import to fetch the same source",
+                        Wait::Snapshot => "waiting for another import to make the same snapshot",
                         _ => "waiting for an earlier import's tar to end in the container",
                     });
                 }

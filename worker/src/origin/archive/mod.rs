@@ -34,6 +34,7 @@ use super::{
 };
 use crate::{
     blocking,
+    cache::Key,
     tree::{self, Limits, Rules, Tree, TreeErrorKind},
 };
 
@@ -69,7 +70,10 @@ pub(super) async fn open(
         _ => wanted.read(fetch, Cursor::new(archive.inline_bytes().unwrap_or_default())).await?,
     };
     let tree = Tree::fetched(label(source), &content.path(), Rules::of(source))?;
-    Ok(content.opened_as(tree))
+    let mut opened = content.opened_as(tree);
+    let strip_components = archive.strip_components.unwrap_or(0);
+    opened.identity = opened.sha256.as_ref().map(|sha256| Key::of(&[sha256, &strip_components]));
+    Ok(opened)
 }
 
 pub(super) fn is_being_fetched(origins: &Origins, archive: &ArchiveOrigin) -> bool {

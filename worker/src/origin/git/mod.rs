@@ -137,7 +137,8 @@ pub(super) async fn open(
     let rules = Rules::of(source).without_gitignore();
     let tree = Tree::fetched(label(source), &in_use.content(), rules)?;
     let (commit, cached, warnings) = (Some(pin.commit), Some(cached), manifest.warnings);
-    Ok(Opened { commit, cached, warnings, ..Opened::new(tree, Some(in_use)) })
+    let identity = Some(in_use.key());
+    Ok(Opened { identity, commit, cached, warnings, ..Opened::new(tree, Some(in_use)) })
 }
 
 /// Gives the checkout's entry, and whether it was had without a transfer.

@@ -7,6 +7,7 @@ mod writer;
 
 use std::sync::Arc;
 
+pub use self::writer::directories;
 pub(super) use self::{
     existing::{Existing, ExistingEntry},
     pack::{Packed, Packing, Placement, Unpacker},

@@ -53,17 +53,26 @@ impl TarWriter {
 
 /// A whole archive of two entries with one name: an empty file, and then a directory.
 pub fn file_then_directory(name: &str, owner: Owner) -> Bytes {
+    let kinds = [EntryType::Regular, EntryType::Directory];
+    of_empty_entries(kinds.into_iter().map(|kind| (name, kind, 0o700, 0)), owner)
+}
+
+/// A whole archive of empty directories, each with its name, its mode and its mtime.
+pub fn directories(directories: &[(String, u32, i64)], owner: Owner) -> Bytes {
+    let entries = directories
+        .iter()
+        .map(|(name, mode, mtime)| (name.as_str(), EntryType::Directory, *mode, *mtime));
+    of_empty_entries(entries, owner)
+}
+
+fn of_empty_entries<'a>(
+    entries: impl Iterator<Item = (&'a str, EntryType, u32, i64)>,
+    owner: Owner,
+) -> Bytes {
     let mut builder = Builder::new(Vec::new());
-    for kind in [EntryType::Regular, EntryType::Directory] {
-        let entry = Entry {
-            name: name.as_bytes(),
-            kind,
-            mode: 0o700,
-            mtime: 0,
-            size: 0,
-            link_target: b"",
-            owner,
-        };
+    for (name, kind, mode, mtime) in entries {
+        let entry =
+            Entry { name: name.as_bytes(), kind, mode, mtime, size: 0, link_target: b"", owner };
         // Writing to a vector cannot fail.
         let _ = write_header(&mut builder, &entry);
     }

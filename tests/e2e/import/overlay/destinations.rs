@@ -1,0 +1,76 @@
+//! Every kind of `dest` for an overlay, and the copy that takes its place where there can be none.
+
+use longshore_tests::*;
+
+use super::Overlaid;
+use crate::import::{is_gvisor, is_podman};
+
+#[test]
+fn it_hides_what_the_image_had_there_wherever_that_is() {
+    let tree = Tree::small();
+    tree.chmod("", 0o750);
+    let dests =
+        ["/home", "/new/parents/app/", "/var/run/app", "/-x $(y),lowerdir=:é", "/scratch/app"];
+    // gVisor cannot mount through a symlink.
+    for dest in dests.into_iter().filter(|dest| !is_gvisor() || !dest.starts_with("/var")) {
+        let overlaid = Overlaid::new(&tree, dest, json!({"Tmpfs": {"/scratch": ""}}), |job| job);
+        if !is_podman() || !["/home", "/scratch/app"].contains(&dest) {
+            overlaid.assert_shows(dest, &tree.expected(1000, 1000));
+        }
+    }
+}
+
+#[test]
+fn overlays_nest() {
+    let tree = Tree::small();
+    let overlaid = Overlaid::new(&tree, "/app", json!({}), |mut job| {
+        let inner = job["sources"][0].clone().with("dest", "/app/src");
+        job["sources"].as_array_mut().unwrap().push(inner);
+        job.with("start_first", true)
+    });
+    overlaid.assert_shows("/app/src", &tree.expected(1000, 1000));
+    let changed = "cd /app; echo inner > src/README.md; cat README.md";
+    assert_eq!(overlaid.sandbox.sh_as("agent", changed), "hello");
+}
+
+#[test]
+fn where_a_mount_would_hide_it_the_tree_is_copied() {
+    let tree = Tree::small();
+    for tmpfs in ["/app", "/app/src"] {
+        let profile = json!({"Tmpfs": {tmpfs: ""}});
+        let overlaid =
+            Overlaid::new(&tree, "/app", profile, |job| job.with("create", json!({"image": GNU})));
+        assert_ne!(overlaid.event.assert_succeeded()["transport"], "overlay");
+        assert_eq!(overlaid.event.warning_codes(), ["overlay_unavailable"]);
+        assert_eq!(overlaid.sandbox.listing("/app").file_names(), tree.expected(0, 0).file_names());
+    }
+    // The second job had made a snapshot before it found that out. This one takes it, and removes it.
+    let unreached = json!({"Tmpfs": {"/app/cache": ""}});
+    let overlaid = Overlaid::new(&tree, "/app", unreached, |job| job.with("owner", "0:0"));
+    assert_eq!(overlaid.event.assert_succeeded()["transport"] == "overlay", !is_podman());
+}
+
+#[test]
+fn a_failure_leaves_neither_the_container_nor_a_helper() {
+    let tree = Tree::small();
+    let same = |job| job;
+    let failures = [
+        (Overlaid::new(tree.place("README.md"), "/app", json!({}), same), "source_unreadable"),
+        (
+            Overlaid::new(&tree, "/app", json!({}), |job| job.with("owner", "nobody")),
+            "owner_not_found",
+        ),
+        (Overlaid::new(&tree, "/etc/passwd", json!({}), same), "dest_conflict"),
+        (Overlaid::new(&tree, "/proc/app", json!({}), same), "dest_not_writable"),
+    ];
+    for (Overlaid { sandbox, event }, code) in &failures {
+        assert!(
+            event.text("/data/error/code") == *code || is_podman() && event.kind() == "failed",
+            "{event}"
+        );
+        let helpers = format!("label=longshore.helps={}", event.text("/subject"));
+        assert_eq!(Engine::default().docker(&["ps", "-aq", "--filter", &helpers]).ok(), "");
+        assert!(!sandbox.exists());
+    }
+    Overlaid::new(&tree, "/app", json!({}), same).assert_shows("/app", &tree.expected(1000, 1000));
+}

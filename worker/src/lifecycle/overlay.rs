@@ -1,0 +1,237 @@
+//! Creates a container whose sources are overlays: finds or makes each snapshot, mounts the views,
+//! and proves that they show it.
+
+use std::{path::Path, sync::Arc};
+
+use longshore_messages::{Activity, Method, Owner, Source, Transport};
+
+use super::{JobError, Surveyed, create::Created, job::Run};
+use crate::{
+    cache::Key,
+    engine::{Container, ContainerSpec, EngineError, Image},
+    origin,
+    overlay::{Helper, Layers, OverlayError, Snapshot, Unavailable},
+    plan::{Locator, PlanError, Probe, Sight},
+    progress::Progress,
+    rootfs::NoAccess,
+    sandbox::Passwd,
+    telemetry::Phase,
+    transport::Transfer,
+    tree::{TreeError, TreeErrorKind},
+};
+
+/// The overlays of one attempt.
+struct Overlaying<'r, 'a> {
+    run: &'r mut Run<'a>,
+    sources: Vec<&'r Surveyed<'a>>,
+    progress: &'r Arc<Progress>,
+    image: Image,
+    may_write_directly: bool,
+    /// They keep the volumes until the sandbox has them.
+    helpers: Vec<Helper>,
+}
+
+impl<'a> Run<'a> {
+    /// Fails with [`OverlayError::Unavailable`] if the trees have to be copied instead. The job may
+    /// then have a container already, which is of no use.
+    pub async fn create_with_overlays(
+        &mut self,
+        spec: ContainerSpec,
+        sources: &[Surveyed<'a>],
+        progress: &Arc<Progress>,
+    ) -> Result<Created, JobError> {
+        let sources: Vec<_> = sources.iter().filter(|each| each.is_overlay()).collect();
+        if let Some(each) = sources.iter().find(|each| spec.profile.has_mount_at(&each.source.dest))
+        {
+            return Err(Unavailable::Hidden(each.source.dest.clone().into()).into());
+        } else if spec.profile.limits_storage() {
+            return Err(Unavailable::StorageLimit.into());
+        } else if spec.profile.chooses_user_namespace() {
+            return Err(Unavailable::UserNamespace.into());
+        }
+        let lifecycle = self.lifecycle;
+        let mut overlaying = Overlaying {
+            image: self.obtain_image(&spec.create.image, progress).await?,
+            may_write_directly: lifecycle.sandboxes.check_direct(self.job.transport).is_ok(),
+            run: self,
+            sources,
+            progress,
+            helpers: Vec::new(),
+        };
+        let created = overlaying.create(spec).await;
+        lifecycle.overlays.remove_helpers(overlaying.helpers).await;
+        created
+    }
+
+    /// Whether another job is making a snapshot that this one is likely to need.
+    pub fn is_being_snapshotted(&self) -> bool {
+        let mut overlays =
+            self.job.sources.iter().filter(|source| source.method == Method::Overlay);
+        overlays.any(|source| self.lifecycle.settings.cache.is_locked(&self.snapshot_lock(source)))
+    }
+
+    /// Unlike a snapshot's key, this is known before the tree is fetched and the owner looked up.
+    fn snapshot_lock(&self, source: &Source) -> Key {
+        let index = self.job.sources.iter().position(|each| each == source);
+        let pinned = index.and_then(|index| self.record.pins.get(&index)).map(|pin| &pin.commit);
+        let reference = source.git.as_ref().and_then(|git| git.reference.as_ref());
+        let checksum = source.archive.as_ref().and_then(|archive| archive.sha256.as_ref());
+        let version = pinned.or(reference).or(checksum).map_or("", String::as_str);
+        Key::of(&[
+            &"snapshot",
+            &self.lifecycle.settings.pool,
+            &origin::selection_of(source, &version),
+        ])
+    }
+}
+
+impl Overlaying<'_, '_> {
+    async fn create(&mut self, mut spec: ContainerSpec) -> Result<Created, JobError> {
+        let (lifecycle, job, timings) = (self.run.lifecycle, self.run.job, self.run.timings);
+        let (overlays, sandboxes) = (&lifecycle.overlays, &lifecycle.sandboxes);
+        let helper =
+            timings.time(Phase::Create, overlays.begin_layers(&job.id, &self.image)).await?;
+        let helper = lifecycle.engine().inspect(&self.helpers.push_mut(helper).id).await?;
+        let helper = helper.ok_or(OverlayError::Removed)?;
+        if helper.is_podmans() {
+            return Err(Unavailable::Podman.into());
+        }
+        let layers = Layers::of(&helper).ok_or(OverlayError::Removed)?;
+        // A snapshot's files have their owner, so that has to be known before the sandbox exists.
+        let user = job.owner.as_deref().or(spec.user()).unwrap_or(&helper.user).to_owned();
+        let owner = sandboxes.look_up(&helper, &user, Passwd::OfNewContainer);
+        let owner = timings.time(Phase::Owner, owner).await?;
+        self.progress.owned_by(owner);
+
+        let (mut snapshots, mut were_cached, mut tops) = (Vec::new(), Vec::new(), Vec::new());
+        for (index, each) in self.sources.clone().into_iter().enumerate() {
+            let (snapshot, was_cached) =
+                timings.time(Phase::Snapshot, self.obtain(each, owner)).await?;
+            let shown = (&snapshot, each.tally.has_hard_links);
+            overlays.add_view(&mut spec, (&layers, index), shown, &each.source.dest)?;
+            snapshots.push(snapshot);
+            were_cached.push(was_cached);
+            tops.push(each.opened.tree.top()?);
+        }
+        let making = overlays.make_directories(&layers, &tops, owner, self.may_write_directly);
+        timings.time(Phase::Create, making).await?;
+
+        let container = match self.run.create_container(&spec, self.progress).await {
+            Err(_) if lifecycle.engine().inspect(&helper.id).await?.is_none() => {
+                return Err(OverlayError::Removed.into());
+            }
+            created => created?,
+        };
+        for snapshot in &snapshots {
+            if !overlays.is_intact(snapshot).await? {
+                return Err(OverlayError::Removed.into());
+            }
+        }
+        self.check_views(&container, &helper).await?;
+        let has_other_mounts = container.mounts.len() > self.sources.len();
+        if has_other_mounts
+            && sandboxes.look_up(&container, &user, Passwd::OfNewContainer).await? != owner
+        {
+            return Err(Unavailable::OtherOwner.into());
+        }
+        Ok(Created { container, owner: Some(owner), overlays: Ok(were_cached) })
+    }
+
+    /// Gives the source's snapshot, and whether it was there already.
+    async fn obtain(
+        &mut self,
+        each: &Surveyed<'_>,
+        owner: Owner,
+    ) -> Result<(Snapshot, bool), JobError> {
+        let (lifecycle, Surveyed { source, opened, tally }) = (self.run.lifecycle, each);
+        let overlays = &lifecycle.overlays;
+        let marker = match opened.selection(source) {
+            Some(selection) => overlays.marker_name(&selection, owner),
+            None => overlays.marker_name(&tally.fingerprint, owner),
+        };
+        let (mut found, mut lock) = (overlays.find(&marker).await?, None);
+        if found.is_none() {
+            let taken = lifecycle.settings.cache.try_lock(&self.run.snapshot_lock(source));
+            lock = Some(taken.map_err(OverlayError::Lock)?.ok_or(OverlayError::Busy)?);
+            // Another job may have finished between that look and the lock.
+            found = overlays.find(&marker).await?;
+        }
+        if let Some(snapshot) = found {
+            self.progress.sent(tally.files, tally.bytes);
+            return Ok((snapshot, true));
+        }
+        let mut snapshot = self.fill_snapshot(each, owner).await?;
+        overlays.publish(&mut snapshot, &marker, opened.tree.label(), tally.disk_bytes()).await?;
+        drop(lock);
+        Ok((snapshot, false))
+    }
+
+    async fn fill_snapshot(
+        &mut self,
+        each: &Surveyed<'_>,
+        owner: Owner,
+    ) -> Result<Snapshot, JobError> {
+        let (lifecycle, tree) = (self.run.lifecycle, &each.opened.tree);
+        let helper = lifecycle.overlays.begin_snapshot(&self.run.job.id, &self.image).await?;
+        let target =
+            lifecycle.overlays.target_of(self.helpers.push_mut(helper), self.may_write_directly);
+        let (snapshot, target) = target.await?.ok_or(OverlayError::Removed)?;
+        let requested =
+            if target.rootfs.is_some() { Transport::Direct } else { Transport::Archive };
+        let access = target.rootfs.clone().ok_or(NoAccess::Stopped);
+        let probe = lifecycle.probe(&target.container, &access, each, owner, requested);
+        let (facts, plan) =
+            Probe { source: &Source::copy("", target.dest), ..probe }.plan().await?;
+        tracing::info!(source = crate::printable::path(tree.label()), by = %plan.route, "making a snapshot");
+
+        tokio::time::sleep(each.tally.fingerprint.time_to_settle()).await;
+        self.progress.begin(Activity::Copying);
+        let transfer = Transfer {
+            engine: lifecycle.engine(),
+            container_id: &target.container.id,
+            container_lock: Default::default(),
+            rootfs: target.rootfs.as_ref(),
+            tree,
+            facts: &facts,
+            limits: lifecycle.settings.limits,
+            progress: self.progress,
+            spare_streams: &lifecycle.spare_streams,
+        };
+        let arrived = transfer.execute(&plan.layout, self.run).await;
+        self.progress.begin(Activity::Preparing);
+        if lifecycle.engine().inspect(&target.container.id).await?.is_none() {
+            return Err(OverlayError::Removed.into());
+        }
+        // The snapshot is to be known by what the survey saw, so it must hold just that.
+        if arrived?.tally.fingerprint != each.tally.fingerprint {
+            return Err(TreeError::new(tree.label(), TreeErrorKind::Changed).into());
+        }
+        Ok(snapshot)
+    }
+
+    /// The engine mounts a container's volumes to look at its files, so this tries each overlay.
+    async fn check_views(&self, container: &Container, helper: &Container) -> Result<(), JobError> {
+        let (engine, job) = (self.run.lifecycle.engine(), self.run.job);
+        let mounted = job.sources.iter().filter(|source| source.method != Method::Copy);
+        let intended: Vec<_> = mounted.map(|source| Path::new(&source.dest)).collect();
+        let locator = match Locator::new(engine, container, Sight::Engine, false).await {
+            Err(PlanError::Engine(EngineError::Refused(refusal))) => {
+                // If a `dest` is to blame, a copy would fail too. The helper shows the bare image.
+                let locator = Locator::new(engine, helper, Sight::Engine, false).await?;
+                for Surveyed { source, opened, tally } in &self.sources {
+                    locator.locate(source, &opened.tree, tally).await?;
+                }
+                return Err(Unavailable::NotMounted(refusal.message).into());
+            }
+            locator => locator?,
+        };
+        for Surveyed { source, opened, .. } in &self.sources {
+            if let Some(mount) =
+                locator.mount_over(source.dest.as_ref(), &opened.tree, &intended).await?
+            {
+                return Err(Unavailable::Hidden(mount).into());
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,56 @@
+//! Why a sandbox gets no overlay.
+
+use std::{io, path::PathBuf};
+
+use crate::{
+    printable,
+    retry::{self, Retry, Retryable},
+};
+
+/// The tree is then copied. Each text completes the sentence "the tree was copied, because".
+#[derive(Debug, thiserror::Error)]
+pub enum Unavailable {
+    #[error("Podman cannot give a container an overlay that goes with it")]
+    Podman,
+    #[error("the profile limits the container's disk space, which an overlay would get around")]
+    StorageLimit,
+    #[error(
+        "the profile chooses a user namespace, in which a snapshot could have the wrong owners"
+    )]
+    UserNamespace,
+    #[error("the mount at {} would hide some of an overlay", printable::path(.0))]
+    Hidden(PathBuf),
+    #[error("a mount of the profile's changes who the owner is")]
+    OtherOwner,
+    #[error("the path of the engine's volumes has a character that an overlay's options cannot")]
+    VolumePath,
+    #[error("the engine could not mount an overlay: {0}")]
+    NotMounted(String),
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum OverlayError {
+    /// This never becomes a verdict: the tree is copied.
+    #[error(transparent)]
+    Unavailable(#[from] Unavailable),
+    /// This never becomes a verdict: the job waits.
+    #[error("another job is making the snapshot")]
+    Busy,
+    #[error(
+        "the snapshot or its helper was removed while the container was made; try again, and check what prunes this engine"
+    )]
+    Removed,
+    #[error(
+        "cannot lock the snapshot in the cache directory: {0}; check --cache-dir, and its free space"
+    )]
+    Lock(io::Error),
+}
+
+impl Retryable for OverlayError {
+    fn retry(&self) -> Retry {
+        match self {
+            Self::Lock(error) if retry::is_shortage(error) => Retry::Shortage,
+            _ => Retry::Transient,
+        }
+    }
+}

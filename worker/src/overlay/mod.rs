@@ -1,0 +1,92 @@
+//! The method `overlay`: one snapshot of a tree, and a private view of it for each sandbox.
+//!
+//! All of it lives in the engine, as volumes with the pool's label:
+//!
+//! ```text
+//! tree      holds the snapshot. It is filled once, and never written again.
+//! marker    is empty, and named after the snapshot's key. It is made once the tree is whole.
+//! layers    holds what one sandbox writes.
+//! view      is the overlay of a tree and a directory of the layers, mounted at `dest`.
+//! ```
+//!
+//! A sandbox has all four, though it sees only the view. So the engine refuses to remove any of them
+//! under it, and `docker rm -v` removes the last two, which are anonymous. Until then a *helper*, a
+//! container that never runs, has each volume. No lock is needed for safety: a volume that no
+//! container has is either a whole snapshot, or left over.
+
+mod error;
+mod helper;
+mod last_use;
+mod layers;
+mod snapshot;
+mod upkeep;
+
+use std::path::Path;
+
+use tokio::sync::Notify;
+
+use self::last_use::LastUse;
+pub use self::{
+    error::{OverlayError, Unavailable},
+    helper::Helper,
+    layers::Layers,
+    snapshot::Snapshot,
+    upkeep::HelperOwner,
+};
+use crate::{
+    engine::{Engine, Labels, VolumeMount},
+    sandbox::POOL_LABEL,
+};
+
+/// Says which of the four kinds a volume is. The layers can have no label.
+const KIND_LABEL: &str = "longshore.volume";
+const VIEW: &str = "view";
+
+/// The snapshots and views of one pool.
+pub struct Overlays {
+    engine: Engine,
+    pool: String,
+    /// The name of this process.
+    worker: String,
+    /// The most that the snapshots which no container has may take.
+    max_unused_bytes: u64,
+    last_use: LastUse,
+    /// This is notified when there may be something to tidy.
+    pub untidy: Notify,
+}
+
+impl Overlays {
+    pub fn new(
+        engine: Engine,
+        pool: &str,
+        worker: &str,
+        cache: &Path,
+        max_unused_bytes: u64,
+    ) -> Self {
+        Self {
+            engine,
+            pool: pool.to_owned(),
+            worker: worker.to_owned(),
+            max_unused_bytes,
+            last_use: LastUse::new(cache.join("snapshots").join(pool)),
+            untidy: Notify::new(),
+        }
+    }
+
+    /// An empty volume at `dest`, which takes a copy where there can be no overlay. Like a view it
+    /// hides what the image has there, and goes with its container.
+    pub fn plain_volume(&self, dest: &str) -> VolumeMount {
+        let labels = self.labels(&[(KIND_LABEL, VIEW)]);
+        VolumeMount { dest: dest.to_owned(), labels, ..VolumeMount::default() }
+    }
+
+    /// These labels, and the pool's.
+    fn labels(&self, labels: &[(&str, &str)]) -> Labels {
+        let all = labels.iter().copied().chain([(POOL_LABEL, self.pool.as_str())]);
+        all.map(|(key, value)| (key.to_owned(), value.to_owned())).collect()
+    }
+}
+
+fn random_name() -> String {
+    uuid::Uuid::new_v4().simple().to_string()
+}
