@@ -32,7 +32,7 @@ def big_file(rig: Rig, rounds: int) -> Samples:
 
 def small_jobs(rig: Rig, rounds: int) -> Samples:
     """200 jobs of 50 files, each into its own container, 8 at a time"""
-    field = [ways.DIRECT, ways.WITHOUT_GRANT, ways.DOCKER_CP, ways.DOCKER_CP_CHOWN]
+    field = [ways.DIRECT, ways.WITHOUT_GRANT, ways.BARE_UPLOAD, ways.DOCKER_CP]
     with rig.containers(200) as ids:
         return race(rig, trees.generated(rig.scratch, 50, 4096), field, rounds, reused=ids)
 

@@ -81,7 +81,8 @@ impl World {
         };
         let removed_at = Arc::clone(&world.removed_at);
         world.engine_link.gate(move |request| {
-            let line = String::from_utf8_lossy(request.split(|byte| *byte == b'\n').next().unwrap());
+            let line =
+                String::from_utf8_lossy(request.split(|byte| *byte == b'\n').next().unwrap());
             if line.starts_with("DELETE ") && line.contains("/containers/") {
                 let id = line.split(['/', '?']).find(|part| part.len() == 64).unwrap();
                 removed_at.lock().unwrap().entry(id.to_owned()).or_insert_with(SystemTime::now);
