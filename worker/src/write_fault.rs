@@ -17,7 +17,15 @@ impl WriteFault {
     pub fn of(errno: Errno) -> Option<Self> {
         Some(match errno {
             Errno::NOSPC | Errno::DQUOT | Errno::FBIG => Self::NoSpace,
-            Errno::ROFS | Errno::ACCESS | Errno::PERM | Errno::BUSY => Self::NotWritable,
+            Errno::ROFS
+            | Errno::ACCESS
+            | Errno::PERM
+            | Errno::BUSY
+            | Errno::INVAL
+            | Errno::OPNOTSUPP
+            | Errno::OVERFLOW
+            | Errno::MLINK
+            | Errno::XDEV => Self::NotWritable,
             Errno::NAMETOOLONG => Self::NameTooLong,
             _ => return None,
         })

@@ -105,7 +105,7 @@ fn helpers_and_outages(scene: &Scene, sandboxes: &[Sandbox]) {
         let name = "docker-credential-test";
         scene.config.file(name, format!("#!/bin/sh\n{script}\n")).chmod(name, 0o755);
     };
-    helper("echo helper-secret; exit 1");
+    helper("cat > /dev/null; echo helper-secret; exit 1");
     scene.configure(&json!({"credHelpers": {Registry::ADDRESS: "test"}}));
     pool.publish(&scene.job(&sandboxes[0], ""));
     let message = pool.next_event(&retries).text("/data/error/message").to_owned();

@@ -113,3 +113,12 @@ fn a_slip_deletes_neither_a_system_directory_nor_the_source() {
     tree.expected(0, 0).assert_is(&before);
     sandbox.sh("test -e /etc/passwd -a -e /data/old");
 }
+
+#[test]
+fn a_volume_below_a_tmpfs_is_emptied_too() {
+    let (tree, sandbox) =
+        (Tree::small(), Sandbox::run(BUSYBOX, &["--tmpfs", "/a", "--volume", "/a/b"]));
+    sandbox.sh("mkdir /a/b/app; touch /a/b/app/old");
+    import(&tree, &sandbox, "/a/b/app", REPLACE).assert_succeeded();
+    sandbox.listing("/a/b/app").assert_is(&tree.expected(0, 0));
+}

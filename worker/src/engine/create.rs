@@ -1,6 +1,9 @@
 //! Creating a container from an operator's profile and a job's `create`.
 
-use std::{collections::HashMap, path::Path};
+use std::{
+    collections::HashMap,
+    path::{Path, PathBuf},
+};
 
 use bollard::{
     models::{ContainerCreateBody, HostConfig, Mount, MountBindOptions, MountType},
@@ -101,7 +104,7 @@ pub struct HelperSpec<'a> {
 
 pub struct Image {
     id: String,
-    /// The paths where each of its containers gets a volume.
+    /// The absolute paths where each of its containers gets a volume, spelt as the engine compares them.
     volumes: Vec<String>,
 }
 
@@ -112,7 +115,7 @@ impl HelperSpec<'_> {
             // The engine wants a command, even though none is run.
             entrypoint: Some(vec!["/never-run".to_owned()]),
             labels: Some(self.labels.clone()),
-            // Only of a volume that is declared in this way does the engine count a second container as a user.
+            // With `Mounts`, the engine would not notice that a second container uses the volume.
             volumes: Some(self.anonymous_volume.iter().cloned().collect()),
             host_config: Some(HostConfig {
                 network_mode: Some("none".to_owned()),
@@ -201,9 +204,17 @@ impl Engine {
     /// `None` if it has to be pulled first.
     pub async fn image(&self, name: &str) -> Result<Option<Image>, EngineError> {
         let found = unless_missing(self.client().await?.inspect_image(name).await)?;
+        let clean =
+            |path: &String| PathBuf::from_iter(Path::new(path)).to_string_lossy().into_owned();
         Ok(found.map(|found| Image {
             id: found.id.unwrap_or_default(),
-            volumes: found.config.and_then(|config| config.volumes).unwrap_or_default(),
+            volumes: found
+                .config
+                .iter()
+                .flat_map(|config| config.volumes.iter().flatten())
+                .filter(|path| path.starts_with('/'))
+                .map(clean)
+                .collect(),
         }))
     }
 

@@ -11,6 +11,8 @@ pub enum Reason {
     NotFound,
     /// The name is taken, or the container is in the wrong state for the call.
     Conflict,
+    /// A proxy or a plugin in front of the engine does not allow the call.
+    Forbidden,
     /// Several ids begin with the text that was asked for.
     AmbiguousId,
     SymlinkLoop,
@@ -28,6 +30,7 @@ impl Reason {
         let text = text.to_lowercase();
         let (_, cause) = split_cause(&text);
         match status {
+            403 => Self::Forbidden,
             404 => Self::NotFound,
             409 => Self::Conflict,
             // Podman answers 500 for a name that is taken.

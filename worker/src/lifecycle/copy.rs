@@ -10,6 +10,7 @@ use crate::{
     plan::{self, Plan, PlanError, Probe},
     printable,
     progress::Progress,
+    rootfs::NoAccess,
     sandbox::Access,
     transport::{Arrived, Emptying, Facts, Journal, Obstacle, Transfer, TransportError},
     tree::{self, Limits},
@@ -27,6 +28,8 @@ pub(super) struct Copying<'r, 'a> {
     limits: Limits,
     /// The destinations that the earlier sources have filled, and whether each was new.
     filled: Vec<(PathBuf, bool)>,
+    /// Whether a transfer of the present source has made its destination, and so may clear it.
+    has_made_dest: bool,
 }
 
 /// A source that is ready to be sent.
@@ -45,18 +48,51 @@ impl<'r, 'a> Copying<'r, 'a> {
         progress: &'r Arc<Progress>,
     ) -> Self {
         let limits = run.lifecycle.settings.limits;
-        Self { run, container, access, owner, progress, limits, filled: Vec::new() }
+        Self {
+            run,
+            container,
+            access,
+            owner,
+            progress,
+            limits,
+            filled: Vec::new(),
+            has_made_dest: false,
+        }
     }
 
     pub async fn copy(
         &mut self,
         each: &Surveyed<'_>,
     ) -> Result<(SourceReport, Vec<Warning>), JobError> {
+        let (sent_before, may_go_direct) = (self.progress.sent_so_far(), self.access.is_ok());
+        self.has_made_dest = false;
+        match self.copy_as_planned(each).await {
+            Err(JobError::Transport(error))
+                if may_go_direct
+                    && self.run.job.transport == Transport::Auto
+                    && error.rules_out_direct() =>
+            {
+                tracing::warn!(
+                    reason = printable::text(error.to_string()),
+                    "going on without `direct`"
+                );
+                self.access = Err(NoAccess::HasFailed);
+                self.progress.rewind(sent_before);
+                self.copy_as_planned(each).await
+            }
+            copied => copied,
+        }
+    }
+
+    async fn copy_as_planned(
+        &mut self,
+        each: &Surveyed<'_>,
+    ) -> Result<(SourceReport, Vec<Warning>), JobError> {
         let sent_before = self.progress.sent_so_far();
-        let mut prepared = self.prepare(each, self.run.job.transport, false).await?;
+        let mut prepared = self.prepare(each, self.run.job.transport).await?;
         let mut result = self.execute(each, &prepared).await;
         if let (Err(error), Some((route, plain))) = (&result, &prepared.plan.fallback)
-            && error.is_worth_a_fallback(&prepared.plan.route)
+            && !error.is_on_our_side()
         {
             tracing::warn!(
                 reason = printable::text(error.to_string()),
@@ -64,7 +100,7 @@ impl<'r, 'a> Copying<'r, 'a> {
             );
             self.wait_for_execs().await?;
             self.progress.rewind(sent_before);
-            prepared = self.prepare(each, *plain, prepared.facts.dest.is_new()).await?;
+            prepared = self.prepare(each, *plain).await?;
             result = self.execute(each, &prepared).await;
         }
         let (arrived, Prepared { facts, plan, warnings }) = (result?, prepared);
@@ -73,19 +109,18 @@ impl<'r, 'a> Copying<'r, 'a> {
         Ok(describe(each, &facts, plan.route, arrived, warnings))
     }
 
-    /// `was_just_made` says that a transfer which failed a moment ago made the destination.
     async fn prepare(
         &mut self,
         each: &Surveyed<'_>,
         requested: Transport,
-        was_just_made: bool,
     ) -> Result<Prepared, JobError> {
         let (mut facts, mut plan) = self.plan(each, requested).await?;
+        let was_just_made = self.has_made_dest;
         if each.is_overlay()
             && facts.dest.mount.local_volume.is_some()
             && facts.dest.is_mount_point()
         {
-            facts.dest.stand_in_for_overlay(each.opened.tree.top()?.mode);
+            facts.dest.note_in_place_of_overlay(each.opened.tree.top()?.mode);
         }
         let (mut warnings, path) = (Vec::new(), facts.dest.path.to_string_lossy().into_owned());
         let is_in_new_directory =
@@ -122,6 +157,7 @@ impl<'r, 'a> Copying<'r, 'a> {
         }
         tracing::debug!(dest = printable::path(&path), %plan, "planned");
         let directory = is_tracked.then(|| (path, facts.dest.is_new()));
+        self.has_made_dest = facts.dest.is_new();
         let is_running = self.container.state != State::Stopped;
         self.run.apply(|record| record.begin_writing(directory, is_running)).await;
         Ok(Prepared { facts, plan, warnings })

@@ -46,7 +46,7 @@ impl<'a> Run<'a> {
             return Ok(self.create_container(&spec, progress).await?.into());
         }
 
-        let why = match Box::pin(self.create_with_overlays(spec.clone(), sources, progress)).await {
+        let why = match Box::pin(self.create_with_overlays(&spec, sources, progress)).await {
             Err(JobError::Overlay(OverlayError::Unavailable(why))) => why,
             created => return created,
         };

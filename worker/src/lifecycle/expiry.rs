@@ -94,7 +94,7 @@ impl Lifecycle {
         };
         let reason = sandbox.reason.unwrap_or(ReleaseReason::Gone);
         metrics::released(&reason);
-        self.overlays.untidy.notify_one();
+        self.overlays.wake_upkeep.notify_one();
         let (job_id, container) = (sandbox.job_id, sandbox.container.name);
         tracing::info!(job_id, container, %reason, "released");
         let job_ids = BTreeSet::from([Some(job_id), sandbox.leased_by, sandbox.released_by]);

@@ -95,7 +95,7 @@ impl Lifecycle {
             self.leftovers.notify_one();
         }
         if job.sources.iter().any(|source| source.method == Method::Overlay) {
-            self.overlays.untidy.notify_one();
+            self.overlays.wake_upkeep.notify_one();
         }
         outcome
     }

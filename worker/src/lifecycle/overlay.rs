@@ -5,20 +5,23 @@ use std::{path::Path, sync::Arc};
 
 use longshore_messages::{Activity, Method, Owner, Source, Transport};
 
-use super::{JobError, Surveyed, create::Created, job::Run};
+use super::{JobError, Surveyed, compensation::LOCK_POLL, create::Created, job::Run};
 use crate::{
     cache::Key,
-    engine::{Container, ContainerSpec, EngineError, Image},
+    engine::{Container, ContainerSpec, EngineError, Image, Reason},
     origin,
     overlay::{Helper, Layers, OverlayError, Snapshot, Unavailable},
     plan::{Locator, PlanError, Probe, Sight},
     progress::Progress,
     rootfs::NoAccess,
-    sandbox::Passwd,
+    sandbox::{Passwd, SandboxError},
     telemetry::Phase,
     transport::Transfer,
     tree::{TreeError, TreeErrorKind},
 };
+
+/// How often an attempt begins again because a snapshot or a helper was removed under it.
+const MAX_TRIES: u32 = 3;
 
 /// The overlays of one attempt.
 struct Overlaying<'r, 'a> {
@@ -36,7 +39,7 @@ impl<'a> Run<'a> {
     /// then have a container already, which is of no use.
     pub async fn create_with_overlays(
         &mut self,
-        spec: ContainerSpec,
+        spec: &ContainerSpec,
         sources: &[Surveyed<'a>],
         progress: &Arc<Progress>,
     ) -> Result<Created, JobError> {
@@ -58,7 +61,7 @@ impl<'a> Run<'a> {
             progress,
             helpers: Vec::new(),
         };
-        let created = overlaying.create(spec).await;
+        let created = overlaying.keep_creating(spec).await;
         lifecycle.overlays.remove_helpers(overlaying.helpers).await;
         created
     }
@@ -75,8 +78,10 @@ impl<'a> Run<'a> {
         let index = self.job.sources.iter().position(|each| each == source);
         let pinned = index.and_then(|index| self.record.pins.get(&index)).map(|pin| &pin.commit);
         let reference = source.git.as_ref().and_then(|git| git.reference.as_ref());
-        let checksum = source.archive.as_ref().and_then(|archive| archive.sha256.as_ref());
-        let version = pinned.or(reference).or(checksum).map_or("", String::as_str);
+        let archive =
+            source.archive.iter().flat_map(|each| [&each.sha256, &each.url, &each.base64]);
+        let content = archive.flatten().next();
+        let version = pinned.or(reference).or(content).map_or("", String::as_str);
         Key::of(&[
             &"snapshot",
             &self.lifecycle.settings.pool,
@@ -86,6 +91,38 @@ impl<'a> Run<'a> {
 }
 
 impl Overlaying<'_, '_> {
+    /// The helpers stay from one try to the next, so what this job has made is not removed twice.
+    async fn keep_creating(&mut self, spec: &ContainerSpec) -> Result<Created, JobError> {
+        for _ in 0..MAX_TRIES {
+            let first_helper = self.helpers.len();
+            match self.create(spec.clone()).await {
+                Ok(created) => return Ok(created),
+                Err(JobError::Overlay(OverlayError::Removed)) => {}
+                Err(JobError::Sandbox(SandboxError::Engine(EngineError::Refused(refusal))))
+                    if refusal.reason == Reason::Forbidden =>
+                {
+                    return Err(Unavailable::Forbidden(refusal.message).into());
+                }
+                // A helper that has been pruned can cause any error.
+                Err(_) if self.has_lost_a_helper(first_helper).await => {}
+                Err(error) => return Err(error),
+            }
+            // Its stand-in for a marker would keep every job from publishing that snapshot.
+            self.run.discard_container().await?;
+            self.progress.rewind((0, 0));
+        }
+        Err(OverlayError::Removed.into())
+    }
+
+    async fn has_lost_a_helper(&self, first: usize) -> bool {
+        for helper in self.helpers.iter().skip(first) {
+            if let Ok(None) = self.run.lifecycle.engine().inspect(&helper.id).await {
+                return true;
+            }
+        }
+        false
+    }
+
     async fn create(&mut self, mut spec: ContainerSpec) -> Result<Created, JobError> {
         let (lifecycle, job, timings) = (self.run.lifecycle, self.run.job, self.run.timings);
         let (overlays, sandboxes) = (&lifecycle.overlays, &lifecycle.sandboxes);
@@ -95,6 +132,9 @@ impl Overlaying<'_, '_> {
         let helper = helper.ok_or(OverlayError::Removed)?;
         if helper.is_podmans() {
             return Err(Unavailable::Podman.into());
+        }
+        if helper.mounts.iter().any(|mount| mount.local_volume.is_some()) {
+            return Err(Unavailable::ImageVolume.into());
         }
         let layers = Layers::of(&helper).ok_or(OverlayError::Removed)?;
         // A snapshot's files have their owner, so that has to be known before the sandbox exists.
@@ -116,20 +156,16 @@ impl Overlaying<'_, '_> {
         let making = overlays.make_directories(&layers, &tops, owner, self.may_write_directly);
         timings.time(Phase::Create, making).await?;
 
-        let container = match self.run.create_container(&spec, self.progress).await {
-            Err(_) if lifecycle.engine().inspect(&helper.id).await?.is_none() => {
-                return Err(OverlayError::Removed.into());
-            }
-            created => created?,
-        };
+        let container = self.run.create_container(&spec, self.progress).await?;
         for snapshot in &snapshots {
             if !overlays.is_intact(snapshot).await? {
                 return Err(OverlayError::Removed.into());
             }
         }
         self.check_views(&container, &helper).await?;
-        let has_other_mounts = container.mounts.len() > self.sources.len();
-        if has_other_mounts
+        let may_differ =
+            container.mounts.len() > self.sources.len() || container.image_id != helper.image_id;
+        if may_differ
             && sandboxes.look_up(&container, &user, Passwd::OfNewContainer).await? != owner
         {
             return Err(Unavailable::OtherOwner.into());
@@ -150,10 +186,16 @@ impl Overlaying<'_, '_> {
             None => overlays.marker_name(&tally.fingerprint, owner),
         };
         let (mut found, mut lock) = (overlays.find(&marker).await?, None);
-        if found.is_none() {
+        while found.is_none() && lock.is_none() {
             let taken = lifecycle.settings.cache.try_lock(&self.run.snapshot_lock(source));
-            lock = Some(taken.map_err(OverlayError::Lock)?.ok_or(OverlayError::Busy)?);
-            // Another job may have finished between that look and the lock.
+            lock = taken.map_err(OverlayError::Lock)?;
+            match lock {
+                None if lifecycle.store.is_durable() => return Err(OverlayError::Busy.into()),
+                // `import` has no slot to free, and could not read its standard input again.
+                None => tokio::time::sleep(10 * LOCK_POLL).await,
+                Some(_) => {}
+            }
+            // Another job may have finished since the last look.
             found = overlays.find(&marker).await?;
         }
         if let Some(snapshot) = found {
@@ -178,6 +220,7 @@ impl Overlaying<'_, '_> {
         let (snapshot, target) = target.await?.ok_or(OverlayError::Removed)?;
         let requested =
             if target.rootfs.is_some() { Transport::Direct } else { Transport::Archive };
+        // A helper never runs, so without its volume's root there is no way in from the host.
         let access = target.rootfs.clone().ok_or(NoAccess::Stopped);
         let probe = lifecycle.probe(&target.container, &access, each, owner, requested);
         let (facts, plan) =

@@ -6,7 +6,10 @@ use std::time::Duration;
 use tokio::time::{sleep, timeout};
 
 use super::{Ledger, Lifecycle};
-use crate::{engine::EngineError, overlay::HelperOwner};
+use crate::{
+    engine::{EngineError, Reason},
+    overlay::{Helper, HelperOwner},
+};
 
 /// The shortest and the longest pause while the pool has volumes.
 const PAUSE: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(15));
@@ -23,7 +26,7 @@ impl Lifecycle {
             });
             sleep(PAUSE.0).await;
             let longest = if has_any { PAUSE.1 } else { Duration::MAX };
-            let _ = timeout(longest, self.overlays.untidy.notified()).await;
+            let _ = timeout(longest, self.overlays.wake_upkeep.notified()).await;
         }
     }
 
@@ -32,10 +35,15 @@ impl Lifecycle {
         let helpers = self.overlays.helpers().await?;
         for (id, owner) in &helpers {
             if self.is_abandoned(owner).await {
-                self.engine().remove(id).await?;
+                self.overlays.remove_helpers(vec![Helper { id: id.clone() }]).await;
             }
         }
-        Ok(self.overlays.tidy_volumes().await? || !helpers.is_empty())
+        let has_volumes = match self.overlays.tidy_volumes().await {
+            // Behind such a proxy the pool can have none.
+            Err(error) if error.reason() == Some(&Reason::Forbidden) => false,
+            tidied => tidied?,
+        };
+        Ok(has_volumes || !helpers.is_empty())
     }
 
     async fn is_abandoned(&self, owner: &HelperOwner) -> bool {

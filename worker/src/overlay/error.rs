@@ -20,9 +20,15 @@ pub enum Unavailable {
     UserNamespace,
     #[error("the mount at {} would hide some of an overlay", printable::path(.0))]
     Hidden(PathBuf),
-    #[error("a mount of the profile's changes who the owner is")]
+    #[error("the owner has other ids in the container than in its image")]
     OtherOwner,
-    #[error("the path of the engine's volumes has a character that an overlay's options cannot")]
+    #[error("the image declares a volume whose path is relative, or holds `..`")]
+    ImageVolume,
+    #[error("the engine does not allow a call that an overlay needs: {0}")]
+    Forbidden(String),
+    #[error(
+        "the path of the engine's volumes has a character that cannot stand in an overlay's options"
+    )]
     VolumePath,
     #[error("the engine could not mount an overlay: {0}")]
     NotMounted(String),

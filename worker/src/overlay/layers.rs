@@ -65,7 +65,7 @@ impl Overlays {
                 let owner = rootfs.ids_on_host(owner).ok_or(WriteError::Disturbed)?;
                 let volume = rootfs.directory(Path::new("/"), &writable, owner)?;
                 directories.iter().try_for_each(|(name, mode, mtime)| {
-                    let (directory, _) = volume.enter(OsStr::new(name))?;
+                    let (directory, _) = volume.enter(OsStr::new(name), *mode)?;
                     directory.set_attributes(Attributes { owner, mode: *mode })?;
                     directory.set_mtime(*mtime)
                 })

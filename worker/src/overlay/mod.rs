@@ -12,7 +12,8 @@
 //! A sandbox has all four, though it sees only the view. So the engine refuses to remove any of them
 //! under it, and `docker rm -v` removes the last two, which are anonymous. Until then a *helper*, a
 //! container that never runs, has each volume. No lock is needed for safety: a volume that no
-//! container has is either a whole snapshot, or left over.
+//! container has is either a whole snapshot, or left over. If a snapshot goes just after a job has
+//! found it, the job notices that once it has its container, and begins again.
 
 mod error;
 mod helper;
@@ -38,7 +39,7 @@ use crate::{
     sandbox::POOL_LABEL,
 };
 
-/// Says which of the four kinds a volume is. The layers can have no label.
+/// Says what a volume is for. The layers cannot have a label, and a plain volume counts as a view.
 const KIND_LABEL: &str = "longshore.volume";
 const VIEW: &str = "view";
 
@@ -52,7 +53,7 @@ pub struct Overlays {
     max_unused_bytes: u64,
     last_use: LastUse,
     /// This is notified when there may be something to tidy.
-    pub untidy: Notify,
+    pub wake_upkeep: Notify,
 }
 
 impl Overlays {
@@ -69,7 +70,7 @@ impl Overlays {
             worker: worker.to_owned(),
             max_unused_bytes,
             last_use: LastUse::new(cache.join("snapshots").join(pool)),
-            untidy: Notify::new(),
+            wake_upkeep: Notify::new(),
         }
     }
 

@@ -52,15 +52,15 @@ impl Overlays {
 
         for volume in &unused {
             match volume.label(KIND_LABEL) {
-                Some(VIEW) => self.remove_view(volume).await?,
-                Some(STAND_IN) => _ = self.engine.remove_volume(&volume.name).await?,
+                Some(VIEW) => self.remove_view(volume).await,
+                Some(STAND_IN) => _ = self.remove(&volume.name).await,
                 _ if snapshot::is_tree(volume) && !whole.contains(&volume.name) => {
-                    self.engine.remove_volume(&volume.name).await?;
+                    self.remove(&volume.name).await;
                 }
                 _ => {}
             }
         }
-        let kept = self.evict(&unused).await?;
+        let kept = self.evict(&unused).await;
         let used: Vec<_> =
             in_use.iter().filter_map(Description::of).map(|each| each.bytes).collect();
         metrics::snapshots(&used, &kept, self.max_unused_bytes);
@@ -68,17 +68,24 @@ impl Overlays {
     }
 
     /// The view goes last, since only its label tells of the layers.
-    async fn remove_view(&self, view: &Volume) -> Result<(), EngineError> {
-        if let Some(layers) = view.label(LAYERS_LABEL)
-            && !self.engine.remove_volume(layers).await?
-        {
-            return Ok(());
+    async fn remove_view(&self, view: &Volume) {
+        for name in view.label(LAYERS_LABEL).into_iter().chain([view.name.as_str()]) {
+            if !self.remove(name).await {
+                return;
+            }
         }
-        self.engine.remove_volume(&view.name).await.map(drop)
+    }
+
+    /// Says whether it is gone. One that cannot be removed must not keep the others from going.
+    async fn remove(&self, volume: &str) -> bool {
+        let removed = self.engine.remove_volume(volume).await;
+        removed
+            .inspect_err(|error| tracing::warn!(volume, %error, "cannot remove a volume yet"))
+            .unwrap_or(false)
     }
 
     /// Gives the sizes of the snapshots that stay.
-    async fn evict(&self, unused: &[Volume]) -> Result<Vec<u64>, EngineError> {
+    async fn evict(&self, unused: &[Volume]) -> Vec<u64> {
         let described = unused.iter().filter_map(|each| Some((&each.name, Description::of(each)?)));
         let mut snapshots: Vec<_> = described.collect();
         snapshots.sort_by_cached_key(|(marker, description)| {
@@ -89,12 +96,12 @@ impl Overlays {
             if bytes <= room {
                 room -= bytes;
                 kept.push(bytes);
-            } else if self.engine.remove_volume(&tree).await? {
-                self.engine.remove_volume(marker).await?;
+            } else if self.remove(&tree).await {
+                self.remove(marker).await;
                 tracing::info!(snapshot = marker, bytes, "evicted");
             }
         }
-        Ok(kept)
+        kept
     }
 
     fn pool_label(&self) -> String {

@@ -35,7 +35,9 @@ pub fn decide(facts: &Facts) -> Result<Plan, Refusal> {
             Err(obstacle) => passed_over.push((offer.route, obstacle)),
             Ok(layout) => {
                 let plain = offers.find(|other| other.rank == Rank::Plain && other.layout.is_ok());
-                let fallback = plain.map(|plain| (plain.route, plain.name));
+                let fallback = plain
+                    .filter(|_| offer.rank == Rank::Faster)
+                    .map(|plain| (plain.route, plain.name));
                 return Ok(Plan { emptying, route: offer.route, layout, fallback, passed_over });
             }
         }

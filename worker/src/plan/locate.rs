@@ -156,23 +156,28 @@ impl Locator {
                 .map(Path::to_owned),
         );
         if !dest.is_new() {
-            dest.overlaps_source = source.replace && overlaps(&dest, tree.real_path());
+            dest.overlaps_source =
+                source.replace && overlaps(&dest.path, &dest.mount, tree.real_path());
             dest.existing_repository = self.existing_repository(&dest.path, tally).await;
         }
         Ok(dest)
     }
 
     /// The mounts that `direct` may write, if they hold all that the tree reaches.
-    pub fn writable_mounts(
+    pub async fn writable_mounts(
         &self,
-        rootfs: &Rootfs,
+        rootfs: Arc<Rootfs>,
         dest: &Destination,
+        tree: &Tree,
         may_write_to_host: bool,
     ) -> Result<WritableMounts, NoAccess> {
         let below = dest.reached_mounts().map(|below| dest.path.join(&below.mount.path));
         let wanted: Vec<_> = below.chain([dest.path.clone()]).collect();
+        if wanted.iter().any(|path| overlaps(path, self.mount_of(path), tree.real_path())) {
+            return Err(NoAccess::OverlapsSource);
+        }
         let listed: Vec<_> = self.listed.iter().map(|(mount, _)| mount.clone()).collect();
-        rootfs.writable_mounts(&listed, may_write_to_host, &wanted)
+        blocking::run(move |_| rootfs.writable_mounts(&listed, may_write_to_host, &wanted)).await
     }
 
     /// A mount that may hide some of a tree that is mounted at `dest`. Those at the `intended`
@@ -311,12 +316,14 @@ impl Locator {
 
     async fn node(&self, path: &Path) -> Result<Option<Node>, PlanError> {
         let seen = || self.seen.lock().unwrap_or_else(PoisonError::into_inner);
-        let on_tmpfs = self.mount_of(path).kind == MountKind::Tmpfs;
-        // A path may have been looked at before its tmpfs was known.
-        if let Some(node) = seen().get(path).filter(|_| !on_tmpfs).cloned() {
+        // What is said about a tmpfs may be a guess, which a mount below it would prove wrong.
+        if self.mount_of(path).kind == MountKind::Tmpfs {
+            return self.look_at(path, true).await;
+        }
+        if let Some(node) = seen().get(path).cloned() {
             return Ok(node);
         }
-        let node = self.look_at(path, on_tmpfs).await?;
+        let node = self.look_at(path, false).await?;
         seen().insert(path.to_owned(), node.clone());
         Ok(node)
     }
@@ -359,10 +366,10 @@ impl Locator {
 }
 
 /// Whether a mount shows the source, a part of it, or a directory above it at `dest`.
-fn overlaps(dest: &Destination, source: &Path) -> bool {
+fn overlaps(dest: &Path, mount: &Mount, source: &Path) -> bool {
     let on_host = || {
-        let below_mount = dest.path.strip_prefix(&dest.mount.path).ok()?;
-        Some(dest.mount.host_path.as_ref()?.canonicalize().ok()?.join(below_mount))
+        let below_mount = dest.strip_prefix(&mount.path).ok()?;
+        Some(mount.host_path.as_ref()?.canonicalize().ok()?.join(below_mount))
     };
     on_host().is_some_and(|on_host| on_host.starts_with(source) || source.starts_with(on_host))
 }

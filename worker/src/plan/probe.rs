@@ -79,10 +79,12 @@ impl Probe<'_> {
         let sight = self.access.clone().map_or(Sight::Engine, Sight::Host);
         let locator = self.locator(sight, has_own_kernel).await?;
         let dest = locator.locate(self.source, self.tree, self.tally).await?;
-        let direct = self
-            .access
-            .clone()
-            .and_then(|rootfs| locator.writable_mounts(&rootfs, &dest, self.may_write_to_host));
+        let direct = match self.access.clone() {
+            Ok(rootfs) => {
+                locator.writable_mounts(rootfs, &dest, self.tree, self.may_write_to_host).await
+            }
+            Err(why) => Err(why),
+        };
         let has_headroom = direct.is_err()
             && tree.is_large()
             && state == State::Running

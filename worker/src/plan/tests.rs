@@ -90,8 +90,8 @@ fn these_facts_give_these_transports() {
     use Route::{Archive, Direct, Exec};
     let table: &[(&[Change], Route, Option<Route>)] = &[
         (&[], Archive, None),
-        (&[DIRECT], Direct, Some(Archive)),
-        (&[DIRECT, LARGE, EXISTING], Direct, Some(Archive)),
+        (&[DIRECT], Direct, None),
+        (&[DIRECT, LARGE, EXISTING], Direct, None),
         (&[DIRECT, TMPFS, |facts| facts.tar = TarProbe::NotAsked], Direct, None),
         (&[DIRECT, ASK_DIRECT], Direct, None),
         (&[DIRECT, ASK_ARCHIVE], Archive, None),

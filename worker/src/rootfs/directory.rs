@@ -64,7 +64,8 @@ impl Rootfs {
         writable: &'a WritableMounts,
         creator: Owner,
     ) -> Result<Directory<'a>, WriteError> {
-        let descriptor = sys::open(&self.root, path, OFlags::DIRECTORY, Resolve::Literally)?;
+        let opened = sys::open(&self.root, path, OFlags::DIRECTORY, Resolve::Literally);
+        let descriptor = opened.map_err(|errno| WriteError::from(errno).of_known_directory())?;
         Directory::checked(descriptor, writable, creator)
     }
 }
@@ -92,9 +93,9 @@ impl<'a> Directory<'a> {
         }
     }
 
-    /// Opens a directory in this one, after making it if it is missing. Says whether it made it.
-    pub fn enter(&self, name: &OsStr) -> Result<(Self, bool), WriteError> {
-        let is_new = match self.create(|| fs::mkdirat(&self.descriptor, name, Mode::RWXU)) {
+    /// Opens a directory in this one, after making it with `mode` if it is missing. Says whether it made it.
+    pub fn enter(&self, name: &OsStr, mode: u32) -> Result<(Self, bool), WriteError> {
+        let is_new = match self.create(|| fs::mkdirat(&self.descriptor, name, to_mode(mode))) {
             Err(Errno::EXIST) => false,
             made => made.map(|()| true)?,
         };
@@ -104,6 +105,7 @@ impl<'a> Directory<'a> {
                 let descriptor = sys::open(&self.descriptor, name, flags, Resolve::Literally)?;
                 Self::checked(descriptor, self.writable, self.creator)
             }
+            Err(error) if is_new => Err(error.of_known_directory()),
             entered => entered,
         };
         Ok((entered?, is_new))

@@ -25,10 +25,18 @@ pub enum NoAccess {
     NotVisible,
     #[error("the container's process has just ended")]
     Ended,
-    #[error("the container's process does not have the container's root as its own")]
+    #[error(
+        "the container's process has changed its root or its user namespace, or is no process of the container's"
+    )]
     OtherRoot,
     #[error("the mount that would be written cannot be told from one of the host's")]
     UnprovenMount,
+    #[error(
+        "`dest` is mounted from where the source lies, so writing would replace what is being read"
+    )]
+    OverlapsSource,
+    #[error("it has just failed here")]
+    HasFailed,
     #[error("the container's process cannot be looked at: {0}")]
     Failed(Errno),
 }
@@ -52,6 +60,13 @@ pub enum WriteError {
     /// Something in the container has removed it, or keeps putting other things in its place.
     Disturbed,
     System(Errno),
+}
+
+impl WriteError {
+    /// For a path that was a directory a moment ago, a conflict means that it has been swapped.
+    pub fn of_known_directory(self) -> Self {
+        if self == Self::Conflict { Self::Disturbed } else { self }
+    }
 }
 
 impl From<Errno> for WriteError {

@@ -53,7 +53,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_id_outside_every_range_has_no_twin_on_the_host() {
+    fn an_id_outside_every_range_has_no_match_on_the_host() {
         let maps = IdMaps::parse([b" 0 1000 1\n 1 100000 65535\n", b"0 200000 10\n"]);
         let on_host = |uid, gid| maps.on_host(Owner { uid, gid }).map(|ids| (ids.uid, ids.gid));
         assert_eq!(on_host(0, 0), Some((1000, 200_000)));

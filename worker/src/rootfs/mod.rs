@@ -82,6 +82,12 @@ impl Rootfs {
             sys::check(true)?;
         }
         let root = process.root(&mounts)?;
+        // An engine that remaps ids gives the root directory to the remapped root. If that belongs
+        // to anyone else, the process has made the namespace itself, and its ids are not the container's.
+        let remapped_root = ids.on_host(Owner { uid: 0, gid: 0 }).map(|root| root.uid);
+        if ids.are_remapped() && remapped_root != Some(rustix::fs::fstat(&root)?.st_uid) {
+            return Err(NoAccess::OtherRoot);
+        }
         Ok(Self {
             root_mount_id: sys::identify(&root, "")?.mount_id,
             root,
@@ -93,7 +99,8 @@ impl Rootfs {
     }
 
     /// A volume that has just been made, and that no container runs on. Its name is random, so a
-    /// directory at its path can be no other. `None` if there is none, or its ids are remapped.
+    /// directory at its path can be no other. `None` if there is none. It is also `None` if the
+    /// directory is not root's, which means that the engine remaps ids.
     pub fn of_new_volume(directory: &Path) -> Option<Self> {
         let flags = NAME_ONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
         // This is the host's root also for a worker in a container, or with a read-only view.
@@ -164,7 +171,7 @@ impl Rootfs {
         let found = sys::open(&self.root, path, NAME_ONLY | OFlags::NOFOLLOW, Resolve::Literally);
         let found = match found {
             Err(Errno::NOENT) => return Ok(None),
-            found => found?,
+            found => found.map_err(|errno| WriteError::from(errno).of_known_directory())?,
         };
         let stat = crate::tree::Stat::from(rustix::fs::fstat(&found)?);
         Ok(Some(match stat.kind {

@@ -15,8 +15,8 @@ use crate::engine::{Mount, MountKind};
 pub(super) struct LiveMount {
     pub id: u64,
     device: String,
-    /// The directory of its file system that it shows.
-    shown: PathBuf,
+    /// The directory of its file system that appears at its mount point.
+    root: PathBuf,
     pub point: PathBuf,
     pub file_system: String,
 }
@@ -29,7 +29,7 @@ pub(super) fn parse(table: &[u8]) -> Vec<LiveMount> {
         Some(LiveMount {
             id: text(fields.next()?).parse().ok()?,
             device: text(fields.nth(1)?),
-            shown: unescape(fields.next()?),
+            root: unescape(fields.next()?),
             point: unescape(fields.next()?),
             file_system: text(fields.skip_while(|field| *field != b"-").nth(1)?),
         })
@@ -73,22 +73,23 @@ impl Rules<'_> {
     /// Whether it is a tmpfs that the host has not mounted, or has mounted only for this container.
     fn is_private(&self, mount: &LiveMount) -> bool {
         let is_for_container =
-            |twin: &LiveMount| twin.point.iter().any(|name| name == self.container_id);
+            |other: &LiveMount| other.point.iter().any(|name| name == self.container_id);
         mount.file_system == "tmpfs"
             && !self.on_host.is_empty()
-            && self.twins(mount).all(is_for_container)
+            && self.on_same_device(mount).all(is_for_container)
     }
 
+    /// Whether its content is the directory that the host has at this path.
     fn shows(&self, mount: &LiveMount, host_path: &Path) -> bool {
-        self.twins(mount).any(|twin| {
-            let below = mount.shown.strip_prefix(&twin.shown);
-            below.is_ok_and(|below| twin.point.join(below) == host_path)
+        self.on_same_device(mount).any(|other| {
+            let below = mount.root.strip_prefix(&other.root);
+            below.is_ok_and(|below| other.point.join(below) == host_path)
         })
     }
 
     /// The host's mounts of the same file system.
-    fn twins(&self, mount: &LiveMount) -> impl Iterator<Item = &LiveMount> {
-        self.on_host.iter().filter(|twin| twin.device == mount.device)
+    fn on_same_device(&self, mount: &LiveMount) -> impl Iterator<Item = &LiveMount> {
+        self.on_host.iter().filter(|other| other.device == mount.device)
     }
 }
 

@@ -35,9 +35,11 @@ impl Process {
     pub fn of_container(pid: u32, container_id: &str) -> Result<Self, NoAccess> {
         let process = Self::open(pid)?;
         let groups = process.read("cgroup")?;
+        if is_in_group_of(&String::from_utf8_lossy(&groups), container_id) {
+            return Ok(process);
+        }
         // A process that is ending leaves its control group before its directory goes.
-        let is_its = is_in_group_of(&String::from_utf8_lossy(&groups), container_id);
-        is_its.then_some(process).ok_or(NoAccess::Ended)
+        Err(if process.is_alive() { NoAccess::NotVisible } else { NoAccess::Ended })
     }
 
     /// The runtime's process that started this one. It sees the mounts that the engine sees.
@@ -58,10 +60,10 @@ impl Process {
         let is_top = sys::identify(&root, "..")? == identity;
         // Under a virtual machine or gVisor the process has the host's root, or an empty one.
         let hosts = sys::identify(open_in(self.parent()?.0, "root", NAME_ONLY)?, "")?;
-        let is_hosts = (hosts.device, hosts.inode) == (identity.device, identity.inode);
+        let is_host_root = (hosts.device, hosts.inode) == (identity.device, identity.inode);
         let has = |point: &str| mounts.iter().any(|mount| mount.point.as_os_str() == point);
-        let is_containers = is_top && !is_hosts && has("/proc") && has("/dev");
-        is_containers.then_some(root).ok_or(NoAccess::OtherRoot)
+        let is_container_root = is_top && !is_host_root && has("/proc") && has("/dev");
+        is_container_root.then_some(root).ok_or(NoAccess::OtherRoot)
     }
 
     pub fn is_alive(&self) -> bool {
@@ -90,7 +92,7 @@ impl Process {
 impl From<Errno> for NoAccess {
     fn from(errno: Errno) -> Self {
         match errno {
-            // The last is what a process without mounts answers, as one that is ending.
+            // A process that is ending has no mounts, and answers `EINVAL` when asked for them.
             Errno::NOENT | Errno::SRCH | Errno::INVAL => Self::Ended,
             _ => Self::Failed(errno),
         }
@@ -109,11 +111,11 @@ fn open_in(directory: impl std::os::fd::AsFd, path: &str, flags: OFlags) -> Resu
 /// Engines name a container's control group after its id. Podman's monitor, which runs on the
 /// host's root, has the id in its group's name too, but under another prefix.
 fn is_in_group_of(groups: &str, container_id: &str) -> bool {
-    let is_its = |name: &str| {
+    let names_container = |name: &str| {
         let name = name.strip_suffix(".scope").unwrap_or(name);
         matches!(name.strip_suffix(container_id), Some("" | "docker-" | "libpod-"))
     };
-    container_id.len() == 64 && groups.split(['/', '\n']).any(is_its)
+    container_id.len() == 64 && groups.split(['/', '\n']).any(names_container)
 }
 
 #[cfg(test)]
@@ -141,7 +143,7 @@ mod tests {
     #[test]
     fn a_process_of_the_host_is_no_containers() {
         let process = Process::of_container(std::process::id(), &"a".repeat(64));
-        assert_eq!(process.err(), Some(NoAccess::Ended));
+        assert_eq!(process.err(), Some(NoAccess::NotVisible));
         let own = Process::open(std::process::id()).unwrap();
         assert_eq!(own.root(&own.mounts().unwrap()).err(), Some(NoAccess::OtherRoot));
     }

@@ -116,6 +116,10 @@ impl Sandboxes {
         };
         let rootfs = Arc::clone(rootfs);
         match blocking::run(move |_| rootfs.read(file, MAX_FILE_BYTES as u64 + 1)).await {
+            // A security module may refuse this process what it allows the engine.
+            Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => {
+                self.entry_through_engine(container, file, name, false).await
+            }
             Err(error) => Err(SandboxError::AccountFileUnreadable(file, error)),
             Ok(Some(content)) if content.len() > MAX_FILE_BYTES => {
                 Err(SandboxError::AccountFileTooLarge(file))

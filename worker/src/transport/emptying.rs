@@ -72,7 +72,7 @@ impl fmt::Display for Emptying {
 }
 
 impl Transfer<'_> {
-    /// Fails with [`TransportError::NotEmptied`] if something stays.
+    /// Fails if something stays. `find` and the engine then give [`TransportError::NotEmptied`].
     pub async fn empty_dest(
         &self,
         emptying: Emptying,

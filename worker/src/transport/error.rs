@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use longshore_messages::{Owner, Route};
+use longshore_messages::Owner;
 use rustix::io::Errno;
 
 use crate::{
@@ -89,13 +89,20 @@ impl TransportError {
         }
     }
 
-    /// Whether the engine's own unpacker might succeed where this `route` has failed.
-    pub fn is_worth_a_fallback(&self, route: &Route) -> bool {
+    /// Whether the fault lies with the source or the worker, so that no other transport would do
+    /// better.
+    pub fn is_on_our_side(&self) -> bool {
+        matches!(self, Self::Tree(_) | Self::Spill(_) | Self::ReachedMount(_))
+    }
+
+    /// Whether the engine or the image's tar might do what has failed from the host. A security
+    /// module, for one, may refuse this process what it allows them.
+    pub fn rules_out_direct(&self) -> bool {
         match self {
-            // A security module may refuse this process what it allows the engine.
-            Self::System { errno, .. } => matches!(*errno, Errno::ACCESS | Errno::PERM),
-            Self::Tree(_) | Self::Spill(_) | Self::ReachedMount(_) => false,
-            _ => *route != Route::Direct,
+            Self::System { errno, .. } => {
+                WriteFault::of(*errno) == Some(WriteFault::NotWritable) && *errno != Errno::ROFS
+            }
+            _ => matches!(self, Self::TooDeepToEmpty(_) | Self::OwnerNotSet(..)),
         }
     }
 }

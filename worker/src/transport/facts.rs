@@ -167,7 +167,7 @@ impl Destination {
 
     /// The destination is a new volume in place of an overlay. So its top takes the tree's `mode`,
     /// and nothing in it is the system's.
-    pub fn stand_in_for_overlay(&mut self, mode: u32) {
+    pub fn note_in_place_of_overlay(&mut self, mode: u32) {
         self.existing_mode = Some(mode);
         self.system_directories.clear();
         self.new_system_directories.clear();

@@ -25,8 +25,7 @@ pub struct Fingerprint {
 impl Fingerprint {
     pub(super) fn note(&mut self, path: &[u8], stat: Stat) {
         let mut hash = Sha256::new_with_prefix(stat.mode.to_be_bytes());
-        hash.update(stat.mtime.to_be_bytes());
-        // A directory's ctime also changes when an excluded file comes and goes.
+        // A directory's times are left out, since they also change when an excluded file comes and goes.
         if !stat.kind.is_dir() {
             hash.update(stat.version.to_bytes());
             self.last_change = self.last_change.max(stat.version.ctime());

@@ -33,7 +33,10 @@ impl Tree {
         let shares = Share::each_of(1 + extra.len()).map(|share| self.survey_share(limits, share));
         let mut tallies = try_join_all(shares).await?.into_iter();
         let mut tally = tallies.next().unwrap_or_default();
-        tallies.try_for_each(|other| tally.merge(other, self))?;
+        // A directory has come or gone between the walks, which a single one can bear.
+        if tallies.try_for_each(|other| tally.merge(other, self)).is_err() {
+            return self.survey_share(limits, Share::WHOLE).await;
+        }
         tally.check(limits, self).map(|()| tally)
     }
 

@@ -74,3 +74,19 @@ fn a_failure_leaves_neither_the_container_nor_a_helper() {
     }
     Overlaid::new(&tree, "/app", json!({}), same).assert_shows("/app", &tree.expected(1000, 1000));
 }
+
+#[test]
+fn an_images_own_volumes_stay_as_they_would_be() {
+    let (tree, original, image) =
+        (Tree::small(), Sandbox::create(BUSYBOX, &[]), unique("longshore-test/volumes"));
+    let change = r#"VOLUME ["/home/agent/", "/app"]"#;
+    Engine::default().docker(&["commit", "--change", change, &original.name, &image]).ok();
+    let overlaid =
+        Overlaid::new(&tree, "/app", json!({}), |job| job.with("create", json!({"image": image})));
+    let written =
+        Engine::default().docker(&["exec", &overlaid.sandbox.name, "touch", "/home/agent/new"]);
+    overlaid.assert_shows("/app", &tree.expected(0, 0));
+    drop(overlaid);
+    Engine::default().docker(&["rmi", &image]).ok();
+    written.ok();
+}

@@ -97,7 +97,7 @@ fn a_snapshot_is_reused_until_anything_that_it_shows_would_differ() {
     let is_cached = || rig.load(job).1;
     tree.file("build.log", "first");
     assert!(!is_cached());
-    tree.file("build.log", "not selected");
+    tree.file("src/new.log", "not selected").sh("touch -d yesterday src");
     assert!(is_cached());
     assert!(rig.load(|sandbox| job(sandbox).with_source("dest", "/elsewhere")).1);
     assert!(!rig.load(|sandbox| job(sandbox).with("owner", "other")).1);
@@ -109,9 +109,7 @@ fn a_snapshot_is_reused_until_anything_that_it_shows_would_differ() {
     let (sandbox, was_cached) = rig.load(job);
     assert!(!was_cached);
     assert_eq!(sandbox.copy_of("/app").sh("cat README.md"), "HELLO");
-    for change in
-        ["chmod 700 src", "touch -r . time; mv .hidden .renamed; touch -r time .; rm time"]
-    {
+    for change in ["chmod 700 src", "mv .hidden .renamed", "mkdir empty"] {
         tree.sh(change);
         assert!(!is_cached(), "{change}");
     }

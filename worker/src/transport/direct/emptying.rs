@@ -49,7 +49,12 @@ impl Emptier<'_> {
         }
         for _ in 0..MAX_PASSES {
             let (mut has_removed, mut has_spared) = (false, false);
-            for name in directory.names().map_err(failed)? {
+            let names = match directory.names() {
+                // The sandbox has removed it meanwhile.
+                Err(WriteError::Disturbed) => return Ok(true),
+                names => names.map_err(failed)?,
+            };
+            for name in names {
                 let name = name.map_err(|errno: Errno| failed(errno.into()))?;
                 match self.remove(directory, OsStr::from_bytes(name.as_bytes()), path, depth)? {
                     true => has_removed = true,
@@ -63,7 +68,7 @@ impl Emptier<'_> {
         Err(failed(WriteError::Disturbed))
     }
 
-    /// Says whether it is gone.
+    /// Returns `false` if it has to stay. One that the sandbox has changed meanwhile is left to the next pass.
     fn remove(
         &self,
         parent: &Directory<'_>,
@@ -71,24 +76,26 @@ impl Emptier<'_> {
         parent_path: &Path,
         depth: usize,
     ) -> Result<bool, TransportError> {
-        let failed = |error| {
-            // Every kind of entry can be removed, so a conflict means that it was swapped.
-            let is_swapped =
-                matches!(error, WriteError::Conflict | WriteError::System(Errno::NOTEMPTY));
-            let error = if is_swapped { WriteError::Disturbed } else { error };
-            TransportError::of_write(parent_path.join(name), error)
+        let path = || parent_path.join(name);
+        let settle = |error| match error {
+            WriteError::Conflict | WriteError::Disturbed | WriteError::System(Errno::NOTEMPTY) => {
+                Ok(true)
+            }
+            _ => Err(TransportError::of_write(path(), error)),
         };
-        let turn = self.target.turn(self.stop)?;
-        match parent.remove(name).map_err(failed)? {
-            Removal::Directory => drop(turn),
-            removal => return Ok(removal == Removal::Gone),
+        let lock = self.target.keep_lock(self.stop)?;
+        match parent.remove(name) {
+            Ok(Removal::Directory) => drop(lock),
+            removal => return removal.map(|removal| removal == Removal::Gone).or_else(settle),
         }
-        let directory = parent.enter_on_this_mount(name).map_err(failed)?;
-        let is_empty = self.empty(&directory, &parent_path.join(name), depth + 1)?;
-        if is_empty {
-            let _turn = self.target.turn(self.stop)?;
-            parent.remove_directory(name).map_err(failed)?;
+        let directory = match parent.enter_on_this_mount(name) {
+            Ok(directory) => directory,
+            Err(error) => return settle(error),
+        };
+        if !self.empty(&directory, &path(), depth + 1)? {
+            return Ok(false);
         }
-        Ok(is_empty)
+        let _lock = self.target.keep_lock(self.stop)?;
+        parent.remove_directory(name).map(|()| true).or_else(settle)
     }
 }

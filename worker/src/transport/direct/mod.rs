@@ -12,7 +12,7 @@ use std::{
     sync::{Arc, Mutex, Weak},
 };
 
-use futures_util::future::try_join_all;
+use futures_util::future::join_all;
 use longshore_messages::Owner;
 use tokio_util::sync::CancellationToken;
 
@@ -25,7 +25,7 @@ use crate::{
     progress::Progress,
     rootfs::{Directory, NoAccess, Rootfs, WritableMounts, WriteError},
     spill_map::SpillMap,
-    tree::{Share, Walk},
+    tree::{Share, TreeError, TreeErrorKind, Walk},
 };
 
 /// Below this many entries, more threads cost more than they save.
@@ -75,18 +75,26 @@ impl Transport for Direct {
         let (target, _container_lock) = Target::of(transfer)?;
         let spare = || transfer.spare_streams.try_acquire().ok();
         let extra: Vec<_> = std::iter::from_fn(|| layout.may_split.then(spare)?).collect();
+        let stop = CancellationToken::new();
+        let _stop_on_drop = stop.clone().drop_guard();
         let write = |share| {
-            let (target, tree, limits) =
-                (Arc::clone(&target), Arc::clone(transfer.tree), transfer.limits);
-            blocking::run(move |stop| {
-                writer::write(
-                    &target,
-                    &Walk { tree: &tree, limits, opens_files: true, share, stop },
-                )
+            let (target, tree) = (Arc::clone(&target), Arc::clone(transfer.tree));
+            let (limits, stop) = (transfer.limits, stop.clone());
+            blocking::run(move |_| {
+                let walk = Walk { tree: &tree, limits, opens_files: true, share, stop: &stop };
+                writer::write(&target, &walk).inspect_err(|_| stop.cancel())
             })
         };
-        let sent = try_join_all(Share::each_of(1 + extra.len()).map(write)).await;
-        target.unless_ended(sent)
+        // After a failure, too, every thread must have ended before anything else writes there.
+        let mut sent = join_all(Share::each_of(1 + extra.len()).map(write)).await;
+        // A thread that was stopped by another's failure says nothing about the cause.
+        sent.retain(|share| {
+            !matches!(
+                share,
+                Err(TransportError::Tree(TreeError { kind: TreeErrorKind::Stopped, .. }))
+            )
+        });
+        target.unless_ended(sent.into_iter().collect())
     }
 
     /// Every call that wrote has reported its own success, so only the shares are left to add up.
@@ -101,6 +109,7 @@ impl Transport for Direct {
             arrived.tally.merge(share.tally, transfer.tree)?;
             arrived.warnings.extend(share.warnings);
         }
+        arrived.tally.check(transfer.limits, transfer.tree)?;
         arrived.warnings.dedup_by(|one, other| one.code == other.code);
         Ok(arrived)
     }
@@ -127,8 +136,9 @@ impl Target {
     /// The threads may write for as long as the caller keeps the second value.
     fn of(transfer: &Transfer<'_>) -> Result<(Arc<Self>, Arc<dyn Send + Sync>), TransportError> {
         let Facts { direct, dest, owner, replaces, .. } = transfer.facts;
+        // A plan takes `direct` only if it has both.
         let (Some(rootfs), Ok(writable)) = (transfer.rootfs, direct) else {
-            return Err(TransportError::ProcessEnded);
+            return Err(TransportError::Incomplete);
         };
         let on_host = |owner| {
             rootfs
@@ -152,9 +162,10 @@ impl Target {
 
     /// A thread holds this while it changes a directory. One that lags behind its cancelled job
     /// thus keeps the next job out for that call, and makes no further one.
-    fn turn(&self, stop: &CancellationToken) -> Result<impl Sized + use<>, TransportError> {
+    fn keep_lock(&self, stop: &CancellationToken) -> Result<impl Sized + use<>, TransportError> {
         self.progress.beat();
-        self.container_lock.upgrade().filter(|_| !stop.is_cancelled()).ok_or(TransportError::HungUp)
+        let lock = self.container_lock.upgrade().filter(|_| !stop.is_cancelled());
+        lock.ok_or_else(|| TreeError::new(&self.dest.path, TreeErrorKind::Stopped).into())
     }
 
     fn open(&self, path: &Path) -> Result<Directory<'_>, WriteError> {

@@ -19,13 +19,15 @@ use crate::{
 
 const BUFFER_BYTES: usize = 256 << 10;
 const PARENT_MODE: u32 = 0o755;
+/// A directory has this until the thread whose share it is gives it its own.
+const PRIVATE_MODE: u32 = 0o700;
 
 /// Writes the walk's share of the tree.
 pub(super) fn write(target: &Target, walk: &Walk<'_>) -> Result<Arrived, TransportError> {
     let dest = &target.dest.path;
     let at_dest = |error| TransportError::of_write(dest, error);
     let top = {
-        let _turn = target.turn(walk.stop)?;
+        let _lock = target.keep_lock(walk.stop)?;
         open_top(target, walk.tree.is_directory()).map_err(at_dest)?
     };
     let mut writer = Writer {
@@ -57,10 +59,11 @@ fn open_top(target: &Target, is_directory: bool) -> Result<Directory<'_>, WriteE
     let mut directory = target.open(way.pop().unwrap_or(Path::new("/")))?;
     for path in way.into_iter().skip((!is_directory).into()).rev() {
         let is_new;
-        (directory, is_new) = directory.enter(path.file_name().unwrap_or_default())?;
+        let mode = if path == dest.path { PRIVATE_MODE } else { PARENT_MODE };
+        (directory, is_new) = directory.enter(path.file_name().unwrap_or_default(), mode)?;
         if is_new && path != dest.path {
             let owner = if dest.is_made_for_root(path) { target.root } else { target.owner };
-            directory.set_attributes(Attributes { owner, mode: PARENT_MODE })?;
+            directory.set_attributes(Attributes { owner, mode })?;
         }
     }
     Ok(directory)
@@ -80,7 +83,7 @@ struct Writer<'a> {
 
 impl<'a> Writer<'a> {
     fn step(&mut self, path: &[u8], step: Step<'_>) -> Result<(), TransportError> {
-        let (target, turn) = (self.target, self.target.turn(self.walk.stop)?);
+        let (target, lock) = (self.target, self.target.keep_lock(self.walk.stop)?);
         let failed = |error| TransportError::of_write(tree::join(&target.dest.path, path), error);
         let name = match path.rsplit(|&byte| byte == b'/').next() {
             Some(name) if !path.is_empty() => OsStr::from_bytes(name),
@@ -96,7 +99,7 @@ impl<'a> Writer<'a> {
             Step::File(stat, content) => {
                 let created = self.create_file(path, name, stat, failed)?;
                 // A source may hang for good, and the file is ours alone by now.
-                drop(turn);
+                drop(lock);
                 match created.zip(content) {
                     Some((file, content)) => self.fill(file, content, stat, failed)?,
                     None => target.progress.sent(0, stat.size),
@@ -120,12 +123,16 @@ impl<'a> Writer<'a> {
             return Ok(());
         }
         for name in std::mem::take(&mut self.unopened) {
-            self.opened.push(self.here().enter(&name)?.0);
+            self.opened.push(self.here().enter(&name, PRIVATE_MODE)?.0);
         }
         let Target { dest, owner, root, kept_mode, .. } = self.target;
-        let (is_systems, place) = (dest.has_system_directory(path), tree::join(&dest.path, path));
-        let is_roots = dest.is_made_for_root(&place);
-        if (is_systems || is_roots) && owner.uid != root.uid && self.arrived.warnings.is_empty() {
+        let (exists_for_system, place) =
+            (dest.has_system_directory(path), tree::join(&dest.path, path));
+        let goes_to_root = dest.is_made_for_root(&place);
+        if (exists_for_system || goes_to_root)
+            && owner.uid != root.uid
+            && self.arrived.warnings.is_empty()
+        {
             let place = printable::path(&place);
             self.arrived.warnings.push(Warning::new(
                 WarningCode::OwnerNotSet,
@@ -133,11 +140,11 @@ impl<'a> Writer<'a> {
                 place,
             ));
         }
-        if is_systems {
+        if exists_for_system {
             return Ok(());
         }
         self.here().set_attributes(Attributes {
-            owner: if is_roots { *root } else { *owner },
+            owner: if goes_to_root { *root } else { *owner },
             mode: kept_mode.filter(|_| path.is_empty()).unwrap_or(stat.mode),
         })
     }
@@ -194,7 +201,7 @@ impl<'a> Writer<'a> {
     ) -> Result<(), TransportError> {
         while content.remaining() > 0 {
             let read = content.read(&mut self.buffer)?;
-            let _turn = self.target.turn(self.walk.stop)?;
+            let _lock = self.target.keep_lock(self.walk.stop)?;
             file.write(&self.buffer[..read]).map_err(&failed)?;
             self.target.progress.sent(0, read as u64);
         }

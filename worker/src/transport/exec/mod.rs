@@ -154,6 +154,7 @@ fn merge(transfer: &Transfer<'_>, sent: Vec<(Packed, Receipt)>) -> Result<Arrive
     let mut shares = sent.into_iter().map(|(packed, _)| packed);
     let Packed { mut tally, warnings, .. } = shares.next().unwrap_or_default();
     shares.try_for_each(|share| tally.merge(share.tally, transfer.tree))?;
+    tally.check(transfer.limits, transfer.tree)?;
     Ok(Arrived { tally, warnings })
 }
 
