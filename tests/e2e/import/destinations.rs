@@ -74,7 +74,7 @@ fn symlinks_on_the_way_are_resolved_and_stay() {
             ("/dangling/app", "/made/later/app"),
         ] {
             let event = way.import(&tree, dest, &[]);
-            if is_podman() && dest.starts_with("/dangling") {
+            if is_podman() && way.transport != "direct" && dest.starts_with("/dangling") {
                 event.assert_failed("dest_conflict", "kept");
                 continue;
             }

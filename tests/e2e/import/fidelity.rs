@@ -27,7 +27,7 @@ fn assert_arrives_in(container_flags: &[&str], tree: &Tree) -> Value {
             way.assert_holds("/tmp/tree", tree.expected(id, id));
         }
     }
-    for overlaid in Overlaid::both_ways(tree, "/tree", "agent") {
+    for overlaid in Overlaid::both_ways(tree, "/tree") {
         overlaid.assert_shows("/tree", &tree.expected(1000, 1000));
         for count in ["files", "directories", "symlinks", "bytes", "skipped"] {
             assert_eq!(overlaid.event.assert_succeeded()[count], report[count]);
@@ -117,7 +117,7 @@ fn a_read_only_directory_is_kept_or_warned_of() {
             way.assert_holds("/tmp/tree", tree.expected(1000, 1000));
         }
     }
-    for overlaid in Overlaid::both_ways(&tree, "/tree", "agent") {
+    for overlaid in Overlaid::both_ways(&tree, "/tree") {
         overlaid.assert_shows("/tree", &tree.expected(1000, 1000));
     }
 }

@@ -76,9 +76,8 @@ fn random_trees_arrive_identical() {
     }
     for (seed, tree) in &trees {
         println!("LONGSHORE_TEST_SEED={seed}");
-        let id = seed % 2 * 1000;
-        for overlaid in Overlaid::both_ways(tree, "/data", &format!("{id}:{id}")) {
-            overlaid.assert_shows("/data", &tree.expected(id, id));
+        for overlaid in Overlaid::both_ways(tree, "/data") {
+            overlaid.assert_shows("/data", &tree.expected(1000, 1000));
         }
     }
 }

@@ -220,11 +220,27 @@ impl Engine {
 
     /// Whether the engine can make a bind mount read-only together with the mounts below it.
     pub async fn has_recursive_read_only_mounts(&self) -> Result<bool, EngineError> {
-        let client = self.client().await?;
-        let components = client.version().await?.components.unwrap_or_default();
         // Podman claims an API version without obeying all of its options.
-        let is_docker = components.iter().any(|component| component.name == "Engine");
-        Ok(is_docker && client.client_version().minor_version >= 44)
+        Ok(self.is_docker().await? && self.client().await?.client_version().minor_version >= 44)
+    }
+
+    /// A path of a mount that this engine would not take as plain text. Podman joins a mount's
+    /// fields with commas and parses them again, so such a path could name another source.
+    pub async fn misread_path<'s>(
+        &self,
+        spec: &'s ContainerSpec,
+    ) -> Result<Option<&'s String>, EngineError> {
+        let binds = spec.binds.iter().flat_map(|bind| [&bind.host_path, &bind.dest]);
+        let mut paths = binds.chain(spec.volumes.iter().map(|volume| &volume.dest));
+        match paths.find(|path| path.contains([',', '"', '\n', '\r'])) {
+            Some(path) if !self.is_docker().await? => Ok(Some(path)),
+            _ => Ok(None),
+        }
+    }
+
+    async fn is_docker(&self) -> Result<bool, EngineError> {
+        let components = self.client().await?.version().await?.components.unwrap_or_default();
+        Ok(components.iter().any(|component| component.name == "Engine"))
     }
 }
 

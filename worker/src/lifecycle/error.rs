@@ -225,6 +225,7 @@ fn sandbox_code(error: &SandboxError) -> ErrorCode {
         | Profile(ProfileError::Missing(_)) => ErrorCode::NotAllowed,
         Profile(_)
         | MountNotUtf8(_)
+        | MountMisread(_)
         | MountNotReadOnly(_)
         | CreateRefused(_)
         | ImageMissing(_)

@@ -1,7 +1,7 @@
 //! One attempt at filling a job's container: get the trees, get the container, copy each source,
 //! and run the set-up commands.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use longshore_messages::{Activity, Job, Method, Route, SourceReport, Warning, WarningCode};
 
@@ -93,35 +93,38 @@ async fn copy_all(
     sources: &[Surveyed<'_>],
     overlays: Result<Vec<bool>, Unavailable>,
 ) -> Result<(Vec<SourceReport>, Vec<Warning>), JobError> {
-    let (mut reports, mut warnings, timings) = (Vec::new(), Vec::new(), copying.run.timings);
+    let (mut reports, mut warnings, timings) = (BTreeMap::new(), Vec::new(), copying.run.timings);
     let mut were_cached = overlays.iter().flatten().copied();
-    for each in sources {
-        let Surveyed { source, opened, .. } = each;
+    // Overlays are there before any copy, so those that have to be copied go first.
+    let mut in_order: Vec<_> = sources.iter().enumerate().collect();
+    in_order.sort_by_key(|(_, each)| !each.is_overlay());
+    for (index, each) in in_order {
+        let Surveyed { source, opened, tally } = each;
         if source.method == Method::Mount {
-            reports.push(each.tally.report(&opened.tree, &source.dest, Route::Mount));
+            reports.insert(index, tally.report(&opened.tree, &source.dest, Route::Mount));
             continue;
         }
+        warnings.extend(opened.warnings.iter().cloned());
         if each.is_overlay() {
             let cached = were_cached.next();
             metrics::looked_for_snapshot(cached);
-            if let Err(why) = &overlays {
-                let message = printable::text(format!("the tree was copied, because {why}"));
-                let dest = printable::path(&source.dest);
-                warnings.push(Warning::new(WarningCode::OverlayUnavailable, message, dest));
-            } else {
-                let report = each.tally.report(&opened.tree, &source.dest, Route::Overlay);
-                reports.push_mut(opened.complete(report)).cached = cached;
-                warnings.extend(
-                    opened.warnings.iter().cloned().chain(each.tally.warnings(&opened.tree)),
-                );
+            let Err(why) = &overlays else {
+                let mut report =
+                    opened.complete(tally.report(&opened.tree, &source.dest, Route::Overlay));
+                report.cached = cached;
+                reports.insert(index, report);
+                warnings.extend(tally.warnings(&opened.tree));
                 continue;
-            }
+            };
+            let message = printable::text(format!("the tree was copied, because {why}"));
+            let dest = printable::path(&source.dest);
+            warnings.push(Warning::new(WarningCode::OverlayUnavailable, message, dest));
         }
         let (report, more) = timings.time(Phase::Copy, Box::pin(copying.copy(each))).await?;
-        reports.push(opened.complete(report));
-        warnings.extend(opened.warnings.iter().cloned().chain(more));
+        reports.insert(index, opened.complete(report));
+        warnings.extend(more);
     }
-    Ok((reports, warnings))
+    Ok((reports.into_values().collect(), warnings))
 }
 
 impl Lifecycle {

@@ -3,6 +3,10 @@
 use std::time::Duration;
 
 use longshore_messages::{Event, EventData, EventKind, Metadata, SourceReport};
+use rustix::{
+    io::Errno,
+    process::{Pid, test_kill_process},
+};
 use tokio_util::sync::CancellationToken;
 
 use super::Observer;
@@ -20,6 +24,17 @@ impl Author {
         let system = rustix::system::uname();
         let worker = format!("{}-{}", system.nodename().to_string_lossy(), std::process::id());
         Self { pool: pool.to_owned(), worker }
+    }
+
+    /// Whether another process's name is that of one on this host which has ended.
+    pub(super) fn has_outlived(&self, worker: &str) -> bool {
+        let (Some((own_host, _)), Some((host, pid))) =
+            (self.worker.rsplit_once('-'), worker.rsplit_once('-'))
+        else {
+            return false;
+        };
+        let pid = pid.parse().ok().filter(|pid| *pid > 0).and_then(Pid::from_raw);
+        host == own_host && pid.is_some_and(|pid| test_kill_process(pid) == Err(Errno::SRCH))
     }
 
     /// The fields that every event has.

@@ -13,7 +13,7 @@ use crate::{
 
 /// The shortest and the longest pause while the pool has volumes.
 const PAUSE: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(15));
-/// Without a ledger nothing tells whether another process's job still runs, but none takes this long.
+/// Without a ledger nothing tells whether a job on another host still runs, but none takes this long.
 const LONGEST_IMPORT: Duration = Duration::from_secs(24 * 3600);
 
 impl Lifecycle {
@@ -48,7 +48,8 @@ impl Lifecycle {
 
     async fn is_abandoned(&self, owner: &HelperOwner) -> bool {
         if !self.store.is_durable() {
-            return owner.is_this_process
+            return owner.worker == self.author.worker
+                || self.author.has_outlived(&owner.worker)
                 || owner.made_at.elapsed().is_ok_and(|age| age > LONGEST_IMPORT);
         }
         !self.store.call_on(&owner.job_id, |ledger: &Ledger, id| Ok(ledger.is_running(id))).await

@@ -17,7 +17,8 @@ use crate::{
 /// Who made a helper, and when.
 pub struct HelperOwner {
     pub job_id: String,
-    pub is_this_process: bool,
+    /// The name of its process, as in events.
+    pub worker: String,
     pub made_at: SystemTime,
 }
 
@@ -32,7 +33,7 @@ impl Overlays {
         let with_owner = helpers.map(|(id, mut each)| {
             let owner = HelperOwner {
                 job_id: each.labels.remove(helper::JOB_LABEL).unwrap_or_default(),
-                is_this_process: each.labels.get(helper::WORKER_LABEL) == Some(&self.worker),
+                worker: each.labels.remove(helper::WORKER_LABEL).unwrap_or_default(),
                 made_at: each.created_at,
             };
             (id, owner)

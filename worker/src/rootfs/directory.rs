@@ -116,9 +116,14 @@ impl<'a> Directory<'a> {
         set_attributes(&self.descriptor, attributes)?;
         // Without CAP_FSETID, set-gid sticks only while the directory has one of our own groups.
         if mode & SET_GID != 0 && Stat::from(fs::fstat(&self.descriptor)?).mode != mode {
-            fs::fchown(&self.descriptor, None, Some(rustix::process::getegid()))?;
-            fs::fchmod(&self.descriptor, to_mode(mode))?;
-            set_owner(&self.descriptor, owner)?;
+            let chmod = || fs::fchmod(&self.descriptor, to_mode(mode));
+            match fs::fchown(&self.descriptor, None, Some(rustix::process::getegid())) {
+                // A tmpfs with remapped ids does not know our group, so we take on the owner's.
+                Err(Errno::OVERFLOW) => sys::as_user(owner, chmod),
+                given => {
+                    given.and_then(|()| chmod()).and_then(|()| set_owner(&self.descriptor, owner))
+                }
+            }?;
         }
         Ok(())
     }

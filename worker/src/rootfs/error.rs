@@ -11,7 +11,7 @@ pub enum NoAccess {
     NotGranted,
     #[error("the job asks for another transport")]
     NotAsked,
-    #[error("the container is stopped; have it running, or set `start`")]
+    #[error("the container is stopped; have it running, or set `start_first`")]
     Stopped,
     #[error("the container runs on a kernel of its own")]
     OwnKernel,

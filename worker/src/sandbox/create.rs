@@ -95,6 +95,9 @@ impl Sandboxes {
         job_id: &str,
         spec: &ContainerSpec,
     ) -> Result<ContainerRef, SandboxError> {
+        if let Some(path) = self.engine.misread_path(spec).await? {
+            return Err(SandboxError::MountMisread(path.into()));
+        }
         match self.engine.create(spec).await {
             Ok(id) => Ok(ContainerRef::new(id, &spec.name)),
             Err(EngineError::Refused(refusal)) if refusal.reason == Reason::NotFound => {

@@ -51,6 +51,8 @@ pub enum SandboxError {
     MountNotUtf8(PathBuf),
     #[error("{} has another file system mounted below it, which this engine cannot make read-only; copy it instead, or use Docker 25 or later", printable::path(.0))]
     MountNotReadOnly(PathBuf),
+    #[error("{} holds a comma, a quote or a line break, which this engine misreads in a mount; copy the source, or use another path", printable::path(.0))]
+    MountMisread(PathBuf),
     #[error(transparent)]
     Profile(#[from] ProfileError),
     #[error("the container was not created: {0}; check `create` and the profile")]
@@ -124,6 +126,7 @@ impl SandboxError {
         match self {
             Self::WritableMountNotAllowed(path)
             | Self::MountNotUtf8(path)
+            | Self::MountMisread(path)
             | Self::MountNotReadOnly(path) => Some(path),
             Self::AccountFileTooLarge(file)
             | Self::AccountFileChanged(file)

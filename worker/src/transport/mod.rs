@@ -90,7 +90,7 @@ pub enum Obstacle {
     OwnKernel,
     #[error("a symlink would lead out of its volume on a read-only root")]
     NoUploadDirectory,
-    #[error("the container is stopped; have it running, or set `start`")]
+    #[error("the container is stopped; have it running, or set `start_first`")]
     Stopped,
     #[error("the container is paused; unpause it")]
     Paused,

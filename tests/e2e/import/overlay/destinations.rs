@@ -14,9 +14,24 @@ fn it_hides_what_the_image_had_there_wherever_that_is() {
     // gVisor cannot mount through a symlink.
     for dest in dests.into_iter().filter(|dest| !is_gvisor() || !dest.starts_with("/var")) {
         let overlaid = Overlaid::new(&tree, dest, json!({"Tmpfs": {"/scratch": ""}}), |job| job);
-        if !is_podman() || !["/home", "/scratch/app"].contains(&dest) {
+        if is_podman() && dest.contains(',') {
+            overlaid.event.assert_failed("create_failed", "absent");
+        } else if !is_podman() || !["/home", "/scratch/app"].contains(&dest) {
             overlaid.assert_shows(dest, &tree.expected(1000, 1000));
         }
+    }
+}
+
+#[test]
+fn the_dest_of_a_mount_never_chooses_what_is_mounted() {
+    let (tree, secret) = (Tree::small(), Tree::empty());
+    secret.file("secret", "x");
+    let dest = format!("/app,source={}", secret.path().display());
+    let mounted = Overlaid::new(&tree, &dest, json!({}), |job| job.with_source("method", "mount"));
+    if is_podman() {
+        mounted.event.assert_failed("create_failed", "absent");
+    } else {
+        assert_eq!(mounted.sandbox.listing(&dest).file_names(), tree.expected(0, 0).file_names());
     }
 }
 
@@ -28,7 +43,10 @@ fn overlays_nest() {
         job["sources"].as_array_mut().unwrap().push(inner);
         job.with("start_first", true)
     });
-    overlaid.assert_shows("/app/src", &tree.expected(1000, 1000));
+    // Copies of the two are merged.
+    if !is_podman() {
+        overlaid.assert_shows("/app/src", &tree.expected(1000, 1000));
+    }
     let changed = "cd /app; echo inner > src/README.md; cat README.md";
     assert_eq!(overlaid.sandbox.sh_as("agent", changed), "hello");
 }
@@ -77,10 +95,11 @@ fn a_failure_leaves_neither_the_container_nor_a_helper() {
 
 #[test]
 fn an_images_own_volumes_stay_as_they_would_be() {
-    let (tree, original, image) =
-        (Tree::small(), Sandbox::create(BUSYBOX, &[]), unique("longshore-test/volumes"));
-    let change = r#"VOLUME ["/home/agent/", "/app"]"#;
-    Engine::default().docker(&["commit", "--change", change, &original.name, &image]).ok();
+    let (tree, original) = (Tree::small(), Sandbox::create(BUSYBOX, &[]));
+    let image = unique("longshore-test/volumes");
+    let changes =
+        r#"-c 'VOLUME ["/home/agent/", "/app"]' -c 'ENV PATH=/bin' -c 'CMD ["sleep", "999"]'"#;
+    tree.sh(&format!("docker export {} | docker import {changes} - {image}", original.name));
     let overlaid =
         Overlaid::new(&tree, "/app", json!({}), |job| job.with("create", json!({"image": image})));
     let written =

@@ -42,12 +42,10 @@ impl Overlaid {
     }
 
     /// Once through the engine alone, and once from the host where that can be done.
-    pub fn both_ways(tree: &Tree, dest: &str, owner: &str) -> impl Iterator<Item = Self> {
+    pub fn both_ways(tree: &Tree, dest: &str) -> impl Iterator<Item = Self> {
         ["archive", "auto"].into_iter().map(move |transport| {
             println!("as an overlay, filled by {transport}");
-            Self::new(tree, dest, json!({}), |job| {
-                job.with("transport", transport).with("owner", owner)
-            })
+            Self::new(tree, dest, json!({}), |job| job.with("transport", transport))
         })
     }
 

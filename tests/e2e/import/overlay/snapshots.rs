@@ -5,7 +5,7 @@ use std::fs::File;
 use longshore_tests::*;
 use rustix::process::Signal;
 
-use super::overlay_job;
+use super::{Overlaid, overlay_job};
 
 /// A pool whose workers reach the engine through a proxy. Declare sandboxes after it, so that they
 /// are removed before its volumes are.
@@ -237,4 +237,23 @@ fn where_the_engine_cannot_mount_one_the_tree_is_copied() {
     assert_eq!(event.assert_succeeded()["transport"], "archive");
     assert_eq!(event.warning_codes(), ["overlay_unavailable"]);
     sandbox.listing("/home").assert_is(&tree.expected(1000, 1000));
+}
+
+#[test]
+fn the_next_import_removes_what_a_killed_one_has_left() {
+    let (tree, sandbox, proxy) =
+        (Tree::bulky(), Sandbox::reserve(), Proxy::to_engine(&Engine::default()));
+    let (job, file) = (overlay_job(&sandbox, &tree, "/app"), Tree::empty());
+    proxy.inject(UPLOAD, Fault::HoldAfter(1 << 20));
+    let mut import = longshore(&["import", "--job"]);
+    import.arg(file.file("job.json", job.to_string()).place("job.json"));
+    let running = import.env("DOCKER_HOST", &proxy.address).start();
+    proxy.wait_until_holding(1);
+    let filter = format!("label=longshore.helps={}", job.text("/id"));
+    let helpers =
+        || Engine::default().docker(&["ps", "-aq", "--filter", &filter]).ok().lines().count();
+    assert_eq!(helpers(), 2);
+    drop(running);
+    Overlaid::new(tree.place("src"), "/app", json!({}), |job| job).event.assert_succeeded();
+    wait_until("the helpers to go", || helpers() == 0);
 }

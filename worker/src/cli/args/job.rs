@@ -190,6 +190,7 @@ impl JobArgs {
             "dest" => "DEST".to_owned(),
             "container" => "CONTAINER".to_owned(),
             "command" => "COMMAND".to_owned(),
+            "method" => "--overlay".to_owned(),
             "labels" => "--label".to_owned(),
             "sources" => "--exclude".to_owned(),
             other => format!("--{}", other.split('[').next().unwrap_or(other)),

@@ -78,6 +78,12 @@ impl DryRun {
         }
         output::note(format_args!("would send {}", summary::totals(&reports)));
 
+        for source in job.sources.iter().filter(|source| source.method == Method::Overlay) {
+            let dest = printable::path(&source.dest);
+            output::note(format_args!(
+                "plan for {dest}: an overlay, which is sent only if it has no snapshot yet"
+            ));
+        }
         let Some(lifecycle) = self.lifecycle.as_ref().filter(|_| job.create.is_none()) else {
             return Ok(());
         };
