@@ -20,7 +20,10 @@ use bollard::{
     Docker,
     query_parameters::{KillContainerOptions, RemoveContainerOptions, StartContainerOptions},
 };
-use tokio::sync::{Mutex, watch};
+use tokio::{
+    net::UnixStream,
+    sync::{Mutex, watch},
+};
 
 use self::endpoint::Endpoint;
 pub use self::{
@@ -73,6 +76,12 @@ impl Engine {
     /// Whether it is reached through a socket of this host.
     pub fn is_local(&self) -> bool {
         self.address().starts_with("unix://")
+    }
+
+    /// The process that made its socket, if that can be seen from here. It has the engine's view of the host.
+    pub async fn listener_pid(&self) -> Option<i32> {
+        let socket = UnixStream::connect(self.address().strip_prefix("unix://")?).await.ok()?;
+        socket.peer_cred().ok()?.pid().filter(|pid| *pid > 0)
     }
 
     pub fn health(&self) -> Health {

@@ -42,21 +42,25 @@ impl<'a> Run<'a> {
         let mounts = sources.iter().filter(|each| each.source.method == Method::Mount);
         let mounts = mounts.map(|each| (each.source, &*each.opened.tree)).collect();
         let mut spec = lifecycle.sandboxes.spec(job, create, mounts).await?;
-        if !sources.iter().any(Surveyed::is_overlay) {
+        let overlays = sources.iter().filter(|each| each.is_overlay());
+        let mut mount_points: Vec<_> = overlays.map(|each| each.source.dest.clone()).collect();
+        if mount_points.is_empty() {
             return Ok(self.create_container(&spec, progress).await?.into());
         }
 
-        let why = match Box::pin(self.create_with_overlays(&spec, sources, progress)).await {
-            Err(JobError::Overlay(OverlayError::Unavailable(why))) => why,
-            created => return created,
-        };
+        let why =
+            match Box::pin(self.create_with_overlays(&spec, sources, &mut mount_points, progress))
+                .await
+            {
+                Err(JobError::Overlay(OverlayError::Unavailable(why))) => why,
+                created => return created,
+            };
         self.discard_container().await?;
         progress.rewind((0, 0));
-        for Surveyed { source, .. } in sources.iter().filter(|each| each.is_overlay()) {
-            if !spec.profile.has_mount_at(&source.dest) && !spec.profile.limits_storage() {
-                spec.volumes.push(lifecycle.overlays.plain_volume(&source.dest));
-            }
-        }
+        mount_points
+            .retain(|point| !spec.profile.has_mount_at(point) && !spec.profile.limits_storage());
+        spec.volumes
+            .extend(mount_points.iter().map(|point| lifecycle.overlays.plain_volume(point)));
         Ok(Created { overlays: Err(why), ..self.create_container(&spec, progress).await?.into() })
     }
 

@@ -8,7 +8,7 @@ use longshore_messages::{Activity, Method, Owner, Source, Transport};
 use super::{JobError, Surveyed, compensation::LOCK_POLL, create::Created, job::Run};
 use crate::{
     cache::Key,
-    engine::{Container, ContainerSpec, EngineError, Image, Reason},
+    engine::{Container, ContainerSpec, EngineError, Image, Profile, Reason},
     origin,
     overlay::{Helper, Layers, OverlayError, Snapshot, Unavailable},
     plan::{Locator, PlanError, Probe, Sight},
@@ -27,6 +27,8 @@ const MAX_TRIES: u32 = 3;
 struct Overlaying<'r, 'a> {
     run: &'r mut Run<'a>,
     sources: Vec<&'r Surveyed<'a>>,
+    /// Where each source is to be mounted.
+    mount_points: &'r mut [String],
     progress: &'r Arc<Progress>,
     image: Image,
     may_write_directly: bool,
@@ -36,18 +38,17 @@ struct Overlaying<'r, 'a> {
 
 impl<'a> Run<'a> {
     /// Fails with [`OverlayError::Unavailable`] if the trees have to be copied instead. The job may
-    /// then have a container already, which is of no use.
+    /// then have a container already, which is of no use. `mount_points` has each overlay's `dest`,
+    /// and gets the real paths.
     pub async fn create_with_overlays(
         &mut self,
         spec: &ContainerSpec,
         sources: &[Surveyed<'a>],
+        mount_points: &mut [String],
         progress: &Arc<Progress>,
     ) -> Result<Created, JobError> {
         let sources: Vec<_> = sources.iter().filter(|each| each.is_overlay()).collect();
-        if let Some(each) = sources.iter().find(|each| spec.profile.has_mount_at(&each.source.dest))
-        {
-            return Err(Unavailable::Hidden(each.source.dest.clone().into()).into());
-        } else if spec.profile.limits_storage() {
+        if spec.profile.limits_storage() {
             return Err(Unavailable::StorageLimit.into());
         } else if spec.profile.chooses_user_namespace() {
             return Err(Unavailable::UserNamespace.into());
@@ -58,6 +59,7 @@ impl<'a> Run<'a> {
             may_write_directly: lifecycle.sandboxes.check_direct(self.job.transport).is_ok(),
             run: self,
             sources,
+            mount_points,
             progress,
             helpers: Vec::new(),
         };
@@ -130,6 +132,7 @@ impl Overlaying<'_, '_> {
             timings.time(Phase::Create, overlays.begin_layers(&job.id, &self.image)).await?;
         let helper = lifecycle.engine().inspect(&self.helpers.push_mut(helper).id).await?;
         let helper = helper.ok_or(OverlayError::Removed)?;
+        self.resolve_mount_points(&helper, &spec.profile).await?;
         if helper.is_podmans() {
             return Err(Unavailable::Podman.into());
         }
@@ -148,7 +151,7 @@ impl Overlaying<'_, '_> {
             let (snapshot, was_cached) =
                 timings.time(Phase::Snapshot, self.obtain(each, owner)).await?;
             let shown = (&snapshot, each.tally.has_hard_links);
-            overlays.add_view(&mut spec, (&layers, index), shown, &each.source.dest)?;
+            overlays.add_view(&mut spec, (&layers, index), shown, &self.mount_points[index])?;
             snapshots.push(snapshot);
             were_cached.push(was_cached);
             tops.push(each.opened.tree.top()?);
@@ -162,7 +165,7 @@ impl Overlaying<'_, '_> {
                 return Err(OverlayError::Removed.into());
             }
         }
-        self.check_views(&container, &helper).await?;
+        self.check_views(&container).await?;
         let may_differ =
             container.mounts.len() > self.sources.len() || container.image_id != helper.image_id;
         if may_differ
@@ -253,28 +256,41 @@ impl Overlaying<'_, '_> {
     }
 
     /// The engine mounts a container's volumes to look at its files, so this tries each overlay.
-    async fn check_views(&self, container: &Container, helper: &Container) -> Result<(), JobError> {
+    async fn check_views(&self, container: &Container) -> Result<(), JobError> {
         let (engine, job) = (self.run.lifecycle.engine(), self.run.job);
-        let mounted = job.sources.iter().filter(|source| source.method != Method::Copy);
-        let intended: Vec<_> = mounted.map(|source| Path::new(&source.dest)).collect();
+        let binds = job.sources.iter().filter(|source| source.method == Method::Mount);
+        let intended = binds.map(|source| &source.dest).chain(self.mount_points.iter());
+        let intended: Vec<_> = intended.map(Path::new).collect();
         let locator = match Locator::new(engine, container, Sight::Engine, false).await {
             Err(PlanError::Engine(EngineError::Refused(refusal))) => {
-                // If a `dest` is to blame, a copy would fail too. The helper shows the bare image.
-                let locator = Locator::new(engine, helper, Sight::Engine, false).await?;
-                for Surveyed { source, opened, tally } in &self.sources {
-                    locator.locate(source, &opened.tree, tally).await?;
-                }
                 return Err(Unavailable::NotMounted(refusal.message).into());
             }
             locator => locator?,
         };
-        for Surveyed { source, opened, .. } in &self.sources {
+        for (each, point) in self.sources.iter().zip(self.mount_points.iter()) {
             if let Some(mount) =
-                locator.mount_over(source.dest.as_ref(), &opened.tree, &intended).await?
+                locator.mount_over(point.as_ref(), &each.opened.tree, &intended).await?
             {
                 return Err(Unavailable::Hidden(mount).into());
             }
         }
         Ok(())
+    }
+
+    /// Some engines cannot mount through a symlink, so each `dest` is resolved in the bare image.
+    async fn resolve_mount_points(
+        &mut self,
+        helper: &Container,
+        profile: &Profile,
+    ) -> Result<(), JobError> {
+        let locator =
+            Locator::new(self.run.lifecycle.engine(), helper, Sight::Engine, false).await?;
+        for point in self.mount_points.iter_mut() {
+            *point = locator.mount_point(point).await?;
+        }
+        match self.mount_points.iter().find(|point| profile.has_mount_at(point)) {
+            Some(point) => Err(Unavailable::Hidden(point.into()).into()),
+            None => Ok(()),
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! Helpers: containers that never run, through which the engine's API reaches a volume.
 
-use std::{path::Path, sync::Arc};
+use std::sync::Arc;
 
 use super::{Overlays, random_name};
 use crate::{
@@ -43,10 +43,10 @@ impl Overlays {
             }
         }
     }
-}
 
-/// A helper's new volume as a root of its own, if this process can reach it.
-pub(super) async fn reach_from_host(volume: &Mount) -> Option<Arc<Rootfs>> {
-    let directory = volume.host_path.clone()?;
-    blocking::run(move |_| Rootfs::of_new_volume(Path::new(&directory)).map(Arc::new)).await
+    /// A helper's new volume as a root of its own, if this process can reach it.
+    pub(super) async fn reach_from_host(&self, volume: &Mount) -> Option<Arc<Rootfs>> {
+        let (pid, directory) = (self.engine.listener_pid().await?, volume.host_path.clone()?);
+        blocking::run(move |_| Rootfs::of_new_volume(pid, &directory).map(Arc::new)).await
+    }
 }

@@ -9,7 +9,7 @@ use std::{ffi::OsStr, path::Path};
 use futures_util::stream;
 use longshore_messages::Owner;
 
-use super::{Helper, KIND_LABEL, Overlays, Snapshot, Unavailable, VIEW, helper, random_name};
+use super::{Helper, KIND_LABEL, Overlays, Snapshot, Unavailable, VIEW, random_name};
 use crate::{
     blocking,
     engine::{
@@ -59,7 +59,7 @@ impl Overlays {
         };
         let directories: Vec<_> = tops.iter().enumerate().flat_map(pair).collect();
         let path = &layers.volume.path;
-        if may_write_directly && let Some(rootfs) = helper::reach_from_host(&layers.volume).await {
+        if may_write_directly && let Some(rootfs) = self.reach_from_host(&layers.volume).await {
             let made = blocking::run(move |_| {
                 let writable = rootfs.root_mount();
                 let owner = rootfs.ids_on_host(owner).ok_or(WriteError::Disturbed)?;

@@ -8,7 +8,7 @@ use std::{fmt::Display, sync::Arc, time::SystemTime};
 use longshore_messages::Owner;
 use serde::{Deserialize, Serialize};
 
-use super::{Helper, KIND_LABEL, Overlays, helper, random_name};
+use super::{Helper, KIND_LABEL, Overlays, random_name};
 use crate::{
     cache::{BOOT_ID, Key},
     engine::{Container, EngineError, Image, UNSEEN, Volume, VolumeMount},
@@ -110,7 +110,7 @@ impl Overlays {
             container.mounts.iter().filter_map(|mount| Some((mount, mount.local_volume.as_ref()?)));
         let Some((mount, name)) = volumes.next() else { return Ok(None) };
         let Some(tree) = self.engine.volume(name).await? else { return Ok(None) };
-        let rootfs = if may_write_directly { helper::reach_from_host(mount).await } else { None };
+        let rootfs = if may_write_directly { self.reach_from_host(mount).await } else { None };
         let mut dest = format!("{}/{TOP}", mount.path);
         if rootfs.is_some() {
             (dest, container.mounts) = (format!("/{TOP}"), Vec::new());

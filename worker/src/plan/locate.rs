@@ -180,6 +180,18 @@ impl Locator {
         blocking::run(move |_| rootfs.writable_mounts(&listed, may_write_to_host, &wanted)).await
     }
 
+    /// The path without symlinks at which a directory can be mounted as `dest`.
+    pub async fn mount_point(&self, dest: &str) -> Result<String, PlanError> {
+        let resolved = self.resolve(Path::new(dest)).await?;
+        let cause = match resolved.path() {
+            path if path.parent().is_none() => Cause::Root,
+            path if self.mount_of(&path).kind == MountKind::Provided => Cause::Provided,
+            _ if resolved.node == Node::Other => Cause::NotDirectory,
+            path => return Ok(text(&path)),
+        };
+        Err(Refusal::new(dest, cause).into())
+    }
+
     /// A mount that may hide some of a tree that is mounted at `dest`. Those at the `intended`
     /// paths, which the job has put there itself, do not count.
     pub async fn mount_over(
@@ -189,9 +201,6 @@ impl Locator {
         intended: &[&Path],
     ) -> Result<Option<PathBuf>, PlanError> {
         let path = self.resolve(dest).await?.path();
-        if PROVIDED.iter().any(|provided| path.starts_with(provided)) {
-            return Err(Refusal::new(dest, Cause::Provided).into());
-        }
         let is_intended = |real: &Path| {
             self.listed
                 .iter()

@@ -101,10 +101,11 @@ impl Rootfs {
     /// A volume that has just been made, and that no container runs on. Its name is random, so a
     /// directory at its path can be no other. `None` if there is none. It is also `None` if the
     /// directory is not root's, which means that the engine remaps ids.
-    pub fn of_new_volume(directory: &Path) -> Option<Self> {
+    pub fn of_new_volume(engine_pid: i32, directory: &Path) -> Option<Self> {
         let flags = NAME_ONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        // This is the host's root also for a worker in a container, or with a read-only view.
-        let host = rustix::fs::open("/proc/1/root", flags, Mode::empty()).ok()?;
+        // Our own root would not do for a worker in a container, or with a read-only view of the host.
+        let host =
+            rustix::fs::open(format!("/proc/{engine_pid}/root"), flags, Mode::empty()).ok()?;
         let root = sys::open(host, directory, flags, Resolve::InRoot).ok()?;
         rustix::fs::fstat(&root).ok().filter(|stat| stat.st_uid == 0)?;
         Some(Self {

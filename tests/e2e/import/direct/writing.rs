@@ -95,3 +95,25 @@ fn auto_goes_on_without_it_where_it_fails() {
     assert_eq!(event.assert_succeeded()["transport"], "archive");
     sandbox.listing("/app").assert_is(&tree.expected(0, 0));
 }
+
+#[test]
+fn a_worker_needs_the_grant_and_doctor_says_what_it_lacks() {
+    let (tree, sandbox, pool) = (Tree::small(), Sandbox::run(BUSYBOX, &[]), Pool::declared());
+    let doctor = |wrapper: &[&str], flags: &[&str]| {
+        wrapped(wrapper, pool.command(&["doctor"]).args(flags)).run()
+    };
+    doctor(&[], &[]).assert_exit(0, "add --allow-direct");
+    doctor(&[], &["--allow-direct"]).assert_exit(0, "direct: it reaches");
+    doctor(&["setpriv", "--bounding-set", "-chown"], &["--allow-direct"])
+        .assert_exit(1, "lacks CAP_CHOWN");
+    doctor(&["unshare", "--pid", "--fork", "--mount-proc"], &["--allow-direct"])
+        .assert_exit(1, "PID namespace");
+
+    let job = || job(&sandbox.name, &tree, "/app").with("on_failure", "keep");
+    let mut worker = pool.worker(&[]);
+    assert_eq!(pool.run(&job()).assert_succeeded()["transport"], "archive");
+    pool.run(&job().with("transport", "direct")).assert_failed("not_allowed", "kept");
+    worker.stop();
+    let _worker = pool.worker(&["--allow-direct"]);
+    assert_eq!(pool.run(&job()).assert_succeeded()["transport"], "direct");
+}

@@ -3,7 +3,7 @@
 use longshore_tests::*;
 
 use super::Overlaid;
-use crate::import::{is_gvisor, is_podman};
+use crate::import::is_podman;
 
 #[test]
 fn it_hides_what_the_image_had_there_wherever_that_is() {
@@ -11,8 +11,7 @@ fn it_hides_what_the_image_had_there_wherever_that_is() {
     tree.chmod("", 0o750);
     let dests =
         ["/home", "/new/parents/app/", "/var/run/app", "/-x $(y),lowerdir=:é", "/scratch/app"];
-    // gVisor cannot mount through a symlink.
-    for dest in dests.into_iter().filter(|dest| !is_gvisor() || !dest.starts_with("/var")) {
+    for dest in dests {
         let overlaid = Overlaid::new(&tree, dest, json!({"Tmpfs": {"/scratch": ""}}), |job| job);
         if is_podman() && dest.contains(',') {
             overlaid.event.assert_failed("create_failed", "absent");

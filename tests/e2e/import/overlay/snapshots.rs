@@ -80,7 +80,7 @@ fn many_jobs_share_one_snapshot_and_none_sees_anothers_writes() {
     assert_eq!(rig.containers().len(), 4);
 
     let expected = tree.expected(1000, 1000);
-    sandboxes[0].sh("cd /app; echo mine > README.md; rm -r src; touch new");
+    sandboxes[0].sh_as("agent", "cd /app; echo mine > README.md; rm -r src; touch new");
     tree.file("README.md", "later");
     sandboxes[3].listing("/app").assert_is(&expected);
 }
@@ -195,7 +195,7 @@ fn neither_eviction_nor_pruning_harms_a_sandbox_and_nothing_outlives_it() {
     let (rig, tree) = (Rig::new(), Tree::small());
     let worker = rig.worker(&["--snapshot-size", "0"]);
     let (first, _) = rig.load(|sandbox| overlay_job(sandbox, &tree, "/app"));
-    first.sh("echo mine > /app/new");
+    first.sh_as("agent", "echo mine > /app/new");
     worker.wait_for_metric(r#"longshore_snapshots{state="used"}"#, 1.);
     rig.prune();
     Engine::default().command(&["volume", "rm"]).args(first.volumes()).run();
@@ -256,4 +256,14 @@ fn the_next_import_removes_what_a_killed_one_has_left() {
     drop(running);
     Overlaid::new(tree.place("src"), "/app", json!({}), |job| job).event.assert_succeeded();
     wait_until("the helpers to go", || helpers() == 0);
+}
+
+#[test]
+fn with_the_grant_a_snapshot_is_written_from_the_host() {
+    let (rig, tree) = (Rig::new(), Tree::small());
+    let _worker = rig.worker(&["--allow-direct"]);
+    let (sandbox, _) = rig.load(|sandbox| overlay_job(sandbox, &tree, "/app"));
+    sandbox.listing("/app").assert_is(&tree.expected(1000, 1000));
+    let is_remapped = Engine::default().docker(&["info"]).ok().contains("userns");
+    assert_eq!(rig.proxy.requests(UPLOAD).is_empty(), is_root() && !is_remapped);
 }
