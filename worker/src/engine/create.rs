@@ -11,7 +11,7 @@ use bollard::{
 };
 use longshore_messages::Create;
 
-use super::{Engine, EngineError, Labels, UNSEEN, VolumeMount, error::unless_missing};
+use super::{Engine, EngineError, Labels, VolumeMount, error::unless_missing, volumes::is_unseen};
 
 /// The engine's own create request, as the operator wrote it.
 #[derive(Clone, Default)]
@@ -88,7 +88,7 @@ pub struct ContainerSpec {
     pub own_labels: HashMap<String, String>,
     pub binds: Vec<Bind>,
     pub volumes: Vec<VolumeMount>,
-    /// A container whose volume it takes over, and that volume's path below [`UNSEEN`].
+    /// A container whose volume it takes over, and that volume's path below [`super::UNSEEN`].
     pub inherits: Option<(String, String)>,
 }
 
@@ -161,7 +161,7 @@ impl ContainerSpec {
         let host = body.host_config.get_or_insert_default();
         let inherited = self.inherits.iter().map(|(_, path)| path);
         let paths = self.volumes.iter().map(|volume| &volume.dest).chain(inherited);
-        for path in paths.filter(|path| path.starts_with(UNSEEN)) {
+        for path in paths.filter(|path| is_unseen(path)) {
             host.tmpfs.get_or_insert_default().insert(path.clone(), "ro".to_owned());
         }
         if let Some((id, _)) = &self.inherits {

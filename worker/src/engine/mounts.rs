@@ -1,10 +1,10 @@
 //! The file systems that are mounted in a container.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use bollard::models::{HostConfig, MountPoint};
 
-use super::{Engine, EngineError, UNSEEN, error::unless_missing};
+use super::{Engine, EngineError, volumes::is_unseen};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Mount {
@@ -44,7 +44,7 @@ impl Mount {
     }
 
     pub(super) fn is_unseen(&self) -> bool {
-        self.kind != MountKind::Bind && Path::new(&self.path).starts_with(UNSEEN)
+        self.kind != MountKind::Bind && is_unseen(&self.path)
     }
 
     /// `--tmpfs` shows only in the host configuration, `--mount type=tmpfs` only among the mounts.
@@ -79,8 +79,7 @@ impl Engine {
         is_in_use: bool,
     ) -> Result<Mount, EngineError> {
         let Some(volume) = &mount.local_volume else { return Ok(mount) };
-        let found = unless_missing(self.client().await?.inspect_volume(volume).await)?;
-        let options = found.map(|found| found.options).unwrap_or_default();
+        let options = self.volume(volume).await?.map(|found| found.options).unwrap_or_default();
         let has = |key: &str, words: &[&str]| {
             options.get(key).is_some_and(|list| list.split(',').any(|each| words.contains(&each)))
         };

@@ -14,6 +14,10 @@ use super::{Engine, EngineError, Reason, error::unless_missing};
 /// Below this directory lie the volumes that a container has only so that the engine keeps them.
 /// A tmpfs at the same path makes the engine leave such a volume unmounted.
 pub const UNSEEN: &str = "/dev/.longshore";
+
+pub(super) fn is_unseen(path: &str) -> bool {
+    std::path::Path::new(path).starts_with(UNSEEN)
+}
 const DRIVER: &str = "local";
 
 pub type Labels = HashMap<String, String>;
@@ -24,6 +28,8 @@ pub struct Volume {
     /// Where its content lies on the engine's host.
     pub directory: String,
     pub labels: Labels,
+    /// The driver's options, which say what is mounted.
+    pub(super) options: HashMap<String, String>,
 }
 
 /// A volume of a new container. The engine makes it if it is missing, and never fills it from the image.
@@ -48,7 +54,7 @@ impl VolumeMount {
             typ: Some(MountType::VOLUME),
             source: self.name.clone(),
             target: Some(self.dest.clone()),
-            read_only: Some(self.dest.starts_with(UNSEEN)),
+            read_only: Some(is_unseen(&self.dest)),
             volume_options: Some(MountVolumeOptions {
                 no_copy: Some(true),
                 labels: Some(self.labels.clone()),
@@ -65,7 +71,8 @@ impl VolumeMount {
 
 impl From<models::Volume> for Volume {
     fn from(volume: models::Volume) -> Self {
-        Self { name: volume.name, directory: volume.mountpoint, labels: volume.labels }
+        let models::Volume { name, mountpoint, labels, options, .. } = volume;
+        Self { name, directory: mountpoint, labels, options }
     }
 }
 

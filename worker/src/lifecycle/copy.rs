@@ -60,50 +60,40 @@ impl<'r, 'a> Copying<'r, 'a> {
         }
     }
 
+    /// If a transport that `auto` chose for speed fails, the source is sent again without it.
     pub async fn copy(
         &mut self,
         each: &Surveyed<'_>,
     ) -> Result<(SourceReport, Vec<Warning>), JobError> {
-        let (sent_before, may_go_direct) = (self.progress.sent_so_far(), self.access.is_ok());
+        let (sent_before, mut requested) = (self.progress.sent_so_far(), self.run.job.transport);
         self.has_made_dest = false;
-        match self.copy_as_planned(each).await {
-            Err(JobError::Transport(error))
-                if may_go_direct
-                    && self.run.job.transport == Transport::Auto
-                    && error.rules_out_direct() =>
+        let (arrived, Prepared { facts, plan, warnings }) = loop {
+            let (error, fallback) = match self.prepare(each, requested).await {
+                Ok(prepared) => match self.execute(each, &prepared).await {
+                    Ok(arrived) => break (arrived, prepared),
+                    Err(error) => (error, prepared.plan.fallback),
+                },
+                Err(JobError::Transport(error)) => (error, None),
+                Err(other) => return Err(other),
+            };
+            let reason = printable::text(error.to_string());
+            if let Some((route, plain)) = fallback
+                && !error.is_on_our_side()
             {
-                tracing::warn!(
-                    reason = printable::text(error.to_string()),
-                    "going on without `direct`"
-                );
+                tracing::warn!(reason, "falling back to `{route}`");
+                self.wait_for_execs().await?;
+                requested = plain;
+            } else if requested == Transport::Auto
+                && self.access.is_ok()
+                && error.rules_out_direct()
+            {
+                tracing::warn!(reason, "going on without `direct`");
                 self.access = Err(NoAccess::HasFailed);
-                self.progress.rewind(sent_before);
-                self.copy_as_planned(each).await
+            } else {
+                return Err(error.into());
             }
-            copied => copied,
-        }
-    }
-
-    async fn copy_as_planned(
-        &mut self,
-        each: &Surveyed<'_>,
-    ) -> Result<(SourceReport, Vec<Warning>), JobError> {
-        let sent_before = self.progress.sent_so_far();
-        let mut prepared = self.prepare(each, self.run.job.transport).await?;
-        let mut result = self.execute(each, &prepared).await;
-        if let (Err(error), Some((route, plain))) = (&result, &prepared.plan.fallback)
-            && !error.is_on_our_side()
-        {
-            tracing::warn!(
-                reason = printable::text(error.to_string()),
-                "falling back to `{route}`"
-            );
-            self.wait_for_execs().await?;
             self.progress.rewind(sent_before);
-            prepared = self.prepare(each, *plain).await?;
-            result = self.execute(each, &prepared).await;
-        }
-        let (arrived, Prepared { facts, plan, warnings }) = (result?, prepared);
+        };
         self.limits = self.limits.after(&arrived.tally);
         self.filled.push((facts.dest.path.clone(), facts.dest.is_new()));
         Ok(describe(each, &facts, plan.route, arrived, warnings))
@@ -118,6 +108,7 @@ impl<'r, 'a> Copying<'r, 'a> {
         let was_just_made = self.has_made_dest;
         if each.is_overlay()
             && facts.dest.mount.local_volume.is_some()
+            && !facts.dest.mount.may_be_shared()
             && facts.dest.is_mount_point()
         {
             facts.dest.note_in_place_of_overlay(each.opened.tree.top()?.mode);

@@ -50,7 +50,7 @@ use crate::{
     origin::{Authority, Credentials, Origins},
     overlay::Overlays,
     sandbox::{Profiles, Sandboxes},
-    tree::Limits,
+    tree::{Limits, SpareStreams},
 };
 
 pub struct Settings {
@@ -109,9 +109,8 @@ pub struct Lifecycle {
     overlays: Overlays,
     /// With a ledger this is a shutdown, and running jobs are requeued. Without one, they fail.
     stop: CancellationToken,
-    /// Every transfer gets one thread or tar stream. Extra ones come from this budget, since busy cores
-    /// gain nothing from more, and each holds its buffers.
-    spare_streams: Semaphore,
+    /// They are bounded, since busy cores gain nothing from more, and each holds its buffers.
+    spare_streams: SpareStreams,
     /// Running attempts share this. A job that is suspected of killing its workers takes it whole.
     isolation: RwLock<()>,
     /// Wakes the sweep when a job has left it something to do.
@@ -190,7 +189,7 @@ impl Lifecycle {
             surveys: Default::default(),
             origins: settings.origins(),
             sandboxes: Sandboxes::new(engine, pool.clone(), grants.clone(), profiles.clone()),
-            spare_streams: Semaphore::new(streams.saturating_sub(1)),
+            spare_streams: SpareStreams::new(*streams),
             isolation: RwLock::default(),
             leftovers: Notify::new(),
             removals: Semaphore::new(expiry::REMOVALS_AT_ONCE),

@@ -2,9 +2,11 @@
 //! into a plan without any I/O. The transport then carries the plan out.
 
 mod decide;
+mod destination;
 mod emptiness;
 mod error;
-mod locate;
+mod locator;
+mod mount_point;
 mod probe;
 mod system_directories;
 #[cfg(test)]
@@ -13,6 +15,6 @@ mod tests;
 pub use self::{
     decide::{Plan, decide},
     error::{Cause, PlanError, Refusal},
-    locate::{Locator, Sight},
+    locator::{Locator, Sight},
     probe::Probe,
 };

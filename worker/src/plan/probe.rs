@@ -6,7 +6,7 @@ use longshore_messages::{Owner, Source, Transport};
 
 use super::{
     Plan, PlanError, decide, emptiness,
-    locate::{Locator, Sight},
+    locator::{Locator, Sight},
 };
 use crate::{
     engine::{Container, State},

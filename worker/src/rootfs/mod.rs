@@ -33,6 +33,7 @@ use rustix::{
 pub use self::{
     directory::{Attributes, Directory, NewFile, Removal},
     error::{NoAccess, WriteError},
+    mounts::has_mount_below,
     process::is_in_hosts_pid_namespace,
 };
 use self::{

@@ -37,6 +37,12 @@ pub(super) fn parse(table: &[u8]) -> Vec<LiveMount> {
     table.split(|&byte| byte == b'\n').filter_map(mount).collect()
 }
 
+/// Whether this process sees a file system mounted below a directory.
+pub fn has_mount_below(directory: &Path) -> bool {
+    let mounts = parse(&std::fs::read("/proc/self/mountinfo").unwrap_or_default());
+    mounts.iter().any(|mount| mount.is_below(directory))
+}
+
 /// The kernel writes white space and backslashes as a backslash and three octal digits.
 fn unescape(field: &[u8]) -> PathBuf {
     let mut parts = field.split(|&byte| byte == b'\\');
@@ -94,6 +100,10 @@ impl Rules<'_> {
 }
 
 impl LiveMount {
+    fn is_below(&self, directory: &Path) -> bool {
+        self.point != directory && self.point.starts_with(directory)
+    }
+
     /// Whether its files are really switches of the kernel, which even opening may set off.
     pub fn is_the_kernels(&self) -> bool {
         const KINDS: [&str; 14] = [
@@ -134,6 +144,13 @@ mod tests {
 14 9 0:22 / /tmp rw - tmpfs tmpfs rw
 15 9 0:23 / /proc rw - proc proc rw
 ";
+
+    #[test]
+    fn only_a_mount_strictly_below_a_directory_counts() {
+        let below = ["/var", "/var/lib/my engine", "/var/lib/my"]
+            .map(|directory| parse(HOST)[1].is_below(Path::new(directory)));
+        assert_eq!(below, [true, false, false]);
+    }
 
     #[test]
     fn a_mount_is_judged_by_what_it_shows() {

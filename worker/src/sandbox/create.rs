@@ -1,7 +1,5 @@
 //! Containers that a job creates, and the labels by which they are known again.
 
-use std::{fs, path::Path};
-
 use longshore_messages::{Activity, ContainerRef, Create, Job, Source, Transport};
 
 use super::{ProfileError, SandboxError, Sandboxes};
@@ -9,6 +7,7 @@ use crate::{
     engine::{Bind, Container, ContainerSpec, EngineError, Listed, Reason},
     grants::Containers,
     progress::Progress,
+    rootfs,
     tree::Tree,
 };
 
@@ -73,8 +72,7 @@ impl Sandboxes {
     async fn bind(&self, source: &Source, tree: &Tree) -> Result<Bind, SandboxError> {
         let host_path = tree.real_path().to_str();
         let host_path = host_path.ok_or_else(|| SandboxError::MountNotUtf8(tree.label().into()))?;
-        let mount_table = fs::read("/proc/self/mounts").unwrap_or_default();
-        let has_submounts = has_mount_below(&String::from_utf8_lossy(&mount_table), host_path);
+        let has_submounts = rootfs::has_mount_below(tree.real_path());
         if has_submounts
             && !source.writable
             && !self.engine.has_recursive_read_only_mounts().await?
@@ -166,30 +164,5 @@ impl Sandboxes {
         let found = self.engine.inspect(name).await?;
         let own = found.filter(|found| found.name == name && self.was_created_by(found, job_id));
         Ok(own.map(|own| own.reference()))
-    }
-}
-
-/// `mount_table` is the text of `/proc/self/mounts`.
-fn has_mount_below(mount_table: &str, directory: &str) -> bool {
-    let escapes = [("\\", r"\134"), (" ", r"\040"), ("\t", r"\011"), ("\n", r"\012")];
-    let directory =
-        escapes.iter().fold(directory.to_owned(), |path, (from, to)| path.replace(from, to));
-    let mut mount_points = mount_table.lines().filter_map(|line| line.split(' ').nth(1));
-    mount_points.any(|point| point != directory && Path::new(point).starts_with(&directory))
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn only_a_mount_strictly_below_a_directory_counts() {
-        let table = "/dev/a / ext4 rw 0 0\ntmpfs /srv/my\\040app/cache tmpfs rw 0 0\n";
-        for (directory, expected) in [
-            ("/srv/my app", true),
-            ("/srv", true),
-            ("/srv/my app/cache", false),
-            ("/srv/my", false),
-        ] {
-            assert_eq!(super::has_mount_below(table, directory), expected, "{directory}");
-        }
     }
 }

@@ -12,7 +12,6 @@ mod tar;
 use std::{fmt, sync::Arc};
 
 use longshore_messages::{Owner, Route, Transport as Requested, Warning};
-use tokio::sync::Semaphore;
 
 #[cfg(test)]
 pub use self::exec::{Flavor, TarFacts};
@@ -29,7 +28,7 @@ use crate::{
     file_lock::Guard,
     progress::Progress,
     rootfs::{NoAccess, Rootfs},
-    tree::{Limits, Tally, Tree},
+    tree::{Limits, SpareStreams, Tally, Tree},
 };
 
 const SYSTEM_DIRECTORY_KEPT: &str = "this is a system directory, so it does not go to the owner; what was copied into it has the right owner";
@@ -90,7 +89,7 @@ pub enum Obstacle {
     OwnKernel,
     #[error("a symlink would lead out of its volume on a read-only root")]
     NoUploadDirectory,
-    #[error("the container is stopped; have it running, or set `start_first`")]
+    #[error("{}", NoAccess::Stopped)]
     Stopped,
     #[error("the container is paused; unpause it")]
     Paused,
@@ -165,8 +164,7 @@ pub struct Transfer<'a> {
     /// What the job's earlier sources have left of its limits.
     pub limits: Limits,
     pub progress: &'a Arc<Progress>,
-    /// Every transfer gets one stream or thread. Extra ones come from this budget, which all jobs share.
-    pub spare_streams: &'a Semaphore,
+    pub spare_streams: &'a SpareStreams,
 }
 
 /// A transport tells this of what would outlive it if the worker died now.
@@ -180,6 +178,22 @@ pub trait Journal: Send {
 pub struct Arrived {
     pub tally: Tally,
     pub warnings: Vec<Warning>,
+}
+
+impl Arrived {
+    /// Adds up the shares of one tree. Of the warnings with one code, it keeps one share's.
+    fn sum(
+        shares: impl Iterator<Item = (Tally, Vec<Warning>)>,
+        transfer: &Transfer<'_>,
+    ) -> Result<Self, TransportError> {
+        let (tallies, of_shares): (Vec<_>, Vec<_>) = shares.unzip();
+        let mut warnings: Vec<Warning> = Vec::new();
+        for mut more in of_shares {
+            more.retain(|new| warnings.iter().all(|known| known.code != new.code));
+            warnings.append(&mut more);
+        }
+        Ok(Self { tally: Tally::sum(tallies, transfer.limits, transfer.tree)?, warnings })
+    }
 }
 
 impl Transfer<'_> {

@@ -33,7 +33,7 @@ pub use self::{
     content::Content,
     error::{Limit, TreeError, TreeErrorKind},
     roots::{Roots, UnusableRoot, is_missing, open_file},
-    share::Share,
+    share::{Share, SpareStreams},
     stat::Stat,
     tally::{Limits, Tally},
     walk::{Flow, MAX_DEPTH, MAX_PATH_BYTES, Omission, Step, Walk},

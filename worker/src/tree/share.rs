@@ -2,6 +2,23 @@
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
+use tokio::sync::{Semaphore, SemaphorePermit};
+
+/// Every job gets one thread or stream. Extra ones come from this budget, which all jobs share.
+pub struct SpareStreams(Semaphore);
+
+impl SpareStreams {
+    /// `streams` is the most that one tree may have, counting its first.
+    pub fn new(streams: usize) -> Self {
+        Self(Semaphore::new(streams.saturating_sub(1)))
+    }
+
+    /// Takes those that are free now, up to `most`. Dropping them gives them back.
+    pub fn take(&self, most: usize) -> Vec<SemaphorePermit<'_>> {
+        std::iter::from_fn(|| self.0.try_acquire().ok()).take(most).collect()
+    }
+}
+
 /// One walk's part of a tree. Every walk enters every directory, but the files and links of a
 /// directory belong to one walk alone. So the walks need not talk to each other, and their
 /// unpackers do not queue for a directory's lock.

@@ -5,39 +5,40 @@ use std::sync::Arc;
 
 use futures_util::future::try_join_all;
 use longshore_messages::Unreadable;
-use tokio::sync::Semaphore;
 
-use super::{Flow, Limit, Limits, Share, Tally, Tree, TreeError, TreeErrorKind, Walk};
+use super::{
+    Flow, Limit, Limits, Share, SpareStreams, Tally, Tree, TreeError, TreeErrorKind, Walk,
+};
 use crate::blocking;
 
 /// A tree with more entries than this is worth several threads.
 const SMALL_TREE_ENTRIES: u64 = 2000;
 
 impl Tree {
-    /// Threads beyond the first come from `spare_threads`.
     pub async fn survey(
         self: &Arc<Self>,
         limits: Limits,
-        spare_threads: &Semaphore,
+        spare: &SpareStreams,
     ) -> Result<Tally, TreeError> {
+        // Each walk would decode git's index for itself.
+        if self.rules.gitignore {
+            return self.survey_share(limits, Share::WHOLE).await;
+        }
         let small = Limits { files: limits.files.min(SMALL_TREE_ENTRIES), ..limits };
         match self.survey_share(small, Share::WHOLE).await {
             Err(TreeError { kind: TreeErrorKind::Limit(Limit::Files), .. }) => {}
             surveyed => return surveyed,
         }
-        // Each walk would decode git's index for itself, and gains nothing from sharing a core.
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let wanted = if self.rules.gitignore { 0 } else { cores - 1 };
-        let extra: Vec<_> =
-            std::iter::from_fn(|| spare_threads.try_acquire().ok()).take(wanted).collect();
+        // These walks never wait, so they gain nothing from sharing a core.
+        let extra = spare.take(std::thread::available_parallelism().map_or(1, usize::from) - 1);
         let shares = Share::each_of(1 + extra.len()).map(|share| self.survey_share(limits, share));
-        let mut tallies = try_join_all(shares).await?.into_iter();
-        let mut tally = tallies.next().unwrap_or_default();
-        // A directory has come or gone between the walks, which a single one can bear.
-        if tallies.try_for_each(|other| tally.merge(other, self)).is_err() {
-            return self.survey_share(limits, Share::WHOLE).await;
+        match Tally::sum(try_join_all(shares).await?, limits, self) {
+            // A directory has come or gone between the walks, which a single one can bear.
+            Err(TreeError { kind: TreeErrorKind::Changed, .. }) => {
+                self.survey_share(limits, Share::WHOLE).await
+            }
+            sum => sum,
         }
-        tally.check(limits, self).map(|()| tally)
     }
 
     async fn survey_share(

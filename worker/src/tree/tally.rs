@@ -99,9 +99,20 @@ impl Tally {
         self.git_directories.truncate(REPOSITORY_SAMPLE);
     }
 
-    /// Adds the tally of another share. Together they cover the tree only if both went through
-    /// the same directories.
-    pub fn merge(&mut self, other: Self, tree: &Tree) -> Result<(), TreeError> {
+    /// Adds up the tallies of a tree's shares, and applies the limits to the whole.
+    pub fn sum(
+        shares: impl IntoIterator<Item = Self>,
+        limits: Limits,
+        tree: &Tree,
+    ) -> Result<Self, TreeError> {
+        let mut shares = shares.into_iter();
+        let mut sum = shares.next().unwrap_or_default();
+        shares.try_for_each(|share| sum.merge(share, tree))?;
+        sum.check(limits, tree).map(|()| sum)
+    }
+
+    /// Two shares add up only if both walks went through the same directories.
+    fn merge(&mut self, other: Self, tree: &Tree) -> Result<(), TreeError> {
         if self.shape != other.shape {
             return Err(TreeError::new(&tree.label, TreeErrorKind::Changed));
         }

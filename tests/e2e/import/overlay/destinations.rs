@@ -9,13 +9,19 @@ use crate::import::is_podman;
 fn it_hides_what_the_image_had_there_wherever_that_is() {
     let tree = Tree::small();
     tree.chmod("", 0o750);
-    let dests =
-        ["/home", "/new/parents/app/", "/var/run/app", "/-x $(y),lowerdir=:é", "/scratch/app"];
+    let dests = [
+        "/home",
+        "/new/parents/app/",
+        "/var/run/app",
+        "/-x $(y),lowerdir=:é",
+        "/scratch/app",
+        "/dev/.longshore-x",
+    ];
     for dest in dests {
         let overlaid = Overlaid::new(&tree, dest, json!({"Tmpfs": {"/scratch": ""}}), |job| job);
         if is_podman() && dest.contains(',') {
             overlaid.event.assert_failed("create_failed", "absent");
-        } else if !is_podman() || !["/home", "/scratch/app"].contains(&dest) {
+        } else if !is_podman() || !["/home", "/scratch/app", "/dev/.longshore-x"].contains(&dest) {
             overlaid.assert_shows(dest, &tree.expected(1000, 1000));
         }
     }
@@ -107,4 +113,18 @@ fn an_images_own_volumes_stay_as_they_would_be() {
     drop(overlaid);
     Engine::default().docker(&["rmi", &image]).ok();
     written.ok();
+}
+
+#[test]
+fn a_profiles_named_volume_at_dest_keeps_its_mode() {
+    let (tree, volume) = (Tree::small(), unique("shared"));
+    tree.chmod("", 0o700);
+    let profile = json!({"Binds": [format!("{volume}:/app")]});
+    let overlaid = Overlaid::new(&tree, "/app", profile, |job| job);
+    let (warnings, mode) =
+        (overlaid.event.warning_codes().join(" "), overlaid.sandbox.sh("stat -c %a /app"));
+    let engine = Engine::default();
+    engine.docker(&["rm", "-f", "-v", &overlaid.sandbox.name]).ok();
+    engine.docker(&["volume", "rm", &volume]).ok();
+    assert_eq!((warnings.as_str(), mode.as_str()), ("overlay_unavailable", "755"));
 }

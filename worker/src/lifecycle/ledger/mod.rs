@@ -29,7 +29,7 @@ pub use self::{
     leases::{Lease, Terms},
     parked::Parked,
 };
-use crate::printable;
+use crate::{cache::BOOT_ID, printable};
 
 const FILE_NAME: &str = "ledger.db";
 
@@ -148,8 +148,7 @@ impl Ledger {
             self.query(|db| db.query_row("SELECT id FROM identity", [], |row| row.get(0)))?;
         let file = fs::metadata(self.directory.join(FILE_NAME));
         let inode = file.map_err(|error| LedgerError::from_io(&self.directory, &error))?.ino();
-        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-        Ok(format!("{id}.{inode}.{}", boot.trim()))
+        Ok(format!("{id}.{inode}.{}", BOOT_ID.trim()))
     }
 
     /// The job need not have been seen yet.

@@ -73,8 +73,7 @@ impl Transport for Direct {
         _: &mut impl Journal,
     ) -> Result<Self::Sent, TransportError> {
         let (target, _container_lock) = Target::of(transfer)?;
-        let spare = || transfer.spare_streams.try_acquire().ok();
-        let extra: Vec<_> = std::iter::from_fn(|| layout.may_split.then(spare)?).collect();
+        let extra = transfer.spare_streams.take(if layout.may_split { usize::MAX } else { 0 });
         let stop = CancellationToken::new();
         let _stop_on_drop = stop.clone().drop_guard();
         let write = |share| {
@@ -103,15 +102,7 @@ impl Transport for Direct {
         transfer: &Transfer<'_>,
         sent: Self::Sent,
     ) -> Result<Arrived, TransportError> {
-        let mut shares = sent.into_iter();
-        let mut arrived = shares.next().unwrap_or_default();
-        for share in shares {
-            arrived.tally.merge(share.tally, transfer.tree)?;
-            arrived.warnings.extend(share.warnings);
-        }
-        arrived.tally.check(transfer.limits, transfer.tree)?;
-        arrived.warnings.dedup_by(|one, other| one.code == other.code);
-        Ok(arrived)
+        Arrived::sum(sent.into_iter().map(|share| (share.tally, share.warnings)), transfer)
     }
 }
 

@@ -78,8 +78,7 @@ impl Transport for Exec {
             let top = Packing { directories_only: true, ..packing.clone() };
             merge(transfer, streams.run(transfer, top, Existing::default(), journal).await?)?;
         }
-        let spare = || transfer.spare_streams.try_acquire().ok();
-        let extra: Vec<_> = std::iter::from_fn(|| layout.may_split.then(spare)?).collect();
+        let extra = transfer.spare_streams.take(if layout.may_split { usize::MAX } else { 0 });
         streams.count += extra.len();
         streams.run(transfer, packing, existing, journal).await
     }
@@ -151,11 +150,7 @@ fn merge(transfer: &Transfer<'_>, sent: Vec<(Packed, Receipt)>) -> Result<Arrive
     if !sent.iter().all(|(packed, receipt)| receipt.covers(packed)) {
         return Err(TransportError::Incomplete);
     }
-    let mut shares = sent.into_iter().map(|(packed, _)| packed);
-    let Packed { mut tally, warnings, .. } = shares.next().unwrap_or_default();
-    shares.try_for_each(|share| tally.merge(share.tally, transfer.tree))?;
-    tally.check(transfer.limits, transfer.tree)?;
-    Ok(Arrived { tally, warnings })
+    Arrived::sum(sent.into_iter().map(|(packed, _)| (packed.tally, packed.warnings)), transfer)
 }
 
 /// Whether these are the words of a command that some import started to change a container's files.
