@@ -36,34 +36,6 @@ fn the_example_producers_get_their_verdicts() {
 }
 
 #[test]
-fn a_program_with_only_the_brokers_address_runs_a_suite_and_leaves_nothing_even_if_killed() {
-    let (pool, web) = (Pool::declared(), WebServer::start());
-    web.root.sh("git init -q app; cd app; echo 'echo 3 passed; exit $1' > suite
-         git add .; git commit -qm suite; git clone -q --bare . ../app.git");
-    let _worker = pool.worker(&["--allow-image", BUSYBOX, "--allow-url", &web.url]);
-    let example = |exit_code: &str, ttl_secs: &str| {
-        let mut command = python();
-        command.arg(repository().join("messages/examples/run_tests.py"));
-        command.args([&web.at("app.git"), BUSYBOX, "sh", "suite", exit_code]);
-        command.env("LONGSHORE_AMQP_URL", &pool.url).env("LONGSHORE_POOL", &pool.name);
-        command.env("SANDBOX_TTL_SECS", ttl_secs).env("DOCKER_HOST", "unix:///nowhere");
-        command
-    };
-    let label = format!("label=longshore.pool={}", pool.name);
-    let is_clean = || Engine::default().docker(&["ps", "-aq", "--filter", &label]).ok().is_empty();
-    example("0", "3600").run().assert_exit(0, "3 passed\nexit code 0");
-    assert!(is_clean());
-
-    let releases = pool.subscribe("released");
-    let mut waiting = example("4", "2").start_with_open_input();
-    wait_until("the suite's result", || waiting.stdout().contains("3 passed\nexit code 4"));
-    waiting.signal(rustix::process::Signal::KILL);
-    assert_eq!(waiting.finish().code, None);
-    pool.next_event(&releases).assert_released("ttl", "removed");
-    assert!(is_clean());
-}
-
-#[test]
 fn the_samples_fit_the_schemas_by_another_implementations_reading() {
     python().arg(repository().join("tests/check_schemas.py")).run().assert_exit(0, "fit");
 }

@@ -1,0 +1,169 @@
+"""Requests that are sent again until they are answered, over a connection that is reopened."""
+
+import asyncio
+import logging
+import inspect
+import random
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from ._errors import BrokerError, PoolNotFound
+from ._events import Progress
+from ._session import Address, Incoming, NoQueue, Session, TryAgain
+from ._wire import decode
+
+log = logging.getLogger("longshore")
+
+ProgressCallback = Callable[[Progress], object]
+
+RETRY_SECS = 0.2
+LONGEST_RECONNECT_SECS = 2.0
+LONGEST_RESEND_SECS = 900.0
+
+
+@dataclass(eq=False)
+class Request:
+    """A job or a control message, and how far it has come."""
+
+    pool: str
+    queue: str
+    job_id: str
+    body: bytes = field(repr=False)
+    resend_after: float
+    on_progress: ProgressCallback | None = None
+    correlation_id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    sends: int = 0
+    is_stored: asyncio.Event = field(default_factory=asyncio.Event)
+    reply: Incoming | None = None
+    # This is set when the reply comes, or when the queue that it would have come to is lost.
+    has_news: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+def pool_not_found(pool: str) -> PoolNotFound:
+    return PoolNotFound(
+        f"the broker has no pool {pool!r}. Check the name and the vhost. "
+        f"A new pool needs a worker, or `longshore declare --pool {pool}`"
+    )
+
+
+class Broker:
+    def __init__(self, address: Address) -> None:
+        self._address = address
+        self._session: Session | None = None
+        self._keeper: asyncio.Task[None] | None = None
+        self._changed = asyncio.Event()
+        self._is_closed = False
+        self._requests: dict[str, Request] = {}
+        self._watchers: dict[tuple[str, str], list[Request]] = {}
+
+    async def open(self) -> None:
+        """Tries only once, so that a wrong address or login is an error at once."""
+        self._session = await Session.open(self._address, self._receive)
+        self._keeper = asyncio.create_task(self._keep_connected(self._session))
+
+    async def close(self) -> None:
+        self._is_closed = True
+        if self._keeper:
+            self._keeper.cancel()
+            await asyncio.wait([self._keeper])
+        self._announce_change()
+        if self._session:
+            await self._session.close()
+
+    async def session(self) -> Session:
+        """Waits for as long as the broker is away."""
+        while not self._is_closed:
+            if self._session and not self._session.lost.is_set():
+                return self._session
+            await self._changed.wait()
+        raise BrokerError("the client is closed; use it only inside its `with` block")
+
+    async def ask(self, request: Request) -> Incoming:
+        """Sends the request until its reply comes. The pool gives a job one verdict regardless."""
+        key = (request.pool, request.job_id)
+        self._requests[request.correlation_id] = request
+        if request.on_progress:
+            self._watchers.setdefault(key, []).append(request)
+        try:
+            patience = request.resend_after
+            while request.reply is None:
+                await self._send(request)
+                # Each wait is twice as long as the last, so that a backlog gets few duplicates.
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(patience * random.uniform(1, 1.25)):
+                        await request.has_news.wait()
+                patience = max(patience, min(2 * patience, LONGEST_RESEND_SECS))
+            return request.reply
+        finally:
+            del self._requests[request.correlation_id]
+            if request.on_progress:
+                self._watchers[key].remove(request)
+                if not self._watchers[key]:
+                    del self._watchers[key]
+
+    async def _send(self, request: Request) -> None:
+        while request.reply is None:
+            session = await self.session()
+            if request.reply is not None:
+                return
+            request.has_news.clear()
+            try:
+                if request.on_progress:
+                    await session.subscribe(request.pool)
+                request.sends += 1
+                await session.publish(request.queue, request.body, request.correlation_id)
+            except NoQueue:
+                raise pool_not_found(request.pool) from None
+            except TryAgain:
+                await asyncio.sleep(RETRY_SECS)
+            else:
+                request.is_stored.set()
+                return
+
+    async def _receive(self, message: Incoming) -> None:
+        if message.topic is not None:
+            pool, _, job_id = message.topic.split(".", 2)
+            for watcher in list(self._watchers.get((pool, job_id), [])):
+                await _report(watcher, message.body)
+        elif (request := self._requests.get(message.correlation_id or "")) and not request.reply:
+            request.reply = message
+            request.is_stored.set()
+            request.has_news.set()
+
+    async def _keep_connected(self, session: Session) -> None:
+        while True:
+            await session.lost.wait()
+            log.warning("lost the broker at %s; connecting again", self._address)
+            await session.close()
+            self._session = session = await self._reconnect()
+            log.info("connected to the broker at %s again", self._address)
+            self._announce_change()
+
+    async def _reconnect(self) -> Session:
+        pause, last_reason = RETRY_SECS, ""
+        while True:
+            await asyncio.sleep(pause * random.uniform(0.5, 1))
+            try:
+                return await Session.open(self._address, self._receive)
+            except BrokerError as error:
+                if str(error) != last_reason:
+                    log.warning("%s", error)
+                pause, last_reason = min(2 * pause, LONGEST_RECONNECT_SECS), str(error)
+
+    def _announce_change(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+        for request in self._requests.values():
+            request.has_news.set()
+
+
+async def _report(request: Request, body: bytes) -> None:
+    if request.on_progress and not request.reply:
+        try:
+            if inspect.isawaitable(result := request.on_progress(decode(body, Progress))):
+                await result
+        except Exception:
+            # A fault in a progress display should not cost the job.
+            log.exception("the progress callback of job %r failed", request.job_id)

@@ -1,0 +1,173 @@
+"""The asynchronous client."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from ssl import SSLContext
+from typing import Any
+
+from ._broker import Broker, ProgressCallback, Request
+from ._errors import JobFailed, PoolNotFound, SandboxLost
+from ._events import Lease, Sandbox, Verdict
+from ._leases import ANSWER_SECS, Claim, Leases
+from ._pools import Pools
+from ._session import Address, Incoming
+from ._wire import AnyJob, creates, decode, encode, fields_of, jobs_queue
+
+DEFAULT_TTL_SECS = 300
+RESEND_AFTER_SECS = 60.0
+
+
+@asynccontextmanager
+async def connect(
+    url: str | None = None,
+    pools: Sequence[str] | None = None,
+    *,
+    ssl_context: SSLContext | None = None,
+    resend_after: float = RESEND_AFTER_SECS,
+) -> AsyncIterator["Client"]:
+    """Connects to the broker, and stays connected until the block ends.
+
+    `url` defaults to `LONGSHORE_AMQP_URL`, and then to RabbitMQ on this machine. `pools` defaults
+    to `LONGSHORE_POOL`, and then to `["default"]`. A job that has no verdict after `resend_after`
+    seconds is sent again, which is harmless.
+
+    It raises `BrokerError` if it cannot connect, and `PoolNotFound` for a mistyped pool. When the
+    block ends, unfinished jobs are called off and open sandboxes are released.
+    """
+    if not resend_after > 0:
+        raise ValueError("resend_after must be more than 0 seconds")
+    if url is None:
+        url = os.environ.get("LONGSHORE_AMQP_URL") or "amqp://127.0.0.1:5672"
+    if pools is None:
+        pools = [os.environ.get("LONGSHORE_POOL") or "default"]
+    broker = Broker(Address(url, ssl_context))
+    client = Client(broker, Pools(broker, pools), resend_after)
+    try:
+        await broker.open()
+        await client._pools.check()
+        yield client
+    finally:
+        await client._close()
+
+
+class Client:
+    """Runs any number of jobs at a time over one connection. Get one from `connect`."""
+
+    def __init__(self, broker: Broker, pools: Pools, resend_after: float) -> None:
+        self._broker, self._pools, self._resend_after = broker, pools, resend_after
+        self._leases = Leases(broker)
+
+    async def run(
+        self,
+        job: AnyJob,
+        *,
+        pool: str | None = None,
+        on_progress: ProgressCallback | None = None,
+        timeout: float | None = None,
+    ) -> Verdict:
+        """Runs a job, and gives its verdict if it succeeded. Otherwise it raises `JobFailed`.
+
+        The container stays afterwards. To have it removed, use `sandbox` instead.
+
+        If the task is cancelled or `timeout` seconds pass, the job is cancelled too, and a
+        container that it created is removed. With several pools, a job for an existing container
+        must name that container's `pool`.
+        """
+        fields = fields_of(job)
+        ending = "release" if creates(fields) else "cancel"
+        async with asyncio.timeout(timeout):
+            claim, reply = await self._submit(fields, ending, pool, on_progress)
+        self._leases.drop(claim)
+        return decode(reply.body, Verdict)
+
+    @asynccontextmanager
+    async def sandbox(
+        self,
+        job: AnyJob,
+        *,
+        pool: str | None = None,
+        on_progress: ProgressCallback | None = None,
+        timeout: float | None = None,
+    ) -> AsyncIterator[Sandbox]:
+        """Runs a job as `run` does, and keeps its container until the block ends in any way.
+
+        The container has a lease of the job's `ttl_secs`, or else of five minutes, which is
+        renewed in the background. So the pool removes it even if this process is killed.
+        If a renewal finds the container gone, the block's end raises `SandboxLost`.
+        """
+        fields = fields_of(job)
+        if fields.get("ttl_secs") is None:
+            fields["ttl_secs"] = DEFAULT_TTL_SECS
+        claim = None
+        try:
+            async with asyncio.timeout(timeout):
+                claim, reply = await self._submit(fields, "release", pool, on_progress)
+                sandbox = decode(reply.body, Sandbox)
+                lease: Sandbox | Lease = sandbox
+                # Such a verdict may be old, and its lease nearly or wholly over.
+                if reply.is_repeated or claim.job.sends > 1:
+                    lease = await self.renew(sandbox.job_id, fields["ttl_secs"], pool=sandbox.pool)
+            self._leases.keep_renewing(claim, fields["ttl_secs"], lease)
+            yield sandbox
+        finally:
+            if claim and (ending := self._leases.end(claim)):
+                await asyncio.wait([ending], timeout=ANSWER_SECS)
+        if claim.is_lost:
+            raise _lost(sandbox.job_id)
+
+    async def renew(self, job_id: str, ttl_secs: int, *, pool: str | None = None) -> Lease:
+        """Makes the job's container end in `ttl_secs`. It raises `SandboxLost` if that is gone."""
+        message = {"renew": job_id, "ttl_secs": ttl_secs}
+        lease = await self._leases.ask(self._pools.home(job_id, pool), job_id, message)
+        if lease.kind != "renewed":
+            raise _lost(job_id)
+        return lease
+
+    async def release(self, job_id: str, *, pool: str | None = None) -> Lease:
+        """Removes the job's container now. A job that has no verdict yet fails as `cancelled`."""
+        pool = self._pools.home(job_id, pool)
+        self._leases.stop_renewing(pool, job_id)
+        return await self._leases.ask(pool, job_id, {"release": job_id})
+
+    async def _submit(
+        self,
+        fields: dict[str, Any],
+        ending: str,
+        pool: str | None,
+        on_progress: ProgressCallback | None,
+    ) -> tuple[Claim, Incoming]:
+        """Gives the reply of a job that succeeded, and a claim that the caller must settle."""
+        body, job_id = encode(fields), fields["id"]
+        pool = await self._pools.assign(job_id, pool, creates(fields))
+        request = Request(pool, jobs_queue(pool), job_id, body, self._resend_after, on_progress)
+        claim = self._leases.claim(request, ending)
+        try:
+            reply = await self._broker.ask(request)
+            verdict = decode(reply.body, Verdict)
+        except PoolNotFound:
+            self._leases.drop(claim)
+            raise
+        except BaseException:
+            self._leases.end(claim)
+            raise
+        finally:
+            self._pools.note_answer(pool)
+        if verdict.kind != "succeeded":
+            self._leases.drop(claim)
+            raise JobFailed(verdict)
+        return claim, reply
+
+    async def _close(self) -> None:
+        try:
+            await self._leases.close()
+        finally:
+            await self._broker.close()
+
+
+def _lost(job_id: str) -> SandboxLost:
+    return SandboxLost(
+        f"the container of job {job_id!r} is gone: someone removed it, or its lease ended. "
+        "For a new one, run the job under a new id"
+    )

@@ -1,0 +1,36 @@
+"""The client's exceptions."""
+
+from ._events import Verdict
+
+
+class LongshoreError(Exception):
+    """The base of every exception that the client defines."""
+
+
+class JobFailed(LongshoreError):
+    """The pool failed the job, or rejected it as invalid."""
+
+    def __init__(self, verdict: Verdict) -> None:
+        super().__init__(verdict)
+        self.verdict: Verdict = verdict
+        self.code: str = verdict.error.code if verdict.error else verdict.kind
+
+    def __str__(self) -> str:
+        message = f": {self.verdict.error.message}" if self.verdict.error else ""
+        return f"job {self.verdict.job_id} {self.verdict.kind} ({self.code}){message}"
+
+
+class JobTooLarge(LongshoreError, ValueError):
+    """The job does not fit into one message. Nothing was sent."""
+
+
+class PoolNotFound(LongshoreError):
+    """The broker has no queue for a pool."""
+
+
+class BrokerError(LongshoreError):
+    """The first connection failed, the broker refused a message, or the client is closed."""
+
+
+class SandboxLost(LongshoreError):
+    """A sandbox's container went while it was still wanted."""

@@ -1,0 +1,129 @@
+"""Renews and releases sandboxes, and calls off jobs that nobody waits for any more."""
+
+import asyncio
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from ._broker import Broker, Request
+from ._errors import JobFailed, LongshoreError
+from ._events import Lease, Verdict
+from ._wire import control_queue, decode, encode
+
+log = logging.getLogger("longshore")
+
+# A worker answers a release within about this time, unless its engine hangs.
+ANSWER_SECS = 10.0
+# When the client closes, it waits this long for the broker to take the last releases.
+CLOSE_SECS = 10.0
+
+
+@dataclass(eq=False)
+class Claim:
+    """A job, or its sandbox, that must be ended if its caller goes away."""
+
+    job: Request
+    # This is `release`, or `cancel` for a job whose container is not the caller's to remove.
+    ending: str
+    renewer: asyncio.Task[None] | None = None
+    is_lost: bool = False
+
+
+class Leases:
+    def __init__(self, broker: Broker) -> None:
+        self._broker = broker
+        self._claims: set[Claim] = set()
+        self._endings: dict[asyncio.Task[None], Request] = {}
+
+    async def ask(self, pool: str, job_id: str, message: dict[str, Any]) -> Lease:
+        reply = await self._broker.ask(_control(pool, job_id, message))
+        lease = decode(reply.body, Lease)
+        if lease.error:
+            raise JobFailed(decode(reply.body, Verdict))
+        return lease
+
+    def claim(self, job: Request, ending: str) -> Claim:
+        claim = Claim(job, ending)
+        self._claims.add(claim)
+        return claim
+
+    def drop(self, claim: Claim) -> None:
+        """Leaves the job and its container as they are."""
+        self._claims.discard(claim)
+        if claim.renewer:
+            claim.renewer.cancel()
+
+    def stop_renewing(self, pool: str, job_id: str) -> None:
+        for claim in self._claims:
+            if claim.renewer and (claim.job.pool, claim.job.job_id) == (pool, job_id):
+                claim.renewer.cancel()
+
+    def keep_renewing(self, claim: Claim, ttl_secs: int, lease: Verdict | Lease) -> None:
+        if claim in self._claims:
+            claim.renewer = asyncio.create_task(self._renew(claim, ttl_secs, lease))
+
+    async def _renew(self, claim: Claim, ttl_secs: int, lease: Verdict | Lease) -> None:
+        pool, job_id = claim.job.pool, claim.job.job_id
+        while lease.expires_at:
+            # Both times are the worker's, so this machine's clock may be wrong. The pool may also
+            # have given less than was asked for.
+            pause = max(0.1, min((lease.expires_at - lease.time).total_seconds(), ttl_secs) / 3)
+            await asyncio.sleep(pause)
+            request = _control(pool, job_id, {"renew": job_id, "ttl_secs": ttl_secs})
+            request.resend_after = min(pause / 2, ANSWER_SECS)
+            try:
+                lease = decode((await self._broker.ask(request)).body, Lease)
+            except LongshoreError as error:
+                log.warning("cannot renew the sandbox of job %r: %s", job_id, error)
+        claim.is_lost = True
+        log.warning("the sandbox of job %r is gone", job_id)
+
+    def end(self, claim: Claim) -> asyncio.Task[None] | None:
+        """Releases or cancels in a task of its own, which outlives a caller that is cancelled."""
+        # Ending a job that was never sent would only spoil its id.
+        is_due = claim in self._claims and claim.job.sends > 0
+        self.drop(claim)
+        if not is_due:
+            return None
+        request = _control(claim.job.pool, claim.job.job_id, {claim.ending: claim.job.job_id})
+        task = asyncio.create_task(self._deliver(request, has_answer=claim.ending == "release"))
+        self._endings[task] = request
+        task.add_done_callback(self._endings.pop)
+        return task
+
+    async def _deliver(self, request: Request, has_answer: bool) -> None:
+        """Once the broker has stored the message, the pool will act on it, now or later."""
+        asking = asyncio.create_task(self._broker.ask(request))
+        asking.add_done_callback(lambda _: request.is_stored.set())
+        try:
+            await request.is_stored.wait()
+            await asyncio.wait([asking], timeout=ANSWER_SECS if has_answer else 0)
+            if asking.done():
+                asking.result()
+        except LongshoreError as error:
+            log.warning("cannot end job %r: %s", request.job_id, error)
+        finally:
+            asking.cancel()
+
+    async def close(self) -> None:
+        """Ends all that is still claimed."""
+        for claim in list(self._claims):
+            self.end(claim)
+        if self._endings:
+            await asyncio.wait(self._endings, timeout=CLOSE_SECS)
+        if unsent := [
+            each.job_id for each in self._endings.values() if not each.is_stored.is_set()
+        ]:
+            log.warning(
+                "the broker did not take the release of %d jobs, such as %r; "
+                "their containers stay until their leases end",
+                len(unsent),
+                unsent[0],
+            )
+        for task in self._endings:
+            task.cancel()
+
+
+def _control(pool: str, job_id: str, message: dict[str, Any]) -> Request:
+    # This is longer than `_deliver` waits, so an ending is sent again only after a reconnection.
+    return Request(pool, control_queue(pool), job_id, encode(message), 1.5 * ANSWER_SECS)

@@ -1,0 +1,85 @@
+"""Names in the broker, and the JSON of jobs and events."""
+
+import json
+import re
+import uuid
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter
+
+from ._errors import JobTooLarge, LongshoreError
+from ._events import Event
+from ._jobs import Job
+
+EVENTS_EXCHANGE = "longshore.events"
+PROGRESS_KINDS = ("started", "progress", "retrying")
+MAX_JOB_BYTES = 1 << 20
+WAYS_FOR_LARGE_SOURCES = (
+    "push it to a repository and use from_git(), put an archive at a URL and use from_archive(), "
+    "or put it on the worker's host and use from_path()"
+)
+
+AnyJob = Job | Mapping[str, Any]
+E = TypeVar("E", bound=Event)
+
+_FIELDS = TypeAdapter(dict[str, Any])
+
+
+def check_pool_name(pool: str) -> str:
+    if not re.fullmatch("[a-z0-9_-]{1,64}", pool):
+        raise ValueError(f"{pool!r} is no pool name: use 1 to 64 of a-z, 0-9, _ and -")
+    return pool
+
+
+def jobs_queue(pool: str) -> str:
+    return f"longshore.jobs.{pool}"
+
+
+def capacity_queue(pool: str) -> str:
+    return f"longshore.delay.{pool}.capacity"
+
+
+def control_queue(pool: str) -> str:
+    return f"longshore.control.{pool}"
+
+
+def fields_of(job: AnyJob) -> dict[str, Any]:
+    """Gives a copy of the job as plain data, with an id, and a name for a new container."""
+    if isinstance(job, Job):
+        fields = job.model_dump(mode="json", exclude_none=True)
+    elif isinstance(job, Mapping):
+        fields = _FIELDS.dump_python(dict(job), mode="json", exclude_none=True)
+    else:
+        raise TypeError(f"a job is a longshore.Job or a dict, not {type(job).__name__}")
+    if fields.get("id") is None:
+        fields["id"] = uuid.uuid4().hex
+    if not isinstance(fields["id"], str):
+        raise TypeError(f"a job's id is a str, not {type(fields['id']).__name__}")
+    if fields.get("container") is None and creates(fields):
+        # The name follows from the id, so that running an id again is running the same job.
+        fields["container"] = f"sandbox-{uuid.uuid5(uuid.NAMESPACE_URL, fields['id']).hex[:16]}"
+    return fields
+
+
+def creates(fields: Mapping[str, Any]) -> bool:
+    return fields.get("create") is not None
+
+
+def encode(message: Mapping[str, Any]) -> bytes:
+    body = json.dumps(message, ensure_ascii=False, separators=(",", ":")).encode()
+    if len(body) > MAX_JOB_BYTES:
+        raise JobTooLarge(
+            f"the job takes {len(body):,} bytes, and the limit is {MAX_JOB_BYTES:,}. "
+            f"Keep large content out of the job: {WAYS_FOR_LARGE_SOURCES}"
+        )
+    return body
+
+
+def decode(body: bytes, model: type[E]) -> E:
+    try:
+        envelope = json.loads(body)
+        kind = envelope["type"].removeprefix("longshore.import.")
+        return model.model_validate({**envelope["data"], "kind": kind, "time": envelope["time"]})
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise LongshoreError(f"the pool's answer is no event of Longshore's: {error}") from error
