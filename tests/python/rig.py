@@ -122,7 +122,7 @@ class Pool:
         return json.loads(done.stdout) if done.returncode == 0 else {}
 
     def error_code(self, job_id):
-        verdict = self.status(job_id).get("verdict") or {}
+        verdict = self.status(job_id).get("event") or {}
         return verdict.get("data", {}).get("error", {}).get("code")
 
     def containers(self):

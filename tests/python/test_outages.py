@@ -39,7 +39,7 @@ async def test_a_verdict_and_a_release_outlast_a_lost_connection(pool, relay):
         relay.cut()
         holding.cancel()
         pool.sh(pool.name, "touch /go")
-        await until("the verdict", lambda: pool.status("cut").get("verdict"))
+        await until("the verdict", lambda: pool.status("cut").get("event"))
         relay.is_down = False
         assert (await running).setup[0].stdout == "ran\n"
         await until("the release", lambda: pool.containers() == [pool.name])

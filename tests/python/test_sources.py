@@ -73,7 +73,7 @@ async def test_a_packed_directory_arrives_whole_and_its_snapshot_is_reused(clien
         async with client.sandbox(job) as sandbox:
             assert sandbox.setup[0].stdout == "750 1234567890 2\n/etc\nempty\nlonglatin"
             [report] = sandbox.sources
-            assert {skipped.path for skipped in report.skipped_paths} == {"fifo", "s"}
+            assert {skipped.path for skipped in report.skipped_paths} == {"inline/fifo", "inline/s"}
             assert report.cached == is_cached
 
 
