@@ -1,5 +1,6 @@
 """Timing contenders against each other, and printing the result."""
 
+import random
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
@@ -16,10 +17,14 @@ Samples = dict[str, list[float]]
 
 
 def interleaved(field: Sequence[T], rounds: int) -> Iterator[tuple[int, T]]:
-    """Each round has every contender once, and begins one contender further on."""
+    """Each round has every contender once, in a new order that is the same in every run.
+
+    A contender's time depends on how much memory the one before it has just freed, so none may
+    always follow the same one.
+    """
+    order = random.Random(0)
     for number in range(rounds):
-        shift = number % len(field)
-        yield from ((number, each) for each in [*field[shift:], *field[:shift]])
+        yield from ((number, each) for each in order.sample(field, len(field)))
 
 
 def race(
