@@ -2,7 +2,8 @@
 
 use indicatif::{HumanBytes, HumanCount};
 use longshore_messages::{
-    Activity, Compensation, Event, EventData, EventKind, ReleaseReason, SourceReport, Warning,
+    Activity, Compensation, Event, EventData, EventKind, ReleaseReason, Route, SourceReport,
+    Warning,
 };
 
 use super::{
@@ -110,7 +111,7 @@ pub(super) fn one_line(event: &Event) -> String {
         },
         (None, Some(sources)) => {
             let seconds = data.duration_ms.unwrap_or(0) as f64 / 1000.;
-            format!("{}, into {container} in {seconds:.2} s", totals(sources))
+            format!("{}, into {container} in {seconds:.2} s{}", totals(sources), reuse(sources))
         }
         (None, None) if data.total_files.is_none() && data.fetched_bytes.is_some() => {
             format!("fetching, {} so far", HumanBytes(data.fetched_bytes.unwrap_or(0)))
@@ -126,6 +127,16 @@ pub(super) fn one_line(event: &Event) -> String {
     };
     let lease = data.expires_at.map(|end| format!(", leased until {end}")).unwrap_or_default();
     printable::text(format!("{} {kind}: {details}{lease}", data.job_id))
+}
+
+/// Tells that the overlays needed no copy, which the counts alone would hide.
+fn reuse(sources: &[SourceReport]) -> &'static str {
+    let overlays = || sources.iter().filter(|source| source.transport == Route::Overlay);
+    if overlays().next().is_some() && overlays().all(|source| source.cached == Some(true)) {
+        ", from an existing snapshot"
+    } else {
+        ""
+    }
 }
 
 pub(super) fn totals(sources: &[SourceReport]) -> String {
