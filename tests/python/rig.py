@@ -37,6 +37,11 @@ def service(name, *arguments, env=None):
     return run(REPO / "scripts/services" / name, *arguments, env=env)
 
 
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
 def commit_all(directory):
     run("git", "init", "-q", "-b", "main", cwd=directory)
     run("git", "add", "-A", cwd=directory)
@@ -94,9 +99,8 @@ class Pool:
         return longshore.connect(self.url, [self.name], **options)
 
     def start_worker(self, *flags, may_create=True):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            listen = f"127.0.0.1:{probe.getsockname()[1]}"
-        flags += ("--listen", listen, "--source-root", self.sources, "--shutdown-grace", "1s")
+        flags += ("--listen", free_address(), "--source-root", self.sources)
+        flags += ("--shutdown-grace", "1s")
         flags += ("--allow-image", IMAGE) if may_create else ()
         with open(self.directory / "log", "a") as log:
             command = [BINARY, "worker", *flags]

@@ -26,7 +26,7 @@ pub struct Way {
     image: &'static str,
 }
 
-/// `scripts/test engines` names the engine, for the differences that docs/importing.md lists.
+/// `scripts/test engines` names the engine, for the differences that docs/transports.md lists.
 fn engine_is(name: &str) -> bool {
     std::env::var("LONGSHORE_TEST_ENGINE").is_ok_and(|engine| engine == name)
 }
