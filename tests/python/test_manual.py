@@ -27,7 +27,9 @@ def engine():
 
 
 def blocks(page, *languages):
-    found = re.findall(r"^```(\w+)\n(.*?)^```$", (REPO / page).read_text(), re.M | re.S)
+    found = re.findall(
+        r"^```(\w+)\n(.*?)^```$", (REPO / page).read_text(), re.MULTILINE | re.DOTALL
+    )
     return [
         (language, text)
         for language, text in found
@@ -119,8 +121,8 @@ def test_the_demos_tour_shows_a_sandboxs_life(engine):
 
 
 def anchors(page):
-    prose = re.sub(r"^```.*?^```$", "", page.read_text(), flags=re.M | re.S)
-    headings = re.findall(r"^#+ (.*)", prose, re.M)
+    prose = re.sub(r"^```.*?^```$", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 

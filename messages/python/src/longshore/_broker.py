@@ -1,8 +1,8 @@
 """Requests that are sent again until they are answered, over a connection that is reopened."""
 
 import asyncio
-import logging
 import inspect
+import logging
 import random
 import uuid
 from collections.abc import Callable
