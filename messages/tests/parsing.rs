@@ -156,6 +156,8 @@ fn an_error_about_an_origin_names_its_field_and_quotes_no_secret() {
         (json!({"path": "/a", "method": "overlay", "replace": true}), "only applies to a copy"),
         (json!({"path": "/a", "method": "overlay", "writable": true}), "always writable"),
         (git("url", json!("file:///s3cret")), "git.url: expected an `https://`"),
+        (git("url", json!("s3cret/app")), "or an absolute path on the worker's host"),
+        (git("url", json!("https://me:s3cret/x@h/a")), "in a password, percent-encode"),
         (git("url", json!("ext::s3cret")), "git.url: expected"),
         (git("url", json!("ssh://-oProxyCommand=s3cret/a")), "git.url: expected"),
         (git("url", json!("https://h/a#s3cret")), "as `ref`"),

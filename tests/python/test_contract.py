@@ -95,13 +95,15 @@ def test_unknown_fields_and_codes_pass_through():
     assert "(on_fire): it burns" in str(failure)
 
     source = longshore.Source(path="/a", dest="/b", shiny=True)
-    for job in (longshore.Job(sources=[source], gpus=2), {"sources": [source], "gpus": 2}):
+    fields = {"container": "box", "sources": [source], "gpus": 2}
+    for job in (longshore.Job(**fields), fields):
         sent = _wire.fields_of(job)
         assert (sent["gpus"], sent["sources"]) == (2, [{"path": "/a", "dest": "/b", "shiny": True}])
 
 
 def test_a_null_in_metadata_is_kept():
-    for job in (longshore.Job(sources=[], metadata={"a": None}), {"metadata": {"a": None}}):
+    fields = {"container": "box", "sources": [], "metadata": {"a": None}}
+    for job in (longshore.Job(**fields), fields):
         assert _wire.fields_of(job)["metadata"] == {"a": None}
 
 

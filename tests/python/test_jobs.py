@@ -35,12 +35,24 @@ async def test_a_failure_and_a_rejection_raise_with_their_codes(pool, client):
     verdict = failure.value.verdict
     assert (failure.value.code, verdict.compensation) == ("setup_failed", "removed")
     assert (verdict.setup[0].exit_code, verdict.setup[0].stderr) == (3, "broken\n")
+    assert ".verdict.setup[0].stderr" in "".join(traceback.format_exception(failure.value))
 
     for invalid, hint in [(creating(on_falure="keep"), "on_failure"), (creating(id="a b"), "id")]:
         with pytest.raises(longshore.JobFailed, match=hint) as rejection:
             await client.run(invalid)
         assert (rejection.value.code, rejection.value.verdict.kind) == ("invalid_job", "rejected")
     assert pool.containers() == []
+
+
+async def test_a_newcomers_mistakes_are_told_what_to_write(client):
+    with pytest.raises(TypeError, match='"sh", "-c"'):
+        longshore.SetupCommand(command="sh test.sh")
+    with pytest.raises(TypeError, match='"sh", "-c"'):
+        longshore.Create(image="any", command="sleep 1")
+    with pytest.raises(TypeError, match="ref="):
+        longshore.from_git("/repo", "/work", branch="main")
+    with pytest.raises(ValueError, match="`create`.*`container`"):
+        await client.run(longshore.Job(sources=[longshore.from_content("", "/x")]))
 
 
 async def test_progress_reaches_its_own_jobs_callback_and_a_broken_one_does_no_harm(
@@ -77,7 +89,7 @@ async def test_a_wrong_address_is_an_error_at_once_and_shows_no_password(new_poo
     url, secret = new_pool().url, "hunter" + "2"
     wrong = {
         url.replace("guest@", f"{secret}@"): "cannot use the broker at 127.0.0.1.*REFUSED",
-        url.replace("%2f", "no-vhost"): "cannot use the broker.*vhost",
+        url.replace("%2f", "no-vhost"): "cannot use the broker.*refused the vhost",
         f"amqp://me:{secret}@127.0.0.1:1": "cannot use the broker at 127.0.0.1:1",
         f"amqp://me:{secret}/x@127.0.0.1": "write / as %2f",
         f"me:{secret}@127.0.0.1": "must look like",

@@ -64,7 +64,7 @@ async def test_a_timeout_calls_off_a_queued_job_and_spares_a_container_that_is_k
     adding = longshore.Job(id="adds", container=container, sources=[source], on_failure="keep")
     async with pool.connect() as client:
         for job in (creating(id="creates"), adding):
-            with pytest.raises(TimeoutError):
+            with pytest.raises(TimeoutError, match=f"job {job.id!r} had no verdict after 0.5 s"):
                 await client.run(job, timeout=0.5)
     pool.start_worker()
     for job_id in ("creates", "adds"):
@@ -104,14 +104,16 @@ async def test_a_sandbox_that_is_gone_is_reported(pool, client, caplog):
             pytest.fail("it gave a sandbox that is gone")
 
 
-async def test_a_container_from_run_is_renewed_and_released_by_its_jobs_id(pool, client):
+async def test_a_container_from_run_is_renewed_and_released_by_its_jobs_id(pool, client, caplog):
     verdict = await client.run(creating(ttl_secs=60))
     lease = await client.renew(verdict.job_id, 3600)
     assert lease.expires_at > verdict.expires_at + timedelta(minutes=50)
     with pytest.raises(longshore.JobFailed, match="ttl_secs"):
         await client.renew(verdict.job_id, 0)
+    assert (await client.release(verdict.container.name)).compensation == "absent"
     assert (await client.release(verdict.job_id)).compensation == "removed"
     assert pool.containers() == []
+    assert caplog.text.count("the job's id rather than the container's name") == 1
 
 
 def test_the_blocking_form_renews_while_its_threads_block(pool):
@@ -132,16 +134,18 @@ def test_the_blocking_form_renews_while_its_threads_block(pool):
 
 
 SCRIPT = """
-import asyncio, sys, time, longshore
+import asyncio, signal, sys, time, longshore
 form, image, name, setup, ttl = sys.argv[1:]
 job = {"container": name, "create": {"image": image}, "ttl_secs": int(ttl),
        "sources": [longshore.from_content("", "/x")], "setup": [{"command": ["sh", "-c", setup]}]}
 async def main():
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, asyncio.current_task().cancel)
     async with longshore.connect() as client, client.sandbox(job):
         print("ready", flush=True)
         await asyncio.sleep(1000)
 if form == "async":
     asyncio.run(main())
+signal.signal(signal.SIGTERM, signal.default_int_handler)
 with longshore.blocking.connect() as client, client.sandbox(job):
     print("ready", flush=True)
     time.sleep(1000)
@@ -153,7 +157,9 @@ with longshore.blocking.connect() as client, client.sandbox(job):
     [
         ("async", "true", signal.SIGINT, 3600),
         ("async", "true", signal.SIGKILL, 3),
+        ("async", STUCK, signal.SIGTERM, 3600),
         ("blocking", "true", signal.SIGINT, 3600),
+        ("blocking", "true", signal.SIGTERM, 3600),
         ("blocking", STUCK, signal.SIGINT, 3600),
     ],
 )
@@ -170,5 +176,5 @@ def test_a_program_that_is_interrupted_or_killed_leaves_nothing(pool, form, setu
         else:
             assert program.stdout.readline() == b"ready\n"
         program.send_signal(death)
-        assert program.wait() == -death
+        assert program.wait() != 0
     wait_until("the container to go", lambda: pool.containers() == [])

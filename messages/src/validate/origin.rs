@@ -49,7 +49,14 @@ fn repository(git: &GitOrigin, field: Field<'_>) -> Checked {
             login.contains('@') && !login.contains('/') && !path.contains('@')
         });
         let full = short_form.map_or(url.clone(), |(login, path)| format!("ssh://{login}/{path}"));
-        let problem = "expected an `https://`, `http://` or `ssh://` URL, or an absolute path; in a password, percent-encode `/`, `?` and `#`";
+        let problem = match url.contains('@') {
+            true => {
+                "expected an `https://`, `http://` or `ssh://` URL; in a password, percent-encode `/`, `?` and `#`"
+            }
+            false => {
+                "expected an `https://`, `http://` or `ssh://` URL, or an absolute path on the worker's host"
+            }
+        };
         require(is_url(&full, &["https", "http", "ssh"]), url_field, problem)?;
         let problem = "cannot hold `?` or `#`; give a branch, a tag or a commit as `ref`";
         require(!url.contains(['?', '#']), url_field, problem)?;

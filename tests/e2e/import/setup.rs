@@ -58,6 +58,14 @@ fn a_command_that_fails_or_cannot_run_ends_the_job() {
 }
 
 #[test]
+fn a_command_line_in_place_of_a_program_is_told_to_use_a_shell() {
+    let verdict = set_up(&Sandbox::reserve(), json!([{"command": ["echo s3cret"]}]));
+    verdict.assert_failed("setup_failed", "removed");
+    let message = verdict.text("/data/error/message");
+    assert!(message.contains(r#"["sh", "-c""#) && !message.contains("s3cret"), "{verdict}");
+}
+
+#[test]
 fn a_container_that_stops_under_a_command_fails_the_job_even_unchecked() {
     let stops_when_told = "until [ -e /stop ]; do sleep 0.05; done; exit 5";
     for main in [stops_when_told, "exit 5"] {

@@ -57,7 +57,9 @@ impl Run<'_> {
                 Err(SandboxError::StoppedInSetup { command, exit_code: now.exit_code })
             }
             Some(exit_code) if exit_code != 0 && setup.check => {
-                Err(SandboxError::SetupExited { command, exit_code })
+                let program_has_spaces =
+                    setup.command.first().is_some_and(|program| program.contains(' '));
+                Err(SandboxError::SetupExited { command, exit_code, program_has_spaces })
             }
             Some(_) => Ok(now),
             None => Err(EngineError::Broken(format!("it lost track of {command}")).into()),

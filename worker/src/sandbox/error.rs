@@ -75,8 +75,8 @@ pub enum SandboxError {
     )]
     ExitedBeforeFilled(i64),
 
-    #[error("{command} exited with code {exit_code}; see its output in `setup`, {}", exit_advice(*.exit_code))]
-    SetupExited { command: String, exit_code: i64 },
+    #[error("{command} exited with code {exit_code}; see its output in `setup`, {}", exit_advice(*.exit_code, *.program_has_spaces))]
+    SetupExited { command: String, exit_code: i64, program_has_spaces: bool },
     #[error("the container stopped{} before {command} was done; give it a command that keeps running, such as `sleep infinity`, and check its memory limit", with_code(*.exit_code))]
     StoppedInSetup { command: String, exit_code: Option<i64> },
     #[error("{command} took longer than {}; see its output in `setup`, or raise its `timeout_secs`", humantime::format_duration(*.limit))]
@@ -108,8 +108,11 @@ fn login_advice(had_login: bool) -> &'static str {
     }
 }
 
-fn exit_advice(exit_code: i64) -> &'static str {
+fn exit_advice(exit_code: i64, program_has_spaces: bool) -> &'static str {
     match exit_code {
+        NOT_RUNNABLE | NOT_FOUND if program_has_spaces => {
+            r#"and give each argument as an item of its own, or use a shell, as in ["sh", "-c", "..."]"#
+        }
         NOT_RUNNABLE | NOT_FOUND => {
             "and check that its program, `user` and `workdir` exist in the image"
         }

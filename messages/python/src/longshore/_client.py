@@ -1,6 +1,7 @@
 """The asynchronous client."""
 
 import asyncio
+import logging
 import os
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
@@ -14,6 +15,8 @@ from ._leases import ANSWER_SECS, Claim, Leases
 from ._pools import Pools
 from ._session import Address, Incoming
 from ._wire import AnyJob, creates, decode, encode, fields_of, jobs_queue
+
+log = logging.getLogger("longshore")
 
 DEFAULT_TTL_SECS = 300
 RESEND_AFTER_SECS = 60.0
@@ -77,7 +80,7 @@ class Client:
         """
         fields = fields_of(job)
         ending = "release" if creates(fields) else "cancel"
-        async with asyncio.timeout(timeout):
+        async with _time_limit(timeout, fields["id"]):
             claim, reply = await self._submit(fields, ending, pool, on_progress)
         self._leases.drop(claim)
         return decode(reply.body, Verdict)
@@ -102,7 +105,7 @@ class Client:
             fields["ttl_secs"] = DEFAULT_TTL_SECS
         claim = None
         try:
-            async with asyncio.timeout(timeout):
+            async with _time_limit(timeout, fields["id"]):
                 claim, reply = await self._submit(fields, "release", pool, on_progress)
                 sandbox = decode(reply.body, Sandbox)
                 lease: Sandbox | Lease = sandbox
@@ -129,7 +132,15 @@ class Client:
         """Removes the job's container now. A job that has no verdict yet fails as `cancelled`."""
         pool = self._pools.home(job_id, pool)
         self._leases.stop_renewing(pool, job_id)
-        return await self._leases.ask(pool, job_id, {"release": job_id})
+        lease = await self._leases.ask(pool, job_id, {"release": job_id})
+        if lease.container is None and lease.attempt == 0:
+            log.warning(
+                "job %r has not begun in pool %s, and now never will; if you expected a container, "
+                "give the job's id rather than the container's name",
+                job_id,
+                pool,
+            )
+        return lease
 
     async def _submit(
         self,
@@ -164,6 +175,18 @@ class Client:
             await self._leases.close()
         finally:
             await self._broker.close()
+
+
+@asynccontextmanager
+async def _time_limit(timeout: float | None, job_id: str) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(timeout):
+            yield
+    except TimeoutError:
+        raise TimeoutError(
+            f"job {job_id!r} had no verdict after {timeout} s, and was called off. That includes "
+            "its time in the queue; to limit only the work, set timeout_secs in the job"
+        ) from None
 
 
 def _lost(job_id: str) -> SandboxLost:

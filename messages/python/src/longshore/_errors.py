@@ -14,6 +14,10 @@ class JobFailed(LongshoreError):
         super().__init__(verdict)
         self.verdict: Verdict = verdict
         self.code: str = verdict.error.code if verdict.error else verdict.kind
+        # The output itself stays out of tracebacks, since a command may print a secret.
+        if verdict.setup:
+            last = f".verdict.setup[{len(verdict.setup) - 1}]"
+            self.add_note(f"The output is in this exception's {last}.stdout and {last}.stderr.")
 
     def __str__(self) -> str:
         message = f": {self.verdict.error.message}" if self.verdict.error else ""

@@ -1,12 +1,21 @@
 """Jobs as typed objects. A field that is `None` is not sent, so the pool's default applies."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
+from pydantic import AwareDatetime, BaseModel, BeforeValidator, ConfigDict, Field
 
 Method = Literal["copy", "overlay", "mount"]
 Symlinks = Literal["preserve", "skip"]
 Unreadable = Literal["fail", "skip"]
+
+
+def _refuse_string(command: object) -> object:
+    if isinstance(command, str):
+        raise TypeError('a command is a list of words; for a shell, write ["sh", "-c", "..."]')
+    return command
+
+
+Command = Annotated[list[str], BeforeValidator(_refuse_string)]
 
 
 class Model(BaseModel):
@@ -69,7 +78,7 @@ class Create(Model):
     """The container that a job creates. Its `command` must keep it running."""
 
     image: str
-    command: list[str] | None = None
+    command: Command | None = None
     profile: str | None = None
     env: dict[str, str] | None = Field(default=None, repr=False)
     user: str | None = None
@@ -80,7 +89,7 @@ class Create(Model):
 class SetupCommand(Model):
     """A command to run in the new container. With `check=False` it may exit with an error."""
 
-    command: list[str]
+    command: Command
     workdir: str | None = None
     user: str | None = None
     env: dict[str, str] | None = Field(default=None, repr=False)

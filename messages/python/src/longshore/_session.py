@@ -113,7 +113,7 @@ class Session:
             if not isinstance(error, Exception):
                 raise
             raise BrokerError(
-                f"cannot use the broker at {address}: {error or type(error).__name__}. "
+                f"cannot use the broker at {address}: {_describe(error)}. "
                 "Check the address, the login and the user's permissions"
             ) from None
 
@@ -233,6 +233,13 @@ async def _outcome(call: asyncio.Task[T]) -> T:
     if (error := call.exception()) and not isinstance(error, NoQueue | BrokerError):
         raise TryAgain from error
     return call.result()
+
+
+def _describe(error: Exception) -> str:
+    # aiormq drops the broker's reason, and says only which frame it had expected.
+    if "Connection.OpenOk" in str(error):
+        return "it refused the vhost, which is missing or not open to this user"
+    return str(error).rstrip(".") or type(error).__name__
 
 
 async def _close(connection: AbstractConnection) -> None:

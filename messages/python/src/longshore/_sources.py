@@ -28,6 +28,8 @@ def from_git(
     **options: Unpack[TreeOptions],
 ) -> Source:
     """A checkout of `ref`, from a URL or from a repository's path on the worker's host."""
+    if options.keys() & {"branch", "tag", "commit"}:
+        raise TypeError("from_git() takes a branch, a tag or a commit as ref=")
     origin = GitOrigin(
         url=os.fspath(url), ref=ref, depth=depth, git_dir=git_dir, submodules=submodules, lfs=lfs
     )

@@ -56,7 +56,9 @@ def fields_of(job: AnyJob) -> dict[str, Any]:
         fields["id"] = uuid.uuid4().hex
     if not isinstance(fields["id"], str):
         raise TypeError(f"a job's id is a str, not {type(fields['id']).__name__}")
-    if fields.get("container") is None and creates(fields):
+    if fields.get("container") is None:
+        if not creates(fields):
+            raise ValueError("a job needs `create` for a new container, or an existing `container`")
         # The name follows from the id, so that running an id again is running the same job.
         fields["container"] = f"sandbox-{uuid.uuid5(uuid.NAMESPACE_URL, fields['id']).hex[:16]}"
     return fields
