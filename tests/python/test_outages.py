@@ -49,6 +49,9 @@ async def test_a_verdict_and_a_release_outlast_a_lost_connection(pool, relay):
 @pytest.mark.slow
 async def test_jobs_and_leases_outlast_a_broker_that_crashes(private_broker, new_pool):
     pool, seen = new_pool(private_broker("start")).start_worker(), []
+    # RabbitMQ 3.10 loses a queue declared a moment before a crash. A clean stop saves the queues.
+    private_broker("stop")
+    private_broker("start")
     async with pool.connect(resend_after=3600) as client, client.sandbox(creating()) as held:
         gated = creating(GATED, container=pool.name)
         running = asyncio.create_task(client.run(gated, on_progress=seen.append))

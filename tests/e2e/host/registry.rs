@@ -79,9 +79,12 @@ fn a_private_image_is_pulled_with_the_workers_login_once_for_many_jobs() {
     jobs.iter().for_each(|job| pool.publish(job));
     workers[0].wait_for_metric(r#"longshore_jobs_waiting{reason="pull"}"#, 5.);
     wait_until("progress", || pool.next_event(&progress)["data"]["activity"] == "pulling");
-    // The next step is held too, so that a `progress` event is sure to have the pull's bytes.
-    scene.proxy.inject(UPLOAD, Fault::HoldAfter(0));
-    wait_until("its bytes", || pool.next_event(&progress)["data"]["fetched_bytes"].is_u64());
+    // The containerd store gives no size for a layer that arrives between two of its reports.
+    if !scene.private.engine.docker(&["info"]).ok().contains("io.containerd.snapshotter") {
+        // The next step is held too, so that a `progress` event is sure to have the pull's bytes.
+        scene.proxy.inject(UPLOAD, Fault::HoldAfter(0));
+        wait_until("its bytes", || pool.next_event(&progress)["data"]["fetched_bytes"].is_u64());
+    }
     scene.proxy.mend();
     for _ in &jobs {
         assert_eq!(pool.next_result().assert_succeeded()["files"], 1);
