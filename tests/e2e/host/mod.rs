@@ -1,5 +1,6 @@
 mod archivers;
 mod broker;
+mod disk;
 mod engine;
 mod examples;
 mod monitoring;

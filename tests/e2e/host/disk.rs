@@ -1,0 +1,1 @@
+//! Disks that are too small, or full.
