@@ -124,11 +124,11 @@ open_enum! {
         DestNotWritable = "dest_not_writable",
         /// A directory would replace something else in the container, or the reverse.
         DestConflict = "dest_conflict",
-        /// The container's storage is full.
+        /// The container's storage is full, or a source does not fit on the worker's disk.
         NoSpace = "no_space",
         /// The engine refused to create the container.
         CreateFailed = "create_failed",
-        /// The engine refused to start the container.
+        /// The engine refused to start the container, or it had stopped again by the verdict.
         StartFailed = "start_failed",
         /// The engine failed in some other way.
         EngineError = "engine_error",
@@ -218,6 +218,8 @@ open_enum! {
         Symlink = "symlink",
         /// The worker may not read it, and the job skips those.
         Unreadable = "unreadable",
+        /// It lies so near the top of its archive that `strip_components` left it no name.
+        Stripped = "stripped",
     }
 }
 
@@ -240,8 +242,6 @@ open_enum! {
         GitMerged = "git_merged",
         /// The container stopped while the job was under way, or had stopped again by the verdict.
         ContainerExited = "container_exited",
-        /// The `dest` of a file ended in a slash, and was taken as the file's own path.
-        DestIsFile = "dest_is_file",
         /// Some of git's rules could not be applied, so files that git ignores may have travelled.
         GitignoreIncomplete = "gitignore_incomplete",
         /// The commit has submodules that were not fetched, so their directories are empty.

@@ -216,6 +216,9 @@ pub struct ErrorInfo {
     /// The path to blame, if there is one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub path: Option<String>,
+    /// If the container has stopped: its exit code.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub exit_code: Option<i64>,
 }
 
 /// The bytes are not an event.
@@ -366,6 +369,6 @@ impl Warning {
 impl ErrorInfo {
     /// An error that blames no path.
     pub fn new(code: ErrorCode, message: impl Into<String>) -> Self {
-        Self { code, message: message.into(), path: None }
+        Self { code, message: message.into(), path: None, exit_code: None }
     }
 }

@@ -34,10 +34,10 @@ pub struct Job {
     /// `uid`, `uid:gid`, `name` or `name:group`. By default the container's user.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub owner: Option<String>,
-    /// What becomes of the container if the job fails.
-    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
-    #[schemars(with = "Option<OnFailure>")]
-    pub on_failure: OnFailure,
+    /// What becomes of the container if the job fails. By default it is removed, unless it has a
+    /// running lease.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub on_failure: Option<OnFailure>,
     /// The limit for the import and its set-up, in seconds. By default the worker's.
     #[serde(default, deserialize_with = "whole_number", skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1))]
@@ -78,18 +78,6 @@ pub struct Job {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 1))]
     pub version: Option<u32>,
-    #[serde(skip)]
-    pub(crate) states_on_failure: Spelling,
-}
-
-/// A detail of how a job was written. It does not make two jobs differ.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Spelling(pub bool);
-
-impl PartialEq for Spelling {
-    fn eq(&self, _: &Self) -> bool {
-        true
-    }
 }
 
 /// The container to create. Its isolation comes from the operator's profile.
@@ -102,6 +90,9 @@ pub struct Create {
     /// The name of an operator's profile. By default `default`, if there is one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub profile: Option<String>,
+    /// Replaces the image's entrypoint, and with it the image's command. `[]` clears the entrypoint.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub entrypoint: Option<Vec<String>>,
     /// The command and its arguments.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub command: Option<Vec<String>>,
@@ -122,12 +113,11 @@ pub struct Create {
 }
 
 /// What becomes of the container when its job fails.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum OnFailure {
     /// Remove it, with its anonymous volumes.
-    #[default]
     Remove,
     /// Leave it, with whatever was written.
     Keep,
@@ -169,7 +159,7 @@ impl Job {
             container: container.into(),
             sources: Vec::new(),
             owner: None,
-            on_failure: OnFailure::default(),
+            on_failure: None,
             timeout_secs: None,
             deadline: None,
             transport: Transport::default(),
@@ -180,7 +170,6 @@ impl Job {
             ttl_secs: None,
             metadata: None,
             version: None,
-            states_on_failure: Spelling::default(),
         }
     }
 
@@ -198,10 +187,10 @@ impl Job {
         self
     }
 
-    /// Keeps the container if the job fails, which suits a sandbox in use.
+    /// Keeps the container if the job fails, even if it has no lease.
     #[must_use]
     pub fn keep_on_failure(mut self) -> Self {
-        self.on_failure = OnFailure::Keep;
+        self.on_failure = Some(OnFailure::Keep);
         self
     }
 
@@ -252,12 +241,7 @@ impl Job {
         self.start.unwrap_or(self.create.is_some() || self.start_first)
     }
 
-    /// Whether the text that this job was parsed from gave `on_failure` a value.
-    pub fn states_on_failure(&self) -> bool {
-        self.states_on_failure.0
-    }
-
-    /// Reads and validates one job, in UTF-8 or UTF-16. Paths lose doubled and trailing slashes.
+    /// Reads and validates one job, in UTF-8 or UTF-16. Paths lose the slashes that mean nothing.
     pub fn parse(body: &[u8]) -> Result<Self, InvalidJob> {
         parse::one(body)
     }
@@ -282,6 +266,7 @@ impl Create {
         Self {
             image: image.into(),
             profile: None,
+            entrypoint: None,
             command: None,
             env: BTreeMap::new(),
             user: None,
@@ -294,6 +279,13 @@ impl Create {
     #[must_use]
     pub fn profile(mut self, name: impl Into<String>) -> Self {
         self.profile = Some(name.into());
+        self
+    }
+
+    /// Replaces the image's entrypoint. No words clear it.
+    #[must_use]
+    pub fn entrypoint(mut self, words: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.entrypoint = Some(words.into_iter().map(Into::into).collect());
         self
     }
 

@@ -3,7 +3,7 @@
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
-use crate::{FileOrigin, InvalidJob, Job, job::Spelling, text, validate};
+use crate::{FileOrigin, InvalidJob, Job, Method, Source, text, validate};
 
 pub(crate) fn one(body: &[u8]) -> Result<Job, InvalidJob> {
     // UTF-16 may take twice the room; anything larger is not worth decoding.
@@ -51,9 +51,8 @@ fn typed(text: &str, value: &Value, lines_before: usize) -> Result<Job, InvalidJ
     refuse_lists_for_objects(value)?;
     // This is checked before the patterns are copied into a job.
     let sources = value["sources"].as_array().into_iter().flatten();
-    validate::patterns(
-        sources.filter_map(|source| source["exclude"].as_array()).map(Vec::len).sum(),
-    )?;
+    let lists = sources.flat_map(|source| [&source["exclude"], &source["global_ignore"]]);
+    validate::patterns(lists.filter_map(Value::as_array).map(Vec::len).sum())?;
     let mut deserializer = serde_json::Deserializer::from_str(text);
     let mut job: Job = serde_path_to_error::deserialize(&mut deserializer).map_err(|error| {
         let field = error.path().to_string();
@@ -61,11 +60,9 @@ fn typed(text: &str, value: &Value, lines_before: usize) -> Result<Job, InvalidJ
         let problem = explain(field, &without_position(error.inner()));
         InvalidJob::new(field, problem).at(position(error.inner(), lines_before))
     })?;
-    job.states_on_failure = Spelling(!value["on_failure"].is_null());
     for source in &mut job.sources {
-        source.dest_ends_in_slash = Spelling(source.dest.ends_with('/'));
         source.path = tidy(&source.path);
-        source.dest = tidy(&source.dest);
+        source.dest = tidy_dest(source);
         if let Some(git) = &mut source.git {
             git.tidy();
             git.url = tidy(&git.url);
@@ -120,7 +117,7 @@ fn explain(field: &str, message: &str) -> String {
     {
         let problem = explain(field, &format!("invalid type: string, expected {expected}"));
         let hint = r#"; for a shell's command line, write ["sh", "-c", "..."]"#;
-        let wants_hint = field.ends_with(".command");
+        let wants_hint = field.ends_with(".command") || field.ends_with(".entrypoint");
         return problem + if wants_hint { hint } else { "" };
     }
     let unknown = [("unknown field `", "field"), ("unknown variant `", "value")]
@@ -157,6 +154,15 @@ fn without_position(error: &serde_json::Error) -> String {
 
 fn position(error: &serde_json::Error, lines_before: usize) -> String {
     format!("line {}, column {}", lines_before + error.line(), error.column())
+}
+
+/// The slash at the end stays if the source may be a file, which then goes inside.
+fn tidy_dest(source: &Source) -> String {
+    let is_directory =
+        source.git.is_some() || source.archive.is_some() || source.method == Method::Overlay;
+    let ends_in_slash = source.dest.ends_with('/') || source.dest.ends_with("/.");
+    let dest = tidy(&source.dest);
+    if ends_in_slash && !is_directory && !dest.ends_with('/') { dest + "/" } else { dest }
 }
 
 /// Drops doubled and trailing slashes and `.` from an absolute path. `..` stays: only the file

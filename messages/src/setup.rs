@@ -52,6 +52,9 @@ pub struct SetupReport {
     pub stderr: String,
     /// Whether the beginning of `stdout` or of `stderr` is missing.
     pub truncated: bool,
+    /// Whether the kernel killed it, or a process of its, for want of memory.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub out_of_memory: bool,
 }
 
 fn yes() -> bool {

@@ -3,11 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    ArchiveOrigin, FileOrigin, GitOrigin,
-    job::{Spelling, is_default},
-    lenient::or_default,
-};
+use crate::{ArchiveOrigin, FileOrigin, GitOrigin, job::is_default, lenient::or_default};
 
 /// A directory or a file, and where it goes. It has exactly one of `path`, `git`, `archive` and `file`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -36,7 +32,7 @@ pub struct Source {
     /// A single file, from the job itself or from a URL.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub file: Option<FileOrigin>,
-    /// The absolute path that it has in the container; not `/`.
+    /// The absolute path that it has in the container; not `/`. A file goes inside one that ends in `/`.
     #[schemars(pattern("^/"))]
     pub dest: String,
     /// Whether it is copied, mounted, or laid over a snapshot.
@@ -55,6 +51,10 @@ pub struct Source {
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
     #[schemars(with = "Option<bool>")]
     pub gitignore: bool,
+    /// For `gitignore`: the lines of the producer's global ignore file. They rank as in git.
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
+    #[schemars(with = "Option<Vec<String>>")]
+    pub global_ignore: Vec<String>,
     /// What to do with symbolic links.
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
     #[schemars(with = "Option<Symlinks>")]
@@ -71,8 +71,6 @@ pub struct Source {
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
     #[schemars(with = "Option<bool>")]
     pub replace: bool,
-    #[serde(skip)]
-    pub(crate) dest_ends_in_slash: Spelling,
 }
 
 /// Whether a source is copied, mounted, or laid over a snapshot.
@@ -126,11 +124,11 @@ impl Source {
             writable: false,
             exclude: Vec::new(),
             gitignore: false,
+            global_ignore: Vec::new(),
             symlinks: Symlinks::default(),
             unreadable: Unreadable::default(),
             into_directory: false,
             replace: false,
-            dest_ends_in_slash: Spelling::default(),
         }
     }
 
@@ -152,11 +150,6 @@ impl Source {
     /// Bind-mounts `path` at `dest`, read-only. The job needs [`Job::create`](crate::Job::create).
     pub fn mount(path: impl Into<String>, dest: impl Into<String>) -> Self {
         Self { method: Method::Mount, ..Self::copy(path, dest) }
-    }
-
-    /// Whether `dest` ended in a slash in the text that this source was parsed from.
-    pub fn dest_ends_in_slash(&self) -> bool {
-        self.dest_ends_in_slash.0
     }
 
     /// Leaves out what matches a pattern in gitignore syntax.

@@ -39,7 +39,7 @@ pub(crate) fn job(job: &Job) -> Checked {
         "sources",
         "expected 1 to 256 sources",
     )?;
-    patterns(job.sources.iter().map(|source| source.exclude.len()).sum())?;
+    patterns(job.sources.iter().map(|each| each.exclude.len() + each.global_ignore.len()).sum())?;
     let mut mount_points = HashSet::new();
     for (index, each) in job.sources.iter().enumerate() {
         let field = |name: &str| format!("sources[{index}].{name}");
@@ -48,7 +48,10 @@ pub(crate) fn job(job: &Job) -> Checked {
             let problem =
                 "a mount or an overlay can only be added to a new container: add `create`, or copy";
             require(job.create.is_some(), &field("method"), problem)?;
-            require(mount_points.insert(&each.dest), &field("dest"), "two mounts have this dest")?;
+            // Several files can go inside one directory.
+            let inside = each.dest.ends_with('/').then_some(&each.path);
+            let is_first = mount_points.insert((&each.dest, inside));
+            require(is_first, &field("dest"), "two mounts have this dest")?;
         }
     }
     require(job.timeout_secs != Some(0), "timeout_secs", "expected at least 1")?;
@@ -78,7 +81,7 @@ pub(crate) fn size(bytes: usize, limit: usize) -> Checked {
 }
 
 pub(crate) fn patterns(count: usize) -> Checked {
-    let problem = "a job has at most 10,000 `exclude` patterns; use wildcards, or `gitignore`";
+    let problem = "a job has at most 10,000 patterns in `exclude` and `global_ignore`; use wildcards, or `gitignore`";
     require(count <= MAX_PATTERNS, "sources", problem)
 }
 
@@ -131,13 +134,23 @@ fn source(source: &Source, field: &dyn Fn(&str) -> String) -> Checked {
         &field("dest"),
         "cannot hold `..`, or a name of more than 255 bytes",
     )?;
-    for (index, pattern) in source.exclude.iter().enumerate() {
-        require(
-            pattern.len() <= MAX_PATH_BYTES && !pattern.contains(['\n', '\r', '\0']),
-            &field(&format!("exclude[{index}]")),
-            "expected one pattern on one line, of at most 4095 bytes",
-        )?;
+    require(
+        !source.dest.ends_with('/') || source.file.iter().all(|file| file.url.is_some()),
+        &field("dest"),
+        "ends in `/`, but an inline file has no name of its own; end it with one",
+    )?;
+    for (name, patterns) in [("exclude", &source.exclude), ("global_ignore", &source.global_ignore)]
+    {
+        for (index, pattern) in patterns.iter().enumerate() {
+            require(
+                pattern.len() <= MAX_PATH_BYTES && !pattern.contains(['\n', '\r', '\0']),
+                &field(&format!("{name}[{index}]")),
+                "expected one pattern on one line, of at most 4095 bytes",
+            )?;
+        }
     }
+    let problem = "only applies with `gitignore`; set that, or use `exclude`";
+    require(source.global_ignore.is_empty() || source.gitignore, &field("global_ignore"), problem)?;
     let problem = "only applies to a copy; a mount or an overlay hides what was at its dest";
     require(!source.replace || source.method == Method::Copy, &field("replace"), problem)?;
     match source.method {
@@ -201,6 +214,8 @@ fn create(create: &Create) -> Checked {
         "create.profile",
         "expected a profile's name: up to 64 letters, digits, `_`, `.` and `-`",
     )?;
+    let mut entrypoint = create.entrypoint.iter().filter(|words| !words.is_empty());
+    entrypoint.try_for_each(|words| command("create.entrypoint", words))?;
     create.command.iter().try_for_each(|words| command("create.command", words))?;
     environment("create.env", &create.env)?;
     require(

@@ -144,6 +144,7 @@ impl ContainerSpec {
     fn request(&self) -> ContainerCreateBody {
         let (mut body, create) = (self.profile.0.clone(), self.create.clone());
         body.image = Some(create.image);
+        body.entrypoint = create.entrypoint.or(body.entrypoint);
         body.cmd = create.command.or(body.cmd);
         body.user = create.user.or(body.user);
         body.working_dir = create.workdir.or(body.working_dir);

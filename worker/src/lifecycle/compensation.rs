@@ -6,7 +6,7 @@ use longshore_messages::{Compensation, OnFailure};
 use tokio::time::{sleep, timeout};
 
 use super::{
-    JobError, Record,
+    JobError, Ledger, Record,
     holding::{Duty, Resource},
     job::Run,
     watchdog::Watchdog,
@@ -22,6 +22,18 @@ const REMOVAL_TIME: (Duration, Duration) = (Duration::from_secs(10), Duration::f
 const LATE_CREATION: Duration = Duration::from_secs(5);
 
 impl Run<'_> {
+    /// A container with a running lease cannot leak, so it goes only if the job says so.
+    pub async fn removes_on_failure(&self) -> bool {
+        match (self.job.on_failure, self.record.container()) {
+            (Some(on_failure), _) => on_failure == OnFailure::Remove,
+            (None, Some(container)) if self.job.create.is_none() => {
+                let sandbox = self.lifecycle.store.call_on(&container.id, Ledger::sandbox).await;
+                sandbox.is_none_or(|sandbox| sandbox.expires_at.is_none())
+            }
+            (None, _) => true,
+        }
+    }
+
     /// What the verdict says if the job turns out to have nothing to remove.
     pub fn compensation_without_removal(&self, error: &JobError) -> Compensation {
         use SandboxError::{BeingRemoved, Ended, Engine, NameTaken, NotFound};
@@ -40,7 +52,7 @@ impl Run<'_> {
     pub async fn compensate(&mut self) -> Option<Compensation> {
         let limit = Watchdog::start(self.lifecycle, self.job).time_limit();
         let limit = limit.clamp(REMOVAL_TIME.0, REMOVAL_TIME.1);
-        if self.job.on_failure != OnFailure::Remove && !self.record.has_given_up_container() {
+        if !self.record.has_given_up_container() {
             if timeout(limit, self.end_setup()).await.is_err() {
                 tracing::warn!("cannot end the set-up command: the engine does not answer");
             }

@@ -297,9 +297,5 @@ fn describe(
         let path = printable::path(tree::join(&dest.path, repository));
         warnings.push(Warning::new(WarningCode::GitMerged, message, path));
     }
-    if source.dest_ends_in_slash() && !facts.tree.is_directory && !source.into_directory {
-        let message = "dest ends in `/`, but it names the file itself; to put the file in a directory, end dest with the file's name";
-        warnings.push(Warning::new(WarningCode::DestIsFile, message, printable::path(&dest.path)));
-    }
     (arrived.tally.report(tree, &source.dest, route), warnings)
 }

@@ -149,6 +149,7 @@ fn origin_code(fault: &Fault) -> ErrorCode {
         ChecksumMismatch { .. } => ErrorCode::ChecksumMismatch,
         Archive(_) => ErrorCode::BadArchive,
         TooLarge(_) => ErrorCode::LimitExceeded,
+        NoRoom { .. } => ErrorCode::NoSpace,
         Tree(kind) => tree_code(kind),
         Unavailable { .. }
         | Stalled(_)

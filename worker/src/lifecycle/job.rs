@@ -13,9 +13,7 @@ use std::{
     time::Duration,
 };
 
-use longshore_messages::{
-    Event, EventData, EventKind, Job, Method, OnFailure, Warning, WarningCode,
-};
+use longshore_messages::{Event, EventData, EventKind, Job, Method, Warning, WarningCode};
 
 use super::{
     JobError, Lifecycle, Observer, Outcome, Record, Stage, Wait,
@@ -246,7 +244,8 @@ impl Run<'_> {
             let error = if is_released { JobError::Released } else { error };
             (data.sources, data.endpoints, data.error) = (None, None, Some(error.to_wire()));
         }
-        let removes_on_failure = is_released || self.job.on_failure == OnFailure::Remove;
+        let removes_on_failure =
+            is_released || (data.error.is_some() && self.removes_on_failure().await);
         self.apply(|record| record.decide(data, removes_on_failure)).await;
         Continue(())
     }

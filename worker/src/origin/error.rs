@@ -63,6 +63,10 @@ pub enum Fault {
         "takes the job past {0}, where even what `exclude` leaves out counts; load less, or raise that limit"
     )]
     TooLarge(&'static str),
+    #[error(
+        "needs {needed} bytes of disk, and only {free} can be had; load less, or give --cache-dir a larger disk"
+    )]
+    NoRoom { needed: u64, free: u64 },
     #[error("has the SHA-256 {found}, and not {expected}; check the source and the checksum")]
     ChecksumMismatch { expected: String, found: String },
     #[error(transparent)]

@@ -28,6 +28,7 @@ class ErrorInfo(Model):
     code: str
     message: str
     path: str | None = None
+    exit_code: int | None = None
 
 
 class WarningInfo(Model):
@@ -72,6 +73,7 @@ class SetupReport(Model):
     stdout: str
     stderr: str
     truncated: bool
+    out_of_memory: bool = False
 
 
 class PublishedPort(Model):

@@ -68,6 +68,7 @@ class Source(Model):
     writable: bool | None = None
     exclude: list[str] | None = None
     gitignore: bool | None = None
+    global_ignore: list[str] | None = None
     symlinks: Symlinks | None = None
     unreadable: Unreadable | None = None
     into_directory: bool | None = None
@@ -78,6 +79,7 @@ class Create(Model):
     """The container that a job creates. Its `command` must keep it running."""
 
     image: str
+    entrypoint: Command | None = None
     command: Command | None = None
     profile: str | None = None
     env: dict[str, str] | None = Field(default=None, repr=False)

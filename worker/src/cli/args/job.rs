@@ -115,6 +115,9 @@ struct CreateArgs {
     /// With this profile of the operator's
     #[arg(long, value_name = "NAME", requires = "image")]
     profile: Option<String>,
+    /// With this program in place of the image's entrypoint; "" clears that
+    #[arg(long, value_name = "PROGRAM", requires = "image")]
+    entrypoint: Option<String>,
     /// To run as this user
     #[arg(long, requires = "image")]
     user: Option<String>,
@@ -166,16 +169,11 @@ impl JobArgs {
                     .collect::<Result<_, _>>()?;
             }
             // The job goes through JSON, so that flags are checked and tidied as a message is.
-            body_of(&job)
+            job.to_json()
                 .and_then(|body| Job::parse(&body))
                 .map_err(|invalid| self.explain(&invalid))
         };
         jobs.into_iter().map(finish).collect()
-    }
-
-    /// Whether the person has said in so many words what is to become of the job's container.
-    pub fn states_on_failure(&self, job: &Job) -> bool {
-        self.fields.on_failure.is_some() || job.states_on_failure()
     }
 
     /// Names a field as the person typed it, who has written no JSON unless there is a job file.
@@ -240,20 +238,6 @@ impl JobArgs {
     }
 }
 
-/// A job's message, with the details of its spelling that parsing has noted.
-pub fn body_of(job: &Job) -> Result<Vec<u8>, InvalidJob> {
-    let mut job = job.clone();
-    for source in job.sources.iter_mut().filter(|source| source.dest_ends_in_slash()) {
-        source.dest.push('/');
-    }
-    let mut body = job.to_json()?;
-    if job.states_on_failure() && job.on_failure == OnFailure::Remove {
-        // `to_json` leaves a default out. This puts it after the opening brace.
-        body.splice(1..1, *br#""on_failure":"remove","#);
-    }
-    Ok(body)
-}
-
 /// A shell's `{ a; }` and `[ -f x ]` are no JSON, so the three forms cannot be mistaken.
 fn setup_command(text: &str) -> Result<SetupCommand, CliError> {
     // serde's own words are left out, since they may quote a secret.
@@ -296,7 +280,7 @@ impl FieldArgs {
         job.id = self.id.clone().unwrap_or(job.id);
         job.owner = self.owner.clone().or(job.owner);
         job.transport = self.transport.unwrap_or(job.transport);
-        job.on_failure = self.on_failure.unwrap_or(job.on_failure);
+        job.on_failure = self.on_failure.or(job.on_failure);
         job.deadline = self.deadline.or(job.deadline);
         job.metadata = self.metadata.clone().or(job.metadata);
         if self.start || self.no_start {
@@ -335,6 +319,10 @@ impl CreateArgs {
         create.env.extend(pairs("--env", &self.env)?);
         create.labels.extend(pairs("--label", &self.label)?);
         create.profile = self.profile.clone().or(create.profile);
+        if let Some(program) = &self.entrypoint {
+            create.entrypoint =
+                Some(if program.is_empty() { vec![] } else { vec![program.clone()] });
+        }
         create.user = self.user.clone().or(create.user);
         create.workdir = self.workdir.clone().or(create.workdir);
         create.command =

@@ -11,7 +11,7 @@ use longshore_messages::Renew;
 
 pub(super) use self::{
     broker::BrokerArgs,
-    job::{JobArgs, body_of},
+    job::JobArgs,
     source::Reader,
     worker::{CacheArgs, ImportLimitArgs, ListenArgs, StateArgs, WorkerArgs, size},
 };

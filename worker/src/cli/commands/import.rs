@@ -75,8 +75,8 @@ pub async fn run(args: Args) -> CommandResult {
             ));
             return Ok(Exit::NoVerdict);
         }
-        if !args.job.states_on_failure(&job) && !may_remove_by_default(&lifecycle, &job).await {
-            job.on_failure = OnFailure::Keep;
+        if job.on_failure.is_none() && !may_remove_by_default(&lifecycle, &job).await {
+            job.on_failure = Some(OnFailure::Keep);
         }
         let body = carry_out(&lifecycle, &job, args.job.quiet).await?;
         let event = Event::parse(&body).map_err(CliError::unavailable)?;
@@ -110,7 +110,7 @@ async fn connect(
 
 /// A slip in a job file must not cost a person a container that has nothing to do with us.
 async fn may_remove_by_default(lifecycle: &Lifecycle, job: &Job) -> bool {
-    if job.create.is_some() || job.on_failure == OnFailure::Keep {
+    if job.create.is_some() {
         return true;
     }
     let found = lifecycle.engine().inspect(&job.container).await.ok().flatten();

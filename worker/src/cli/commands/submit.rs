@@ -10,7 +10,7 @@ use crate::{
     broker::{Client, Inbox},
     cache::Cache,
     cli::{
-        args::{BrokerArgs, JobArgs, Reader, body_of, time_limit},
+        args::{BrokerArgs, JobArgs, Reader, time_limit},
         exit::{CliError, CommandResult, Exit},
         meter::Meter,
         output, signals, summary,
@@ -92,7 +92,7 @@ pub async fn run(args: Args) -> CommandResult {
 
 async fn queue(client: &Client, jobs: &[Job], args: &Args) -> CommandResult {
     for job in jobs {
-        client.submit(&job.id, &body_of(job)?, None).await?;
+        client.submit(&job.id, &job.to_json()?, None).await?;
         let queued = json!({"job_id": job.id, "pool": args.broker.pool.as_str(), "queued": true});
         match output::either(args.job.json, &queued, format_args!("{} queued", job.id)) {
             // The rest of the batch must still go out.
@@ -120,7 +120,7 @@ async fn follow(client: &Client, jobs: &[Job], args: &Args) -> CommandResult {
     let exchange = async {
         for job in jobs {
             *awaited.entry(&job.id).or_default() += 1;
-            client.submit(&job.id, &body_of(job)?, Some(&inbox)).await?;
+            client.submit(&job.id, &job.to_json()?, Some(&inbox)).await?;
         }
         receive(&mut inbox, &mut awaited, &args.job).await
     };
