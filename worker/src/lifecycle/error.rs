@@ -164,9 +164,8 @@ fn origin_code(fault: &Fault) -> ErrorCode {
 fn tree_code(kind: &TreeErrorKind) -> ErrorCode {
     use TreeErrorKind::*;
     match kind {
-        EntryForbidden(_) | Forbidden(_) | Io(_) | SpecialFile | NotDirectory | DamagedIndex(_) => {
-            ErrorCode::SourceUnreadable
-        }
+        EntryForbidden(_) | Forbidden(_) | Io(_) | SpecialFile | NotDirectory | DamagedIndex(_)
+        | RulesOutOfReach(..) => ErrorCode::SourceUnreadable,
         Changed => ErrorCode::SourceChanged,
         Limit(_) => ErrorCode::LimitExceeded,
         Stopped => ErrorCode::Cancelled,

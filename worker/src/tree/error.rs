@@ -35,6 +35,8 @@ pub enum TreeErrorKind {
     Changed,
     #[error("is not a readable git index: {0}; repair it, or import without `gitignore`")]
     DamagedIndex(String),
+    #[error("may hold rules of git's, but {0}; import without `gitignore`, and use `exclude`")]
+    RulesOutOfReach(&'static str),
     #[error(transparent)]
     Limit(#[from] Limit),
     /// The caller no longer waits for the walk, so nobody reads this error.
