@@ -13,6 +13,7 @@
 mod disk;
 mod entry;
 mod latest;
+mod space;
 #[cfg(test)]
 mod tests;
 mod upkeep;
@@ -34,6 +35,7 @@ pub use self::{
     disk::{disk_usage, remove_tree},
     entry::{BOOT_ID, Entry, InUse, Kind, Manifest},
     latest::{Etag, Latest},
+    space::room_at,
     upkeep::Listed,
 };
 use crate::file_lock::{self, Lock};
