@@ -3,7 +3,7 @@
 
 use std::io;
 
-use super::Fault;
+use super::{Fault, Pin};
 use crate::{
     origin::{http, trust},
     printable,
@@ -15,7 +15,7 @@ const SHOWN_CHARACTERS: usize = 500;
 /// The shell's status for a program that it cannot find.
 const NOT_FOUND: i32 = 127;
 
-// These phrases are in lowercase, and without what git quotes.
+// These phrases are in lowercase, and without what git quotes and without ids.
 
 /// Git asks for a login whenever the server has answered 401, also after it has sent one.
 const NO_LOGIN: &[&str] = &["could not read username", "could not read password"];
@@ -48,6 +48,9 @@ const CAUSES: [(GitCause, &[&str]); 7] = [
         GitCause::UnknownRef,
         &[
             "not our ref",
+            // JGit, which Gerrit runs on, and Azure DevOps. An object's id stood in each.
+            "want not valid",
+            "tf401035",
             "find remote ref",
             "no such remote ref",
             "cannot obtain needed",
@@ -172,7 +175,7 @@ fn is_news(line: &str) -> bool {
     !(matches!(line, "" | "error:" | "remote:") || is_progress || is_filler)
 }
 
-/// The line in lowercase, without what it quotes and without its URLs.
+/// The line in lowercase, without what it quotes, and without its URLs and object ids.
 fn unquoted(line: &str) -> String {
     // The apostrophe in "couldn't" is no quote.
     let line = line.replace("n't", "nt");
@@ -182,7 +185,8 @@ fn unquoted(line: &str) -> String {
         }
         _ => line,
     };
-    let words: Vec<_> = outside.split(' ').filter(|word| !word.contains("://")).collect();
+    let is_name = |word: &&str| word.contains("://") || Pin::of_commit(word).is_some();
+    let words: Vec<_> = outside.split(' ').filter(|word| !is_name(word)).collect();
     words.join(" ").to_lowercase()
 }
 
@@ -207,6 +211,18 @@ mod tests {
         let said = b"error:\nerror: Cannot find repository: u/none\nerror:\n";
         let fault = read(Some(128), said);
         assert!(matches!(&fault, Fault::NotFound(text) if text.ends_with("u/none")), "{fault}");
+    }
+
+    #[test]
+    fn each_server_has_its_words_for_a_commit_that_it_lacks() {
+        let id = "1".repeat(40);
+        for said in [
+            format!("fatal: remote error: upload-pack: not our ref {id}"),
+            format!("fatal: remote error: want {id} not valid"),
+            format!("remote: TF401035: The object '{id}' does not exist.\nfatal: protocol error"),
+        ] {
+            assert!(is(&read(Some(128), said.as_bytes()), GitCause::UnknownRef), "{said}");
+        }
     }
 
     #[test]
