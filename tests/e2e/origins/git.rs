@@ -35,7 +35,10 @@ fn a_pool_with_no_source_root_fills_a_sandbox_from_git_an_archive_and_a_patch() 
     assert_eq!(made.sh("ls /data"), "run\nsrc");
     let work = made.copy_of("/work");
     work.file(".git/fix.patch", made.sh("cat /tmp/fix.patch") + "\n");
-    assert_eq!(work.sh("git apply --index .git/fix.patch; cat src/n"), "fixed");
+    assert_eq!(
+        work.sh("git update-index --refresh; git apply --index .git/fix.patch; cat src/n"),
+        "fixed"
+    );
 }
 
 #[test]
@@ -48,16 +51,21 @@ fn every_kind_of_ref_gives_a_clean_checkout_with_nothing_that_it_cannot_reach() 
     let (url, first) = (rig.web.at("app"), rig.commit("main~2"));
     // The whole history comes first, so that the cache has what must not arrive later.
     let cases = [
-        (Value::Null, 0, "main", "3\nrefs/heads/main\nrefs/remotes/origin/main"),
-        (json!("v1"), 1, "v1", "1\nrefs/tags/v1"),
-        (json!("refs/pull/7/head"), 2, "refs/pull/7/head", "2"),
+        (
+            Value::Null,
+            0,
+            "main",
+            "3\nheads/main\nremotes/origin/HEAD\nremotes/origin/main\ntags/later\ntags/v1",
+        ),
+        (json!("v1"), 1, "v1", "1\ntags/v1"),
+        (json!("refs/pull/7/head"), 2, "refs/pull/7/head", "2\ntags/v1"),
         (json!(first.to_uppercase()), 5, "main~2", "1"),
-        (json!("refs/tags/v1"), 0, "v1", "2\nrefs/tags/v1"),
+        (json!("refs/tags/v1"), 0, "v1", "2\ntags/v1"),
     ];
     for (reference, depth, commit, history_and_refs) in cases {
         let verdict = rig.run("git", json!({"url": url, "ref": reference, "depth": depth}));
         let script = format!(
-            "git rev-parse HEAD; git remote get-url origin; {AUDIT}; git for-each-ref --format='%(refname)'"
+            "git rev-parse HEAD; git remote get-url origin; {AUDIT}; git for-each-ref --format='%(refname:lstrip=1)'"
         );
         assert_eq!(
             rig.with_git(&verdict, &script),

@@ -3,6 +3,10 @@ mod cache;
 mod command_line;
 mod faults;
 mod git;
+mod git_changes;
+mod git_limits;
+mod git_servers;
+mod git_tags;
 mod grants;
 mod local_repositories;
 mod submodules_and_lfs;
@@ -90,10 +94,11 @@ impl Rig {
 }
 
 /// Prints the number of commits, after checking that the repository is clean, whole, its own, and
-/// without any object that `HEAD` does not reach.
+/// without any object or tag that `HEAD` does not reach.
 pub const AUDIT: &str = r#"
-    git diff-index --quiet HEAD; test -z "$(git status --porcelain)"; git fsck --strict --no-progress
-    test "$(git cat-file --batch-all-objects --batch-check | wc -l)" = "$(git rev-list --objects HEAD | wc -l)"
+    test -z "$(git status --porcelain)"; git diff-index --quiet HEAD; git fsck --strict --no-progress
+    test "$(git cat-file --batch-all-objects --batch-check | wc -l)" = "$(git rev-list --objects HEAD --tags | wc -l)"
+    test "$(git tag)" = "$(git tag --merged HEAD)"
     if grep -rl -e /cache/ -e s3cret .git; then exit 1; fi
     for cut in $(cat .git/shallow 2>/dev/null); do git cat-file -e "$cut"; done
     git rev-list --count HEAD"#;

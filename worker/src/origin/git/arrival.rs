@@ -29,7 +29,11 @@ impl<'a> Arrival<'a> {
         let now = disk_usage(&self.git_dir.join("objects")).saturating_sub(self.bytes_before);
         self.fetch.note_download(now.saturating_sub(self.bytes));
         self.bytes = self.bytes.max(now);
-        if self.bytes > self.fetch.limits.bytes { Err(Limit::Bytes.into()) } else { Ok(()) }
+        // What earlier fetches have brought into this repository counts too.
+        match self.bytes > 0 && self.bytes_before + self.bytes > self.fetch.limits.bytes {
+            true => Err(Limit::Bytes.into()),
+            false => Ok(()),
+        }
     }
 
     /// Returns only at the limit, or if nothing arrives and git prints nothing either.

@@ -1,58 +1,57 @@
 //! Makes the tree that a sandbox gets: a commit's files, and a `.git` with only what it reaches.
 
 use std::{
-    fs,
+    mem,
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
-    sync::atomic::AtomicU64,
     time::Duration,
 };
 
 use longshore_messages::{Warning, WarningCode};
 
 use super::{
-    Fault, Fetch, GitCause, Location, Options, Pin, Store, diagnostics,
+    Fault, Fetch, GitCause, Location, Options, Pin, Store, Tags, diagnostics, dot_git,
     layout::{self, Config},
     lfs,
-    program::Program,
-    submodules::{self, Gitlink},
+    pointers::Pointers,
+    submodules::{self, Gitlink, MAX_SUBMODULES},
+    work_tree,
 };
 use crate::{
     blocking,
-    cache::{InUse, remove_tree},
+    cache::{Entry, Key, Kind, Manifest, remove_tree},
     printable,
     tree::{self, Limit, Limits},
 };
 
 /// A repository can be its own submodule.
 const MAX_SUBMODULE_LEVELS: usize = 16;
-const MAX_SUBMODULES: usize = 2000;
 const STORE_POLL: Duration = Duration::from_millis(50);
 
 /// One checkout in the making, with all its submodules.
 pub(super) struct Checkout<'a> {
-    fetch: &'a Fetch<'a>,
+    /// Its limit on bytes is what may still be fetched, by all the repositories together.
+    fetch: Fetch<'a>,
     options: Options,
     label: PathBuf,
     top: PathBuf,
-    /// What is left of the limits.
+    /// What may still be written.
     left: Limits,
     submodule_count: usize,
-    pub warnings: Vec<Warning>,
+    warnings: Vec<Warning>,
     pub has_transferred: bool,
 }
 
-/// What a commit has that takes more than a plain checkout.
-#[derive(Default)]
-struct Extras {
-    gitlinks: Vec<Gitlink>,
-    has_attributes: bool,
+/// A commit in its store. It has no `tags` if the checkout is to have no `.git`.
+pub(super) struct History {
+    store: Store,
+    pub tags: Option<Tags>,
 }
 
 impl<'a> Checkout<'a> {
-    pub fn new(fetch: &'a Fetch<'a>, options: Options, location: &Location) -> Self {
+    pub fn new(fetch: &Fetch<'a>, options: Options, location: &Location) -> Self {
         Self {
-            fetch,
+            fetch: *fetch,
             options,
             label: location.to_string().into(),
             top: PathBuf::new(),
@@ -63,110 +62,133 @@ impl<'a> Checkout<'a> {
         }
     }
 
-    pub async fn build(
+    /// Fails as busy while another job fetches into the repository's store.
+    pub async fn fetch_history(
         &mut self,
-        store: Store,
         location: &Location,
         pin: &Pin,
-        scratch: &InUse,
-    ) -> Result<(), Fault> {
-        layout::make_directory(&scratch.content())?;
-        self.top = scratch.content().canonicalize()?;
-        self.repository(store, location, pin, &self.top.clone(), 0).await
+    ) -> Result<History, Fault> {
+        let depth = self.options.depth;
+        let mut store = Store::with_commit(&self.fetch, location, pin, depth).await?;
+        self.count_fetched(&mut store)?;
+        if !self.options.has_git_dir {
+            return Ok(History { store, tags: None });
+        }
+        match Box::pin(Tags::reached_by(&self.fetch, &mut store, location, pin, depth)).await {
+            Ok(tags) => {
+                self.count_fetched(&mut store).map(|()| History { store, tags: Some(tags) })
+            }
+            Err(fault) => Err(discard_if_damaged(store, fault)),
+        }
+    }
+
+    fn count_fetched(&mut self, store: &mut Store) -> Result<(), Fault> {
+        self.has_transferred |= store.was_fetched;
+        spend(&mut self.fetch.limits, mem::take(&mut store.fetched_bytes))
+    }
+
+    /// Makes the checkout, and puts it into the cache.
+    pub async fn build(
+        &mut self,
+        history: History,
+        location: &Location,
+        pin: &Pin,
+        key: Key,
+    ) -> Result<Entry, Fault> {
+        let cache = self.fetch.origins.cache.clone();
+        let built = cache.scratch()?;
+        layout::make_directory(&built.content())?;
+        self.top = built.content().canonicalize()?;
+        self.repository(history, location, pin, &self.top.clone(), 0).await?;
+
+        // The repository may have more history next time, so no later job is to find such a checkout.
+        let warnings = mem::take(&mut self.warnings);
+        let is_short = warnings.iter().any(|each| each.code == WarningCode::HistoryIncomplete);
+        let key = if is_short { Key::of(&[&uuid::Uuid::new_v4()]) } else { key };
+        let manifest =
+            Manifest::new(Kind::Checkout, &location.to_string(), Some(&pin.commit), warnings);
+        Ok(blocking::run(move |_| cache.insert(&key, built, manifest)).await?)
     }
 
     /// Fills the empty directory `work_tree`, which has no symlink in its path.
     async fn repository(
         &mut self,
-        store: Store,
+        History { mut store, tags }: History,
         location: &Location,
         pin: &Pin,
         work_tree: &Path,
         level: usize,
     ) -> Result<(), Fault> {
-        let git_dir = work_tree.join(".git");
-        layout::init(&git_dir, &config(location, pin), Some(&store.objects()))?;
+        let (git_dir, mut config) = (work_tree.join(".git"), dot_git::config(location, pin));
+        layout::init(&git_dir, &config, Some(&store.objects()))?;
         layout::write_shallow(&git_dir, &store.boundary)?;
-        self.has_transferred |= store.was_fetched;
         if store.lacks_history {
             let message = "the repository is a shallow clone itself, and has less history than `depth` asks for";
             self.warn(WarningCode::HistoryIncomplete, message, work_tree);
         }
-        let has_git_dir = self.options.has_git_dir;
-        let history =
-            async { if has_git_dir { write_history(&git_dir, pin).await } else { Ok(()) } };
-        let written = tokio::try_join!(self.write_files(work_tree, pin), history);
-        let extras = match written.map_err(diagnostics::blame_store) {
-            Ok((extras, ())) => extras,
-            Err(fault) if diagnostics::is(&fault, GitCause::Corrupt) => {
-                store.discard();
-                return Err(fault);
-            }
-            Err(fault) => return Err(fault),
+        let history = async {
+            let Some(tags) = &tags else { return Ok(0) };
+            dot_git::write_history(&git_dir, pin, tags).await
         };
+        let files = work_tree::write(work_tree, pin, &mut self.left, self.fetch.limits.files);
+        let (extras, history_bytes) = match tokio::try_join!(files, history) {
+            Ok(written) => written,
+            Err(fault) => return Err(discard_if_damaged(store, diagnostics::blame_store(fault))),
+        };
+        spend(&mut self.left, history_bytes)?;
+
         if extras.has_attributes {
-            self.large_files(&store, location, pin, work_tree).await?;
+            let pointers = Pointers::find(&self.fetch, work_tree).await?;
+            config =
+                Box::pin(self.large_files(&mut store, location, pin, pointers, config)).await?;
         }
-        let config = self.submodules(extras.gitlinks, location, pin, work_tree, level).await?;
-        if has_git_dir {
-            config.write(&git_dir)?;
-            Ok(fs::remove_file(git_dir.join(layout::ALTERNATES))?)
-        } else {
-            Ok(blocking::run(move |_| remove_tree(&git_dir)).await?)
+        let config =
+            self.submodules(extras.gitlinks, location, pin, work_tree, level, config).await?;
+        match self.options.has_git_dir {
+            true => Ok(dot_git::finish(&git_dir, &config)?),
+            false => Ok(blocking::run(move |_| remove_tree(&git_dir)).await?),
         }
     }
 
-    /// Counts the files against the limits first, since a tiny pack can hold a vast tree.
-    async fn write_files(&mut self, work_tree: &Path, pin: &Pin) -> Result<Extras, Fault> {
-        let git = || Program::git(&work_tree.join(".git")).work_tree(work_tree);
-        let (mut extras, mut directories_left) = (Extras::default(), self.fetch.limits.files);
-        let count = |record: &[u8]| {
-            // A record is `MODE TYPE ID SIZE\tPATH`.
-            let mut halves = record.splitn(2, |&byte| byte == b'\t');
-            let fields = String::from_utf8_lossy(halves.next().unwrap_or_default());
-            let path = halves.next().unwrap_or_default();
-            let fields: Vec<_> = fields.split_ascii_whitespace().collect();
-            let [_, kind, id, size] = fields[..] else { return Ok(()) };
-            let left = if kind == "tree" { &mut directories_left } else { &mut self.left.files };
-            *left = left.checked_sub(1).ok_or(Limit::Files)?;
-            self.left.bytes =
-                self.left.bytes.checked_sub(size.parse().unwrap_or(0)).ok_or(Limit::Bytes)?;
-            extras.has_attributes |= path.ends_with(b".gitattributes");
-            if kind == "commit" && extras.gitlinks.len() <= MAX_SUBMODULES {
-                extras
-                    .gitlinks
-                    .extend(Pin::of_commit(id).map(|pin| Gitlink { path: path.to_vec(), pin }));
-            }
-            Ok(())
-        };
-        let listing = git().args(["ls-tree", "-r", "-t", "-l", "-z", &pin.commit]);
-        listing.records(0, &AtomicU64::default(), count).await?;
-        git().args(["read-tree", "--reset", "-u", &pin.commit]).run().await?;
-        Ok(extras)
-    }
-
+    /// Adds to the repository's config what git needs for the files that were filled.
     async fn large_files(
         &mut self,
-        store: &Store,
+        store: &mut Store,
         location: &Location,
         pin: &Pin,
-        work_tree: &Path,
-    ) -> Result<(), Fault> {
-        let pointers = lfs::pointers(work_tree).await?;
-        let Some(first) = pointers.first() else { return Ok(()) };
+        mut pointers: Pointers,
+        config: Config,
+    ) -> Result<Config, Fault> {
+        let first_batch = pointers.next_batch().await?;
+        let Some(first) = first_batch.into_iter().flatten().next() else { return Ok(config) };
+        let work_tree = pointers.work_tree.clone();
         if !self.options.has_lfs {
             let message = "this file is in Git LFS and holds only its pointer, as do any others like it; set `lfs` to fetch their content";
-            self.warn(WarningCode::LfsSkipped, message, &tree::join(work_tree, &first.path));
-            return Ok(());
+            self.warn(WarningCode::LfsSkipped, message, &tree::join(&work_tree, &first.path));
+            return Ok(config);
         }
-        let bytes = pointers.iter().map(|pointer| pointer.size).fold(0, u64::saturating_add);
-        self.left.bytes = self.left.bytes.checked_sub(bytes).ok_or(Limit::Bytes)?;
-        let fill = lfs::fill(self.fetch, store, location, pin, work_tree, pointers);
-        self.has_transferred |= Box::pin(fill).await?;
-        Ok(())
+        spend(&mut self.left, pointers.total_size().await?)?;
+        let filled = async {
+            while let Some(batch) = pointers.next_batch().await? {
+                lfs::fill(&self.fetch, store, location, pin, &work_tree, batch.clone()).await?;
+                self.count_fetched(store)?;
+                if self.options.has_git_dir {
+                    spend(&mut self.left, lfs::keep_objects(&work_tree, batch).await?)?;
+                }
+            }
+            Ok::<_, Fault>(())
+        };
+        let filled = filled.await;
+        // What has arrived stays in the store, even after a failure.
+        store.remeasure().await?;
+        filled?;
+        match self.options.has_git_dir {
+            true => lfs::set_up_filter(&work_tree.join(".git"), pin, config).await,
+            false => Ok(config),
+        }
     }
 
-    /// Gives the repository's config, which lists the submodules that were checked out.
+    /// Adds the submodules that were checked out to the repository's config.
     async fn submodules(
         &mut self,
         gitlinks: Vec<Gitlink>,
@@ -174,8 +196,8 @@ impl<'a> Checkout<'a> {
         parent_pin: &Pin,
         work_tree: &Path,
         level: usize,
+        mut config: Config,
     ) -> Result<Config, Fault> {
-        let mut config = config(parent, parent_pin);
         let Some(first) = gitlinks.first() else { return Ok(config) };
         if !self.options.has_submodules {
             let message = "this is a submodule and is left empty, as are any others; set `submodules` to fetch them";
@@ -186,7 +208,7 @@ impl<'a> Checkout<'a> {
         if level >= MAX_SUBMODULE_LEVELS || self.submodule_count > MAX_SUBMODULES {
             return Err(Limit::Submodules(MAX_SUBMODULES, MAX_SUBMODULE_LEVELS).into());
         }
-        let declared = submodules::declared(&work_tree.join(".git"), parent_pin).await?;
+        let declared = submodules::declared(&work_tree.join(".git"), parent_pin, &gitlinks).await?;
         let upstream = submodules::upstream(&self.fetch.origins.grants.roots, parent).await?;
         for Gitlink { path, pin } in gitlinks {
             let directory = tree::join(work_tree, &path);
@@ -201,7 +223,7 @@ impl<'a> Checkout<'a> {
                 printable::path(std::ffi::OsStr::from_bytes(&path))
             );
             let location = submodule
-                .location(parent, upstream.as_deref())
+                .location(self.fetch.origins, parent, upstream.as_deref())
                 .map_err(|fault| fault.behind(link.clone()))?;
             let filled = Box::pin(self.submodule(&location, &pin, &directory, level + 1)).await;
             filled.map_err(|fault| fault.behind(format!("{link} at {location}")))?;
@@ -222,15 +244,15 @@ impl<'a> Checkout<'a> {
             self.fetch.origins.allow(url)?;
         }
         location.check_path(self.fetch.origins).await?;
-        check_own(directory)?;
+        work_tree::check_own(directory)?;
         // Giving up the slot here would throw away the checkout that is half made.
-        let store = loop {
-            match Store::with_commit(self.fetch, location, pin, self.options.depth).await {
+        let history = loop {
+            match self.fetch_history(location, pin).await {
                 Err(Fault::Busy) => tokio::time::sleep(STORE_POLL).await,
-                store => break store?,
+                history => break history?,
             }
         };
-        self.repository(store, location, pin, directory, level).await
+        self.repository(history, location, pin, directory, level).await
     }
 
     /// Warns once for each code, at the first path that earns it.
@@ -245,63 +267,15 @@ impl<'a> Checkout<'a> {
     }
 }
 
-/// A crafted commit can give a symlink and a directory one name, and so lead a write out of the tree.
-pub(super) fn check_own(path: &Path) -> Result<(), Fault> {
-    match path.canonicalize()? == path {
-        true => Ok(()),
-        false => Err(Fault::Failed("its commit has two entries with one name".to_owned())),
-    }
+fn spend(left: &mut Limits, bytes: u64) -> Result<(), Fault> {
+    left.bytes = left.bytes.checked_sub(bytes).ok_or(Limit::Bytes)?;
+    Ok(())
 }
 
-fn branch_of(pin: &Pin) -> Option<&str> {
-    pin.name.as_deref()?.strip_prefix("refs/heads/")
-}
-
-fn config(location: &Location, pin: &Pin) -> Config {
-    // A copy changes every file's inode, owner and ctime. Without the last two settings git would
-    // take the whole index for stale, and commands such as `git apply --index` would refuse.
-    let core = [
-        ("fileMode", "true"),
-        ("bare", "false"),
-        ("logAllRefUpdates", "true"),
-        ("checkStat", "minimal"),
-        ("trustCtime", "false"),
-    ];
-    let origin =
-        [("url", &*location.origin_url()), ("fetch", "+refs/heads/*:refs/remotes/origin/*")];
-    let config = Config::for_commit(&pin.commit).section("core", None, &core).section(
-        "remote",
-        Some("origin"),
-        &origin,
-    );
-    match branch_of(pin).zip(pin.name.as_deref()) {
-        Some((branch, name)) => {
-            config.section("branch", Some(branch), &[("remote", "origin"), ("merge", name)])
-        }
-        None => config,
+/// The next attempt then fetches anew.
+fn discard_if_damaged(store: Store, fault: Fault) -> Fault {
+    if diagnostics::is(&fault, GitCause::Corrupt) {
+        store.discard();
     }
-}
-
-/// Packs what the commit reaches into the repository's own objects, and sets its refs.
-async fn write_history(git_dir: &Path, pin: &Pin) -> Result<(), Fault> {
-    let commit = &pin.commit;
-    // Without a window git reuses the deltas that it has, and looks for no new ones.
-    let packing = ["pack-objects", "--revs", "--quiet", "--window=0", "--delta-base-offset"];
-    let git = Program::git(git_dir).args(packing).args([git_dir.join("objects/pack/pack")]);
-    git.input(format!("{commit}\n")).run().await?;
-
-    let (head, names) = match (branch_of(pin), &pin.name) {
-        (Some(branch), Some(name)) => {
-            (format!("ref: {name}"), vec![name.clone(), format!("refs/remotes/origin/{branch}")])
-        }
-        (_, Some(name)) if name.starts_with("refs/tags/") => (commit.clone(), vec![name.clone()]),
-        _ => (commit.clone(), Vec::new()),
-    };
-    if !names.is_empty() {
-        let updates = names.iter().map(|name| format!("update {name} {commit}\n")).collect();
-        Program::git(git_dir).args(["update-ref", "--stdin"]).input(updates).run().await?;
-    }
-    // Git is running in this repository meanwhile, and must never find `HEAD` empty.
-    layout::write(&git_dir.join("HEAD.new"), head + "\n")?;
-    Ok(fs::rename(git_dir.join("HEAD.new"), git_dir.join("HEAD"))?)
+    fault
 }

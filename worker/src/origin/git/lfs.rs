@@ -1,34 +1,32 @@
-//! Files in Git LFS: finds their pointers in a checkout, and puts their content in their place.
+//! Files in Git LFS: puts their content in the place of their pointers.
 
 use std::{
     collections::BTreeMap,
     fs::{self, File},
     io::{self, Read},
     path::{Path, PathBuf},
-    sync::atomic::AtomicU64,
-    time::{Duration, SystemTime},
 };
 
-use gix_index::{
-    entry::{Stage, Stat},
-    hash::Kind,
-};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Fault, Fetch, Location, Pin, Store, checkout::check_own, lfs_server, local::LocalRepository,
+    Fault, Fetch, Location, Pin, Store,
+    layout::{self, Config},
+    lfs_server,
+    local::LocalRepository,
     program::Program,
 };
 use crate::{
     blocking,
     origin::{path, spool::Spool},
     printable,
-    tree::{self, Roots},
+    tree::{self, Limit, Roots},
 };
 
-const MAX_POINTER_BYTES: u64 = 1024;
+const FILTER: &str = include_str!("scripts/lfs-filter.sh");
 
 /// A small file that stands for a large one.
+#[derive(Clone)]
 pub(super) struct Pointer {
     pub path: Vec<u8>,
     pub sha256: String,
@@ -36,71 +34,46 @@ pub(super) struct Pointer {
 }
 
 impl Pointer {
-    /// `None` if something else is at `path`.
-    fn read(work_tree: &Path, path: Vec<u8>) -> Result<Option<Self>, Fault> {
-        let (file, mut start) = (tree::join(work_tree, &path), Vec::new());
-        if !file.symlink_metadata()?.is_file() {
-            return Ok(None);
-        }
-        check_own(&file)?;
-        File::open(file)?.take(MAX_POINTER_BYTES).read_to_end(&mut start)?;
-        Ok(Self::parse(path, &String::from_utf8_lossy(&start)))
-    }
-
-    fn parse(path: Vec<u8>, text: &str) -> Option<Self> {
-        let field = |name| text.lines().find_map(|line| line.strip_prefix(name));
-        let is_digest = |digits: &&str| digits.len() == 64 && hex::decode(digits).is_ok();
-        let sha256 = field("oid sha256:").filter(is_digest)?.to_ascii_lowercase();
-        let size = field("size ")?.parse().ok()?;
-        text.starts_with("version https://").then_some(Self { path, sha256, size })
-    }
-
     pub fn link(&self) -> String {
         format!("has the LFS file {}", printable::text(&self.path))
     }
+
+    /// Where git-lfs keeps the content, below a `.git`.
+    fn object_path(&self) -> PathBuf {
+        let id = &self.sha256;
+        ["lfs", "objects", &id[..2], &id[2..4], id].iter().collect()
+    }
 }
 
-pub(super) async fn pointers(work_tree: &Path) -> Result<Vec<Pointer>, Fault> {
-    let (mut paths, work_tree) = (Vec::new(), work_tree.to_owned());
-    let git = Program::git(&work_tree.join(".git")).work_tree(&work_tree);
-    let note = |path: &[u8]| {
-        paths.push(path.to_vec());
-        Ok(())
-    };
-    git.args(["ls-files", "-z", "--", ":(attr:filter=lfs)"])
-        .records(0, &AtomicU64::default(), note)
-        .await?;
-    let read = move |path| Pointer::read(&work_tree, path).transpose();
-    blocking::run(move |_| paths.into_iter().filter_map(read).collect()).await
-}
-
-/// Replaces the pointers with their content. Says whether any had to be transferred.
+/// Replaces the pointers with their content. What it transfers is noted in the store.
 pub(super) async fn fill(
     fetch: &Fetch<'_>,
-    store: &Store,
+    store: &mut Store,
     location: &Location,
     pin: &Pin,
     work_tree: &Path,
     pointers: Vec<Pointer>,
-) -> Result<bool, Fault> {
+) -> Result<(), Fault> {
     let missing = pointers.iter().filter(|pointer| !store.lfs_object(&pointer.sha256).exists());
     let missing: BTreeMap<_, _> = missing.map(|pointer| (&pointer.sha256, pointer)).collect();
     let missing: Vec<_> = missing.into_values().collect();
-    let has_transferred = !missing.is_empty();
+    store.was_fetched |= !missing.is_empty();
     let local = match location {
         Location::Local(path) => Some((fetch.origins.grants.roots.clone(), path.clone())),
         Location::Remote(_) if missing.is_empty() => None,
         Location::Remote(url) => {
-            let downloaded =
-                lfs_server::download(fetch, url, &work_tree.join(".git"), pin, store, &missing)
-                    .await;
-            store.remeasure().await?;
-            downloaded.map(|()| None)?
+            let bytes = missing.iter().map(|pointer| pointer.size).fold(0, u64::saturating_add);
+            if bytes > fetch.limits.bytes {
+                return Err(Limit::Bytes.into());
+            }
+            lfs_server::download(fetch, url, &work_tree.join(".git"), pin, store, &missing).await?;
+            store.fetched_bytes += bytes;
+            None
         }
     };
 
     let stored: Vec<_> = pointers.iter().map(|pointer| store.lfs_object(&pointer.sha256)).collect();
-    let (work_tree, is_sha256) = (work_tree.to_owned(), pin.commit.len() > 40);
+    let work_tree = work_tree.to_owned();
     blocking::run(move |stop| {
         for (pointer, stored) in pointers.iter().zip(stored) {
             let placed = match &local {
@@ -118,18 +91,16 @@ pub(super) async fn fill(
             };
             placed.map_err(|fault| fault.behind(pointer.link()))?;
         }
-        refresh_index(&work_tree, is_sha256, &pointers).map_err(Fault::from)
+        Ok(())
     })
-    .await?;
-    Ok(has_transferred)
+    .await
 }
 
 fn open_local(roots: &Roots, repository: &Path, pointer: &Pointer) -> Result<File, Fault> {
-    let (objects, id) = (LocalRepository::find(roots, repository)?.common_dir, &pointer.sha256);
-    let object: PathBuf = ["lfs/objects", &id[..2], &id[2..4], id].iter().collect();
+    let object = LocalRepository::find(roots, repository)?.common_dir.join(pointer.object_path());
     let absent =
         || Fault::NotFound("the repository lacks its content (run `git lfs fetch`)".into());
-    let real_path = path::resolve(roots, &objects.join(object))
+    let real_path = path::resolve(roots, &object)
         .map_err(|fault| if matches!(fault, Fault::NoSuchPath) { absent() } else { fault })?;
     Ok(tree::open_file(&real_path)?.ok_or_else(absent)?.0)
 }
@@ -141,31 +112,40 @@ fn place(
     stop: &CancellationToken,
 ) -> Result<(), Fault> {
     let file = File::create(tree::join(work_tree, &pointer.path))?;
-    let spool = Spool::new(Some(file.try_clone()?), u64::MAX);
-    let found = spool.drain(content.take(pointer.size), stop)?;
-    crate::origin::spool::check_sha256(Some(&pointer.sha256), &found)?;
-    // Git compares the content of a file that is as new as the index, and would find no pointer.
-    Ok(file.set_modified(SystemTime::now() - Duration::from_secs(2))?)
+    let found = Spool::new(Some(file), u64::MAX).drain(content.take(pointer.size), stop)?;
+    crate::origin::spool::check_sha256(Some(&pointer.sha256), &found)
 }
 
-/// Notes the files' new sizes and times in the index, as git-lfs does. Git then takes them for
-/// unchanged, also in a sandbox that has no git-lfs.
-fn refresh_index(work_tree: &Path, is_sha256: bool, pointers: &[Pointer]) -> io::Result<()> {
-    let failed = |error: &dyn std::fmt::Display| io::Error::other(error.to_string());
-    let (path, hash) =
-        (work_tree.join(".git/index"), if is_sha256 { Kind::Sha256 } else { Kind::Sha1 });
-    let mut index =
-        gix_index::File::at(&path, hash, false, Default::default()).map_err(|e| failed(&e))?;
-    for pointer in pointers {
-        let metadata =
-            gix_index::fs::Metadata::from_path_no_follow(&tree::join(work_tree, &pointer.path))?;
-        if let Some(entry) =
-            index.entry_mut_by_path_and_stage(pointer.path[..].into(), Stage::Unconflicted)
-        {
-            entry.stat = Stat::from_fs(&metadata).map_err(|error| failed(&error))?;
+/// Copies the files that were filled into `.git/lfs`, where a clone has them too. Without that,
+/// `git reset --hard` would put the pointers back. Gives the bytes that this took.
+pub(super) async fn keep_objects(work_tree: &Path, pointers: Vec<Pointer>) -> io::Result<u64> {
+    let work_tree = work_tree.to_owned();
+    blocking::run(move |stop| {
+        let mut bytes = 0;
+        for pointer in pointers.iter().take_while(|_| !stop.is_cancelled()) {
+            let object = work_tree.join(".git").join(pointer.object_path());
+            let absent: Vec<_> = object.ancestors().take_while(|path| !path.exists()).collect();
+            if let [_, directories @ ..] = &absent[..] {
+                directories.iter().rev().try_for_each(|path| layout::make_directory(path))?;
+                bytes += layout::copy(&tree::join(&work_tree, &pointer.path), &object)?;
+            }
         }
-    }
-    let mut bytes = Vec::new();
-    index.write_to(&mut bytes, Default::default()).map_err(|error| failed(&error))?;
-    fs::write(path, bytes)
+        Ok(bytes)
+    })
+    .await
+}
+
+/// Lets git take the filled files for unchanged, also in a sandbox that has no git-lfs.
+pub(super) async fn set_up_filter(
+    git_dir: &Path,
+    pin: &Pin,
+    config: Config,
+) -> Result<Config, Fault> {
+    // Git would take a file for changed if the index had its pointer's size. A new one has no sizes.
+    Program::git(git_dir).args(["read-tree", &pin.commit]).run().await?;
+    layout::write(&git_dir.join("lfs/filter"), FILTER)?;
+    // git-lfs sets `process`, which wins over these. Through `sh`, they work on a `noexec` mount.
+    let filter = r#"sh "$(git rev-parse --git-common-dir)/lfs/filter""#;
+    let (clean, smudge) = (format!("{filter} clean"), format!("{filter} smudge"));
+    Ok(config.section("filter", Some("lfs"), &[("clean", &clean), ("smudge", &smudge)]))
 }

@@ -1,28 +1,34 @@
 //! The origin `git`. It takes three steps, and the git program does the work of each:
 //!
 //! 1. `refs` asks which commit a ref names.
-//! 2. `store` fetches that commit into the objects that the cache has of its repository.
+//! 2. `store` fetches that commit into the objects that the cache has of its repository, and
+//!    `tags` adds the tags that its history reaches.
 //! 3. `checkout` makes a repository of its own from those, with only what the commit reaches.
 
 mod arrival;
 mod checkout;
 mod diagnostics;
+mod dot_git;
 mod layout;
 mod lfs;
 mod lfs_server;
+mod listing;
 mod local;
+mod pointers;
 mod program;
 mod receive;
 mod refs;
 mod remote;
 mod store;
 mod submodules;
+mod tags;
+mod work_tree;
 
-use std::{fmt, path::PathBuf};
+use std::{fmt, io, path::PathBuf, time::SystemTime};
 
-use longshore_messages::{GitOrigin, Source, WarningCode};
+use longshore_messages::{GitOrigin, Source};
 
-use self::{checkout::Checkout, remote::Remote, store::Store};
+use self::{checkout::Checkout, remote::Remote, store::Store, tags::Tags};
 pub use self::{
     diagnostics::{GitCause, GitError},
     program::git_version,
@@ -31,7 +37,7 @@ pub use self::{
 use super::{Fault, Fetch, Opened, Origins, label, path};
 use crate::{
     blocking,
-    cache::{Entry, Key, Kind, Manifest},
+    cache::{Cache, Entry, Key, Latest},
     remote_url::RemoteUrl,
     telemetry::metrics,
     tree::{Rules, Tree},
@@ -105,17 +111,25 @@ impl Options {
         Self { depth, has_git_dir, has_submodules: git.submodules, has_lfs: git.lfs }
     }
 
-    /// The key of a checkout.
-    fn key(self, store: &Key, pin: &Pin) -> Key {
+    /// The key of a checkout, where `tags` is a hash of the tags that it has.
+    fn key(self, store: &Key, pin: &Pin, tags: &str) -> Key {
         let Self { depth, has_git_dir, has_submodules, has_lfs } = self;
         let name = pin.name.as_deref().filter(|_| has_git_dir).unwrap_or_default();
-        Key::of(&[store, &pin.commit, &name, &depth, &has_git_dir, &has_submodules, &has_lfs])
+        let is_default = has_git_dir && pin.is_default_branch;
+        let options = Key::of(&[&depth, &has_git_dir, &has_submodules, &has_lfs]);
+        Key::of(&[store, &pin.commit, &name, &is_default, &tags, &options])
+    }
+
+    /// The key of what a job asks for. A job knows only a hash of all the repository's tags, or
+    /// none, so the cache notes which checkout answers it. A tag elsewhere leads to the same one.
+    fn request(self, store: &Key, pin: &Pin) -> Key {
+        Key::of(&[&"request", &self.key(store, pin, pin.tags.as_deref().unwrap_or_default())])
     }
 }
 
 pub(super) async fn resolve(fetch: &Fetch<'_>, git: &GitOrigin) -> Result<Pin, Fault> {
     let location = Location::parse(fetch.origins, &git.url)?;
-    refs::resolve(&mut Remote::open(fetch, &location).await?, git.reference.as_deref()).await
+    refs::resolve(&mut Remote::open(fetch, &location).await?, git).await
 }
 
 pub(super) async fn open(
@@ -148,38 +162,46 @@ async fn obtain(
     pin: &Pin,
     options: Options,
 ) -> Result<(Entry, bool), Fault> {
-    let (cache, key) =
-        (fetch.origins.cache.clone(), options.key(&location.key(fetch.origins), pin));
-    let lock = match cache.get(&key)? {
+    let (cache, store_key) = (&fetch.origins.cache, location.key(fetch.origins));
+    let request = options.request(&store_key, pin);
+    let _lock = match answer_to(cache, &request)? {
         Some(entry) => return Ok((entry, true)),
-        None => cache.try_lock(&key)?.ok_or(Fault::Busy)?,
+        None => cache.try_lock(&request)?.ok_or(Fault::Busy)?,
     };
     // Another job may have finished between that look and the lock.
-    if let Some(entry) = cache.get(&key)? {
+    if let Some(entry) = answer_to(cache, &request)? {
         return Ok((entry, true));
     }
-    let store = Store::with_commit(fetch, location, pin, options.depth).await?;
-    let (built, mut checkout) = (cache.scratch()?, Checkout::new(fetch, options, location));
-    checkout.build(store, location, pin, &built).await?;
-    let was_cached = !checkout.has_transferred;
-    // The repository may have more history next time, so no later job is to find such a checkout.
-    let is_short = checkout.warnings.iter().any(|each| each.code == WarningCode::HistoryIncomplete);
-    let key = if is_short { Key::of(&[&uuid::Uuid::new_v4()]) } else { key };
-    let manifest =
-        Manifest::new(Kind::Checkout, &location.to_string(), Some(&pin.commit), checkout.warnings);
-    blocking::run(move |_| {
-        let _lock = lock;
-        Ok((cache.insert(&key, built, manifest)?, was_cached))
-    })
-    .await
+
+    let mut checkout = Checkout::new(fetch, options, location);
+    let history = checkout.fetch_history(location, pin).await?;
+    let (mut answered, mut tags) = (pin.clone(), String::new());
+    if let Some(reached) = &history.tags {
+        tags = reached.sha256().await?;
+        // The repository's tags may have changed since the ref was resolved.
+        answered.tags = answered.tags.and(reached.listed.clone());
+    }
+    let key = options.key(&store_key, pin, &tags);
+    let entry = match cache.get(&key)? {
+        Some(entry) => entry,
+        None => checkout.build(history, location, pin, key.clone()).await?,
+    };
+    let latest = Latest { entry: key, etag: None, arrived_at: SystemTime::now() };
+    cache.note_latest(&options.request(&store_key, &answered), &latest)?;
+    Ok((entry, !checkout.has_transferred))
+}
+
+fn answer_to(cache: &Cache, request: &Key) -> io::Result<Option<Entry>> {
+    cache.latest(request)?.map_or(Ok(None), |latest| cache.get(&latest.entry))
 }
 
 pub(super) fn is_being_fetched(origins: &Origins, git: &GitOrigin, pin: Option<&Pin>) -> bool {
     let pin = pin.cloned().or_else(|| Pin::written_in(git));
     let (Some(pin), Ok(location)) = (pin, Location::parse(origins, &git.url)) else { return false };
     let (cache, store) = (&origins.cache, location.key(origins));
-    let checkout = Options::of(git).key(&store, &pin);
-    !cache.has(&checkout)
-        && (cache.is_locked(&checkout)
+    let request = Options::of(git).request(&store, &pin);
+    let latest = cache.latest(&request).ok().flatten();
+    !latest.is_some_and(|latest| cache.has(&latest.entry))
+        && (cache.is_locked(&request)
             || Store::is_busy(cache, &store, &pin, Options::of(git).depth))
 }

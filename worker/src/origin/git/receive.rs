@@ -6,7 +6,7 @@ use super::{Fault, GitCause, Pin, Remote, diagnostics, program::Program, store::
 
 /// This is git's own number for all history.
 const UNLIMITED_DEPTH: u32 = i32::MAX as u32;
-const FETCH: [&str; 5] =
+pub(super) const FETCH: [&str; 5] =
     ["fetch", "--progress", "--no-tags", "--no-recurse-submodules", "--no-write-fetch-head"];
 
 /// Fetches the commit into `git_dir`, in the cheapest way that the server allows.

@@ -26,6 +26,7 @@ const KNOWN_COMMITS: usize = 32;
 /// Each fetch adds a pack, and git slows down with their number. Past this a store starts afresh.
 const MAX_RECORDS: usize = 256;
 const RECORDS: &str = "records";
+const TAGS: &str = "tags";
 
 /// A store that has a certain commit.
 pub(super) struct Store {
@@ -34,7 +35,10 @@ pub(super) struct Store {
     entry: Entry,
     /// The commits at which that commit's history is cut off.
     pub boundary: Vec<String>,
+    /// Whether this job has had anything transferred.
     pub was_fetched: bool,
+    /// The bytes that it has fetched, until they are counted against its limits.
+    pub fetched_bytes: u64,
     /// Whether the repository itself had less history than was wanted. It may have more next time.
     pub lacks_history: bool,
 }
@@ -82,7 +86,15 @@ impl Store {
 
     fn new(cache: &Cache, key: &Key, entry: Entry) -> Self {
         let (cache, key) = (cache.clone(), key.clone());
-        Self { cache, key, entry, boundary: Vec::new(), was_fetched: false, lacks_history: false }
+        Self {
+            cache,
+            key,
+            entry,
+            boundary: Vec::new(),
+            was_fetched: false,
+            fetched_bytes: 0,
+            lacks_history: false,
+        }
     }
 
     fn create(cache: &Cache, key: &Key, location: &Location) -> io::Result<Self> {
@@ -105,6 +117,21 @@ impl Store {
 
     fn records(&self) -> PathBuf {
         self.entry.in_use.content().join(RECORDS)
+    }
+
+    /// Where the tags that a commit's history reached are kept, as the server last listed them.
+    pub fn tags_record(&self, pin: &Pin, depth: u32) -> io::Result<PathBuf> {
+        let directory = self.entry.in_use.content().join(TAGS);
+        fs::create_dir_all(&directory)?;
+        Ok(directory.join(record_name(pin, depth)))
+    }
+
+    /// Moves over what was fetched into a repository that borrows from the store.
+    pub async fn take_objects_of(&mut self, git_dir: &Path) -> io::Result<()> {
+        let bytes = move_objects(&git_dir.join("objects"), &self.objects())?;
+        self.fetched_bytes += bytes;
+        self.was_fetched |= bytes > 0;
+        if bytes > 0 { self.remeasure().await } else { Ok(()) }
     }
 
     pub async fn remeasure(&self) -> io::Result<()> {
@@ -146,7 +173,7 @@ impl Store {
         self.lacks_history =
             !self.boundary.is_empty() && has_fewer_commits(&git_dir, pin, depth).await?;
 
-        move_objects(&git_dir.join("objects"), &self.objects())?;
+        self.take_objects_of(&git_dir).await?;
         // No job looks for a record of the first name, but the next fetch builds on it.
         let name = if self.lacks_history {
             format!("{}.short", pin.commit)
@@ -154,24 +181,39 @@ impl Store {
             record_name(pin, depth)
         };
         fs::write(scratch.path().join(&name), self.boundary.join("\n"))?;
-        fs::rename(scratch.path().join(&name), self.records().join(name))?;
-        Ok(self.remeasure().await?)
+        Ok(fs::rename(scratch.path().join(&name), self.records().join(name))?)
     }
 
     /// Makes a repository that has the store's recent commits.
     fn lend_to(&self, git_dir: &Path, pin: &Pin) -> io::Result<()> {
-        let config = Config::for_commit(&pin.commit).section("core", None, &[("bare", "true")]);
-        layout::init(git_dir, &config, Some(&self.objects()))?;
+        self.lend_objects_to(git_dir, pin)?;
         let mut shallow = BTreeSet::new();
         for record in self.recent_records()?.into_iter().take(KNOWN_COMMITS) {
             let commit = record.file_stem().unwrap_or_default().to_string_lossy();
             if commit.len() == pin.commit.len() {
-                fs::write(git_dir.join(format!("refs/heads/had-{commit}")), format!("{commit}\n"))?;
+                write_had(git_dir, &commit)?;
                 shallow.extend(read_commits(&record)?);
             }
         }
         layout::write_shallow(git_dir, &Vec::from_iter(shallow))
     }
+
+    /// Makes a repository that has this one commit, with just the history that was wanted.
+    pub fn lend_history_to(&self, git_dir: &Path, pin: &Pin) -> io::Result<()> {
+        self.lend_objects_to(git_dir, pin)?;
+        write_had(git_dir, &pin.commit)?;
+        layout::write_shallow(git_dir, &self.boundary)
+    }
+
+    fn lend_objects_to(&self, git_dir: &Path, pin: &Pin) -> io::Result<()> {
+        let config = Config::for_commit(&pin.commit).section("core", None, &[("bare", "true")]);
+        layout::init(git_dir, &config, Some(&self.objects()))
+    }
+}
+
+/// A fetch tells the server only of the commits that a ref names.
+fn write_had(git_dir: &Path, commit: &str) -> io::Result<()> {
+    fs::write(git_dir.join(format!("refs/heads/had-{commit}")), format!("{commit}\n"))
 }
 
 fn record_name(pin: &Pin, depth: u32) -> String {
@@ -182,8 +224,9 @@ pub(super) fn read_commits(file: &Path) -> io::Result<Vec<String>> {
     Ok(fs::read_to_string(file)?.lines().map(str::to_owned).collect())
 }
 
-/// Git finds a pack by its index, so the index goes last.
-fn move_objects(from: &Path, to: &Path) -> io::Result<()> {
+/// Gives their size. Git finds a pack by its index, so the index goes last.
+fn move_objects(from: &Path, to: &Path) -> io::Result<u64> {
+    let mut bytes = 0;
     for directory in fs::read_dir(from)? {
         let name = directory?.file_name();
         if name == "info" {
@@ -194,8 +237,10 @@ fn move_objects(from: &Path, to: &Path) -> io::Result<()> {
         let mut files = files.collect::<io::Result<Vec<_>>>()?;
         files.sort_by_key(|file| file.as_encoded_bytes().ends_with(b".idx"));
         for file in files {
-            fs::rename(from.join(&name).join(&file), to.join(&name).join(file))?;
+            let fetched = from.join(&name).join(&file);
+            bytes += fetched.metadata()?.len();
+            fs::rename(fetched, to.join(&name).join(file))?;
         }
     }
-    Ok(())
+    Ok(bytes)
 }

@@ -3,13 +3,16 @@
 use std::{collections::BTreeMap, path::Path, sync::atomic::AtomicU64};
 
 use super::{
-    Fault, Location, Pin,
+    Fault, Location, Origins, Pin,
     local::{LocalRepository, without_dots},
     program::Program,
 };
 use crate::{blocking, remote_url::RemoteUrl, tree::Roots};
 
+pub(super) const MAX_SUBMODULES: usize = 2000;
 const MAX_SETTINGS_BYTES: usize = 1 << 20;
+/// However short a setting is, it takes memory.
+const SMALLEST_SETTING_BYTES: usize = 32;
 
 /// A directory that stands for a commit of another repository.
 pub(super) struct Gitlink {
@@ -27,15 +30,32 @@ pub(super) struct Submodule {
 
 impl Submodule {
     /// The grants are still to be checked. `upstream` is where a local parent was cloned from.
-    pub fn location(&self, parent: &Location, upstream: Option<&str>) -> Result<Location, Fault> {
-        if !self.url.starts_with("./") && !self.url.starts_with("../") {
-            return named_by(parent, &self.url);
-        }
+    pub fn location(
+        &self,
+        origins: &Origins,
+        parent: &Location,
+        upstream: Option<&str>,
+    ) -> Result<Location, Fault> {
         // As in git, a relative URL is read from the parent's own origin if it has one.
-        match upstream.map_or(Ok(parent.clone()), |url| named_by(parent, url))? {
-            Location::Local(base) => Ok(Location::Local(without_dots(&base.join(&self.url)))),
-            Location::Remote(base) => remote(base.below(&self.url)),
+        let base = upstream.map_or(Ok(parent.clone()), |url| named_by(parent, url));
+        if self.url.starts_with("./") || self.url.starts_with("../") {
+            return match base? {
+                Location::Local(base) => Ok(Location::Local(without_dots(&base.join(&self.url)))),
+                Location::Remote(base) => remote(base.below(&self.url)),
+            };
         }
+        Ok(match (named_by(parent, &self.url)?, base) {
+            // Its authors use ssh. A worker that may not reaches the same server as for the parent.
+            (Location::Remote(url), Ok(Location::Remote(base)))
+                if url.is_ssh()
+                    && !base.is_ssh()
+                    && url.host() == base.host()
+                    && origins.allow(&url).is_err() =>
+            {
+                Location::Remote(base.with_path(url.path()))
+            }
+            (named, _) => named,
+        })
     }
 }
 
@@ -60,10 +80,16 @@ pub(super) async fn upstream(roots: &Roots, parent: &Location) -> Result<Option<
     blocking::run(move |_| LocalRepository::find(&roots, &path)?.setting("remote.origin.url")).await
 }
 
-pub(super) async fn declared(git_dir: &Path, pin: &Pin) -> Result<Vec<Submodule>, Fault> {
+/// What `.gitmodules` says about these gitlinks.
+pub(super) async fn declared(
+    git_dir: &Path,
+    pin: &Pin,
+    gitlinks: &[Gitlink],
+) -> Result<Vec<Submodule>, Fault> {
     let settings = settings_in(git_dir, pin, ".gitmodules").await?;
     let submodules = settings.iter().filter_map(|(key, path)| {
         let name = key.strip_prefix("submodule.")?.strip_suffix(".path")?;
+        gitlinks.iter().find(|gitlink| gitlink.path == *path)?;
         let setting = |key| settings.get(&format!("submodule.{name}.{key}"));
         Some(Submodule {
             name: name.to_owned(),
@@ -90,7 +116,7 @@ pub(super) async fn settings_in(
         let mut halves = record.splitn(2, |&byte| byte == b'\n');
         let key = String::from_utf8_lossy(halves.next().unwrap_or_default()).into_owned();
         settings.insert(key, halves.next().unwrap_or_default().to_vec());
-        bytes += record.len();
+        bytes += record.len().max(SMALLEST_SETTING_BYTES);
         if bytes > MAX_SETTINGS_BYTES { Err(unusable()) } else { Ok(()) }
     };
     let blob = format!("{}:{file}", pin.commit);
