@@ -71,6 +71,16 @@ fn a_cached_checkout_follows_its_tags_and_outlasts_those_elsewhere() {
 }
 
 #[test]
+fn an_older_commit_over_a_later_one_leaves_none_of_its_tags() {
+    let rig = Rig::new();
+    for commit in ["main", "main~2"] {
+        let source = format!("{}#{}", rig.web.at("app"), rig.commit(commit));
+        import(source, &rig.sandbox, "/work", &[]).assert_succeeded();
+    }
+    assert_eq!(rig.sandbox.copy_of("/work").sh("git tag"), "");
+}
+
+#[test]
 fn a_submodule_has_its_tags_and_only_the_default_branch_is_origins_head() {
     let rig = Rig::new();
     rig.web.root.sh(NESTED);

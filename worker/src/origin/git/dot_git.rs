@@ -35,10 +35,9 @@ pub(super) fn config(location: &Location, pin: &Pin) -> Config {
 /// size of the pack. Git is running in this repository meanwhile, so files appear whole.
 pub(super) async fn write_history(git_dir: &Path, pin: &Pin, tags: &Tags) -> Result<u64, Fault> {
     let (commit, unfinished) = (&pin.commit, git_dir.join("unfinished"));
-    if tags.file().metadata()?.len() > 0 {
-        layout::copy(&tags.file(), &unfinished)?;
-        fs::rename(&unfinished, git_dir.join("packed-refs"))?;
-    }
+    // Even an empty list is written, to replace that of an earlier import to the same place.
+    layout::copy(&tags.file(), &unfinished)?;
+    fs::rename(&unfinished, git_dir.join("packed-refs"))?;
     // Without a window git reuses the deltas that it has, and looks for no new ones. A tag goes
     // along only if its commit does, so no tag can bring a later one.
     let packing = ["--revs", "--include-tag", "--quiet", "--window=0", "--delta-base-offset"];
