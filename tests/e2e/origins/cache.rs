@@ -39,9 +39,10 @@ fn jobs_in_several_workers_fetch_once_and_wait_without_a_slot() {
             2
         );
         assert!(verdicts.iter().all(|verdict| verdict["data"]["attempt"] == 1));
+        // Git lists the refs first.
         assert_eq!(
             rig.web.take_traffic().0.iter().filter(|head| head.contains(request)).count(),
-            1
+            if origin == "git" { 2 } else { 1 }
         );
     }
 }
@@ -168,4 +169,20 @@ fn an_etag_counts_only_for_the_url_that_gave_it() {
     rig.web.inject("v2", 1, Answer::Status(304, ""));
     let verdict = rig.run("file", json!({"url": rig.web.at("latest")}));
     assert_eq!(verdict.assert_succeeded()["sha256"], rig.web.root.sha256("v2"));
+}
+
+#[test]
+fn files_whose_whole_path_is_too_long_for_the_system_count_and_are_deleted() {
+    let rig = Rig::new();
+    let deep = vec!["d".repeat(250); 16].join("/");
+    rig.web.root.sh(&format!(
+        "head -c 2M /dev/zero > bulk; tar -czf deep.tgz --transform 's,^,{deep}/e/,' bulk"
+    ));
+    let _worker = rig.worker(&[]);
+    rig.run("archive", json!({"url": rig.web.at("deep.tgz")})).assert_succeeded();
+    assert!(rig.cached()[0]["bytes"].as_u64().unwrap() > 2 << 20);
+    wait_until("the cache to be empty", || {
+        rig.pool.command(&["cache", "prune"]).run().ok();
+        rig.pool.state.sh("find cache/v1/entries cache/v1/scratch -mindepth 1 -prune").is_empty()
+    });
 }

@@ -1,52 +1,69 @@
 //! File operations on the cache's own directories.
 
 use std::{
-    fs::{self, File, Permissions},
+    ffi::{CStr, CString},
+    fs::{self, File},
     io,
-    os::unix::fs::{MetadataExt, PermissionsExt},
+    os::fd::BorrowedFd,
     path::Path,
 };
 
+use rustix::fs::{self as unix, AtFlags, CWD, Dir, FileType, Mode, OFlags, Stat};
 use serde::{Serialize, de::DeserializeOwned};
+
+use super::Space;
 
 /// The bytes of disk that a tree takes. What vanishes meanwhile counts as nothing.
 pub fn disk_usage(path: &Path) -> u64 {
-    let mut bytes = 0;
-    visit(path, &mut |_, metadata| bytes += metadata.blocks() * 512 / links_of(metadata));
-    bytes
+    measure(path).bytes
 }
 
-/// The names of one file share its space.
-fn links_of(metadata: &fs::Metadata) -> u64 {
-    if metadata.is_dir() { 1 } else { metadata.nlink().max(1) }
+pub(super) fn measure(path: &Path) -> Space {
+    let mut taken = Space::default();
+    visit(path, &mut |_, _, stat| {
+        // The names of one file share its space.
+        let names = if is_directory(stat) { 1 } else { stat.st_nlink.max(1) as u64 };
+        taken = taken + Space { bytes: stat.st_blocks as u64 * 512 / names, inodes: 1 };
+    });
+    taken
 }
 
 /// Also deletes directories that their owner may not write, which archives can hold.
 pub fn remove_tree(path: &Path) -> io::Result<()> {
     fs::remove_dir_all(path).or_else(|_| {
-        visit(path, &mut |directory, metadata| {
-            if metadata.is_dir() {
-                let _ = fs::set_permissions(directory, Permissions::from_mode(0o700));
+        visit(path, &mut |parent, name, stat| {
+            if is_directory(stat) {
+                let _ = unix::chmodat(parent, name, Mode::RWXU, AtFlags::empty());
             }
         });
         fs::remove_dir_all(path)
     })
 }
 
-/// Shows every entry, a directory before its content, and follows no symlink.
-fn visit(top: &Path, show: &mut dyn FnMut(&Path, &fs::Metadata)) {
-    let Ok(metadata) = top.symlink_metadata() else { return };
-    show(top, &metadata);
-    let mut open: Vec<_> = fs::read_dir(top).into_iter().collect();
+fn is_directory(stat: &Stat) -> bool {
+    FileType::from_raw_mode(stat.st_mode).is_dir()
+}
+
+/// Shows every entry with its parent, a directory before its content, and follows no symlink.
+/// Each is reached from its parent, since its whole path may be longer than the system takes.
+fn visit(top: &Path, show: &mut dyn FnMut(BorrowedFd<'_>, &CStr, &Stat)) {
+    let mut enter = |parent: BorrowedFd<'_>, name: &CStr| {
+        let stat = unix::statat(parent, name, AtFlags::SYMLINK_NOFOLLOW).ok()?;
+        show(parent, name, &stat);
+        let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let opened = is_directory(&stat).then(|| unix::openat(parent, name, flags, Mode::empty()));
+        opened?.and_then(Dir::new).ok()
+    };
+    let Ok(top) = CString::new(top.as_os_str().as_encoded_bytes()) else { return };
+    let mut open = Vec::from_iter(enter(CWD, &top));
     while let Some(listing) = open.last_mut() {
-        let Some(Ok(entry)) = listing.next() else {
+        let (Some(Ok(entry)), Ok(parent)) = (listing.next(), listing.fd()) else {
             open.pop();
             continue;
         };
-        let Ok(metadata) = entry.metadata() else { continue };
-        show(&entry.path(), &metadata);
-        if metadata.is_dir() {
-            open.extend(fs::read_dir(entry.path()));
+        if ![c".", c".."].contains(&entry.file_name()) {
+            let inner = enter(parent, entry.file_name());
+            open.extend(inner);
         }
     }
 }

@@ -4,14 +4,14 @@ use std::{
     fs::{self, File, TryLockError},
     io,
     path::{Path, PathBuf},
-    sync::{Arc, LazyLock},
+    sync::LazyLock,
     time::{Duration, SystemTime},
 };
 
-use longshore_messages::Warning;
+use longshore_messages::{SkippedPath, Warning};
 use serde::{Deserialize, Serialize};
 
-use super::{Chores, Key, disk};
+use super::{Cache, Key, Space, disk};
 use crate::file_lock;
 
 const MANIFEST: &str = "manifest.json";
@@ -25,12 +25,12 @@ pub static BOOT_ID: LazyLock<String> =
 pub struct InUse {
     path: PathBuf,
     directory: File,
-    chores: Arc<Chores>,
+    cache: Cache,
 }
 
 impl InUse {
     /// `None` if the directory is missing, or is being deleted.
-    pub(super) fn take(path: PathBuf, chores: &Arc<Chores>) -> io::Result<Option<Self>> {
+    pub(super) fn take(path: PathBuf, cache: &Cache) -> io::Result<Option<Self>> {
         let directory = match File::open(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             opened => opened?,
@@ -39,7 +39,7 @@ impl InUse {
             let locked = directory.try_lock_shared();
             match locked {
                 _ if !file_lock::is_still_at(&directory, &path)? => return Ok(None),
-                Ok(()) => return Ok(Some(Self { path, directory, chores: Arc::clone(chores) })),
+                Ok(()) => return Ok(Some(Self { path, directory, cache: cache.clone() })),
                 // Whoever has it now is about to move it away, or to let go.
                 Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(1)),
                 Err(TryLockError::Error(error)) => return Err(error),
@@ -49,6 +49,10 @@ impl InUse {
 
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    pub fn cache(&self) -> &Cache {
+        &self.cache
     }
 
     /// The name of its entry, or else a random one.
@@ -72,7 +76,7 @@ impl InUse {
 impl Drop for InUse {
     fn drop(&mut self) {
         let _ = self.directory.unlock();
-        self.chores.wake.notify_one();
+        self.cache.chores.wake.notify_one();
     }
 }
 
@@ -121,16 +125,51 @@ pub struct Manifest {
     pub version: Option<String>,
     /// What every job that uses it is to be told.
     pub warnings: Vec<Warning>,
+    #[serde(default)]
+    pub skipped: Skipped,
     /// The space that it takes on the disk.
     pub(super) bytes: u64,
+    #[serde(default)]
+    pub(super) inodes: u64,
     /// The boot in which it was written, until it is known to be on the disk.
     pub(super) unflushed_in: Option<String>,
 }
 
+/// The files of an origin that its tree lacks.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Skipped {
+    pub count: u64,
+    pub sample: Vec<SkippedPath>,
+}
+
+/// What the making of a tree has found, for the verdict of every job that uses it.
+#[derive(Default)]
+pub struct Findings {
+    pub warnings: Vec<Warning>,
+    pub skipped: Skipped,
+}
+
+impl From<Vec<Warning>> for Findings {
+    fn from(warnings: Vec<Warning>) -> Self {
+        Self { warnings, ..Self::default() }
+    }
+}
+
 impl Manifest {
-    pub fn new(kind: Kind, source: &str, version: Option<&str>, warnings: Vec<Warning>) -> Self {
+    pub fn new(
+        kind: Kind,
+        source: &str,
+        version: Option<&str>,
+        findings: impl Into<Findings>,
+    ) -> Self {
         let (source, version) = (source.to_owned(), version.map(str::to_owned));
-        Self { kind, source, version, warnings, bytes: 0, unflushed_in: None }
+        let Findings { warnings, skipped } = findings.into();
+        Self { kind, source, version, warnings, skipped, bytes: 0, inodes: 0, unflushed_in: None }
+    }
+
+    /// What the entry took when it was last measured.
+    pub(super) fn space(&self) -> Space {
+        Space { bytes: self.bytes, inodes: self.inodes }
     }
 
     /// After a power cut, files that were never flushed may be empty.
@@ -143,6 +182,11 @@ impl Manifest {
         disk::read_json(&directory.join(MANIFEST))
     }
 
+    /// What is left of the entry is never used again.
+    pub(super) fn remove(directory: &Path) -> io::Result<()> {
+        fs::remove_file(directory.join(MANIFEST))
+    }
+
     pub(super) fn written_at(directory: &Path) -> Option<SystemTime> {
         directory.join(MANIFEST).metadata().and_then(|file| file.modified()).ok()
     }
@@ -152,7 +196,9 @@ impl Manifest {
     }
 
     pub(super) fn measure_and_write(mut self, directory: &Path) -> io::Result<Self> {
-        (self.bytes, self.unflushed_in) = (disk::disk_usage(directory), Some(BOOT_ID.clone()));
+        let Space { bytes, inodes } = disk::measure(directory);
+        (self.bytes, self.inodes) = (bytes, inodes);
+        self.unflushed_in = Some(BOOT_ID.clone());
         self.write(directory).map(|()| self)
     }
 }

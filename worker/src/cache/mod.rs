@@ -13,17 +13,21 @@
 mod disk;
 mod entry;
 mod latest;
+mod no_room;
+mod room;
+mod shares;
 mod space;
 #[cfg(test)]
 mod tests;
 mod upkeep;
 
 use std::{
+    collections::HashMap,
     fmt, fs, io,
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
     sync::{
-        Arc,
+        Arc, Mutex,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
 };
@@ -33,9 +37,11 @@ use tokio::sync::Notify;
 
 pub use self::{
     disk::{disk_usage, remove_tree},
-    entry::{BOOT_ID, Entry, InUse, Kind, Manifest},
+    entry::{BOOT_ID, Entry, Findings, InUse, Kind, Manifest, Skipped},
     latest::{Etag, Latest},
-    space::room_at,
+    no_room::NoRoom,
+    room::Meter,
+    space::{Space, room_at},
     upkeep::Listed,
 };
 use crate::file_lock::{self, Lock};
@@ -70,6 +76,8 @@ pub struct Cache {
     root: PathBuf,
     max_bytes: u64,
     chores: Arc<Chores>,
+    /// In one job's handle, the directories that it has taken, and what earlier jobs had put there.
+    taken: Option<Arc<Mutex<HashMap<Key, Space>>>>,
 }
 
 /// What the upkeep has to do.
@@ -86,7 +94,7 @@ impl Cache {
     pub fn new(directory: &Path, max_bytes: u64) -> Self {
         // Git runs in other working directories, and gets these paths.
         let root = std::path::absolute(directory).unwrap_or(directory.to_owned()).join(VERSION);
-        Self { root, max_bytes, chores: Arc::default() }
+        Self { root, max_bytes, chores: Arc::default(), taken: None }
     }
 
     pub fn directory(&self) -> &Path {
@@ -107,12 +115,13 @@ impl Cache {
 
     /// Takes an entry into use, if it is there.
     pub fn get(&self, key: &Key) -> io::Result<Option<Entry>> {
-        let Some(in_use) = InUse::take(self.path(ENTRIES, key), &self.chores)? else {
+        let Some(in_use) = InUse::take(self.path(ENTRIES, key), self)? else {
             return Ok(None);
         };
         let entry = Entry::open(in_use)?;
-        if entry.is_none() {
-            self.evict(key);
+        match &entry {
+            Some(entry) => self.note_taken(&entry.in_use, entry.manifest.space()),
+            None => _ = self.evict(key),
         }
         Ok(entry)
     }
@@ -144,7 +153,8 @@ impl Cache {
             let path = self.new_scratch_path();
             fs::DirBuilder::new().mode(0o700).create(&path)?;
             // Until it is held, another worker's upkeep may take it for a leftover.
-            if let Some(in_use) = InUse::take(path, &self.chores)? {
+            if let Some(in_use) = InUse::take(path, self)? {
+                self.note_taken(&in_use, Space::default());
                 return Ok(in_use);
             }
         }
@@ -155,6 +165,7 @@ impl Cache {
         let manifest = manifest.measure_and_write(built.path())?;
         // If an entry of this name is in the way, this one serves its job and is then deleted.
         built.move_unless_taken(self.path(ENTRIES, key))?;
+        self.note_taken(&built, Space::default());
         self.note_growth();
         Ok(Entry { in_use: built, manifest })
     }

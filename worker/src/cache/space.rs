@@ -1,6 +1,6 @@
 //! How much of a disk is free, and the floor that is kept for the ledger and the engine.
 
-use std::{io, ops::Add, path::Path};
+use std::{io, ops::Add, os::unix::fs::MetadataExt, path::Path};
 
 /// The floor is one part in this many of a disk, up to [`HIGHEST_FLOOR`].
 const FLOOR_SHARE: u64 = 16;
@@ -14,6 +14,15 @@ pub struct Space {
 }
 
 impl Space {
+    pub fn of_bytes(bytes: u64) -> Self {
+        Self { bytes, inodes: 0 }
+    }
+
+    /// The larger of each part.
+    pub fn max(self, other: Self) -> Self {
+        Self { bytes: self.bytes.max(other.bytes), inodes: self.inodes.max(other.inodes) }
+    }
+
     pub fn holds(self, other: Self) -> bool {
         self.bytes >= other.bytes && self.inodes >= other.inodes
     }
@@ -43,9 +52,16 @@ impl Add for Space {
 pub(super) struct Disk {
     pub free: Space,
     pub floor: Space,
+    pub device: u64,
 }
 
 impl Disk {
+    pub const UNLIMITED: Self = Self {
+        free: Space { bytes: u64::MAX, inodes: u64::MAX },
+        floor: Space { bytes: 0, inodes: 0 },
+        device: 0,
+    };
+
     /// The file system that has `path`, or that would have it once it is made.
     pub fn at(path: &Path) -> io::Result<Self> {
         let found = match (rustix::fs::statvfs(path), path.parent()) {
@@ -64,7 +80,13 @@ impl Disk {
                 bytes: HIGHEST_FLOOR.bytes.min(total_bytes / FLOOR_SHARE),
                 inodes: HIGHEST_FLOOR.inodes.min(found.f_files / FLOOR_SHARE),
             },
+            device: path.metadata()?.dev(),
         })
+    }
+
+    /// An overlay or a subvolume has a device number of its own, but the figures of its disk.
+    pub fn is(self, other: Self) -> bool {
+        self.device == other.device || (self.free, self.floor) == (other.free, other.floor)
     }
 
     /// What is free above the floor.
@@ -75,6 +97,10 @@ impl Disk {
     /// Whether the floor is still free after `wanted` is written.
     pub fn fits(self, wanted: Space) -> bool {
         self.free.holds(self.floor + wanted)
+    }
+
+    pub fn has_half_of_floor(self) -> bool {
+        (self.free + self.free).holds(self.floor)
     }
 }
 

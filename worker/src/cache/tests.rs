@@ -73,3 +73,13 @@ fn an_entry_that_a_power_cut_may_have_spoilt_is_not_used() {
     cache.shrink_to(u64::MAX).unwrap();
     assert!(!cache.has(&key("flushed")));
 }
+
+#[test]
+fn no_entry_goes_for_room_that_is_there_or_that_cannot_be_had() {
+    let directory = TempDir::new().unwrap();
+    let cache = Cache::new(directory.path(), 10 * MIB);
+    drop(insert(&cache, "unused"));
+    assert!(cache.free_at(directory.path(), MIB).unwrap() >= MIB);
+    assert!(cache.free_at(directory.path(), 1 << 60).unwrap() < 1 << 60);
+    assert_eq!(sources(&cache), ["unused"]);
+}

@@ -12,6 +12,8 @@ use crate::{blocking, file_lock::Lock, telemetry::metrics};
 
 /// Other workers use the cache too, so it is looked at this often even when nothing happens here.
 const ROUND: Duration = Duration::from_secs(30);
+/// Others write to the cache's disk too, so its floor is looked at this often.
+const GLANCE: Duration = Duration::from_secs(1);
 /// A busy worker lets go of a directory every moment, and each look reads every manifest.
 const PAUSE: Duration = Duration::from_millis(250);
 /// By this age the kernel has written most of an entry, so flushing it costs little.
@@ -50,12 +52,22 @@ impl Cache {
         let path = self.path(ENTRIES, key);
         let Ok(Some(_unused)) = entry::take_if_unused(&path) else { return false };
         self.chores.wake.notify_one();
-        fs::rename(&path, self.new_scratch_path()).is_ok()
+        // On a full disk there may be no room for the new name.
+        let delete_in_place = |_| Manifest::remove(&path).and_then(|()| disk::remove_tree(&path));
+        fs::rename(&path, self.new_scratch_path()).or_else(delete_in_place).is_ok()
     }
 
     /// Evicts the least recently used entries until the rest take at most `max_bytes`, or are in
     /// use. Gives those that went, and those that stay.
     pub fn shrink_to(&self, max_bytes: u64) -> io::Result<(Vec<Listed>, Vec<Listed>)> {
+        self.evict_until(|total| total <= max_bytes)
+    }
+
+    /// The same, until `is_enough` says so of the bytes that the rest take.
+    pub(super) fn evict_until(
+        &self,
+        mut is_enough: impl FnMut(u64) -> bool,
+    ) -> io::Result<(Vec<Listed>, Vec<Listed>)> {
         for key in self.keys(ENTRIES)? {
             // A power cut can leave a manifest empty, and such an entry is never listed.
             if Manifest::read(&self.path(ENTRIES, &key))?.is_none() {
@@ -64,12 +76,15 @@ impl Cache {
         }
         let listed = self.list()?;
         let mut total: u64 = listed.iter().map(|entry| entry.bytes).sum();
+        let mut is_done = false;
         let (evicted, kept): (Vec<_>, Vec<_>) = listed.into_iter().partition(|entry| {
-            let is_unwanted = total > max_bytes || !entry.manifest.is_sound();
+            is_done = is_done || is_enough(total);
+            let is_unwanted = !is_done || !entry.manifest.is_sound();
             let is_evicted = is_unwanted && self.evict(&entry.key);
             total -= if is_evicted { entry.bytes } else { 0 };
             is_evicted
         });
+        metrics::cache_tidied(evicted.len(), kept.len(), total, self.max_bytes);
         if !evicted.is_empty() {
             self.forget_evicted()?;
         }
@@ -90,11 +105,11 @@ impl Cache {
     /// Does what is due. This blocks for as long as deleting takes.
     pub fn tidy(&self) -> io::Result<()> {
         if self.chores.may_be_too_large.swap(false, Relaxed) {
-            let (evicted, kept) = self.shrink_to(self.max_bytes)?;
-            let bytes = kept.iter().map(|entry| entry.bytes).sum();
+            let (_, kept) = self.shrink_to(self.max_bytes)?;
+            let bytes: u64 = kept.iter().map(|entry| entry.bytes).sum();
             self.chores.may_be_too_large.fetch_or(bytes > self.max_bytes, Relaxed);
-            metrics::cache_tidied(evicted.len(), kept.len(), bytes, self.max_bytes);
         }
+        self.keep_floor();
         self.sweep()
     }
 
@@ -115,7 +130,7 @@ impl Cache {
                 tracing::warn!(%error, "cannot tidy the cache; check --cache-dir");
             }
             tokio::time::sleep(PAUSE).await;
-            let _ = tokio::time::timeout_at(next_round.into(), self.chores.wake.notified()).await;
+            let _ = tokio::time::timeout(GLANCE, self.chores.wake.notified()).await;
         }
     }
 
@@ -135,7 +150,7 @@ impl Cache {
             let path = self.path(ENTRIES, &key);
             let is_pending = manifest.unflushed_in.is_some() && manifest.is_sound();
             if is_pending && is_old(&path) && due.len() < MAX_FLUSHED_AT_ONCE {
-                due.extend(InUse::take(path, &self.chores)?.map(|in_use| (in_use, last_used)));
+                due.extend(InUse::take(path, self)?.map(|in_use| (in_use, last_used)));
             }
         }
         if !due.is_empty() {

@@ -6,6 +6,7 @@ use humantime::format_duration;
 
 use super::{CredentialsError, archive::ArchiveError, git::GitError};
 use crate::{
+    cache::NoRoom,
     printable,
     retry::{self, Retry, Retryable},
     tree::{Limit, TreeError, TreeErrorKind},
@@ -63,10 +64,8 @@ pub enum Fault {
         "takes the job past {0}, where even what `exclude` leaves out counts; load less, or raise that limit"
     )]
     TooLarge(&'static str),
-    #[error(
-        "needs {needed} bytes of disk, and only {free} can be had; load less, or give --cache-dir a larger disk"
-    )]
-    NoRoom { needed: u64, free: u64 },
+    #[error(transparent)]
+    NoRoom(#[from] NoRoom),
     #[error("has the SHA-256 {found}, and not {expected}; check the source and the checksum")]
     ChecksumMismatch { expected: String, found: String },
     #[error(transparent)]
@@ -77,9 +76,7 @@ pub enum Fault {
     Tree(#[from] TreeErrorKind),
     #[error("could not be fetched: {0}")]
     Credentials(#[from] CredentialsError),
-    #[error(
-        "could not be stored: {0}; give --cache-dir, or for `import` TMPDIR, a writable disk with more room"
-    )]
+    #[error("could not be stored: {0}; give --cache-dir, or for `import` TMPDIR, a writable disk")]
     Storage(#[from] io::Error),
     /// The fault lies with a redirect, a submodule or a file in LFS.
     #[error("{link}, which {fault}")]
@@ -101,6 +98,11 @@ impl Fault {
 
     pub(super) fn unavailable(reason: impl Into<String>) -> Self {
         Self::Unavailable { reason: reason.into(), retry_after: None }
+    }
+
+    pub(super) fn is_full_disk(&self) -> bool {
+        let kinds = [io::ErrorKind::StorageFull, io::ErrorKind::QuotaExceeded];
+        matches!(self.cause(), Self::Storage(error) if kinds.contains(&error.kind()))
     }
 
     /// The fault itself, without what was said around it.
@@ -134,8 +136,9 @@ impl Retryable for Fault {
             Self::Behind { fault, .. } => fault.retry(),
             Self::Git(error) => error.retry(),
             Self::Tree(error) => error.retry(),
+            Self::NoRoom(error) => error.retry(),
             Self::Storage(error) if retry::is_shortage(error) => Retry::Shortage,
-            // Eviction may free some room, and the operator may be halfway through writing the file.
+            // The operator may be mending the disk, or be halfway through writing the file.
             Self::Storage(_) | Self::Credentials(_) => Retry::Transient,
             Self::Unavailable { .. } | Self::Stalled(_) | Self::Busy => Retry::Transient,
             _ => Retry::Permanent,

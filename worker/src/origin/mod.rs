@@ -29,7 +29,8 @@ pub use self::{
     git::{GitCause, Pin, git_version},
 };
 use crate::{
-    cache::{Cache, InUse, Key},
+    blocking,
+    cache::{Cache, InUse, Key, Skipped},
     grants::Grants,
     remote_url::RemoteUrl,
     tree::Tree,
@@ -37,6 +38,8 @@ use crate::{
 
 /// What events call content that came inside the job.
 const INLINE: &str = "inline";
+/// A report names this many of the entries that were skipped.
+const SKIPPED_SAMPLE: usize = 20;
 
 /// Whose settings git and ssh run with.
 #[derive(Clone, Copy, PartialEq)]
@@ -48,13 +51,14 @@ pub enum Authority {
 }
 
 /// What all the fetches of a process share.
+#[derive(Clone)]
 pub struct Origins {
     grants: Grants,
     authority: Authority,
     credentials: Credentials,
     pub cache: Cache,
     /// It is made on first use, since reading the CAs takes a moment.
-    client: OnceLock<Result<reqwest::Client, String>>,
+    client: Arc<OnceLock<Result<reqwest::Client, String>>>,
 }
 
 /// A source as a local tree.
@@ -66,6 +70,7 @@ pub struct Opened {
     sha256: Option<String>,
     cached: Option<bool>,
     pub warnings: Vec<Warning>,
+    skipped: Skipped,
     /// This keeps a fetched tree from being deleted.
     _in_use: Option<InUse>,
 }
@@ -80,6 +85,7 @@ impl Opened {
             sha256: None,
             cached: None,
             warnings,
+            skipped: Skipped::default(),
             _in_use: in_use,
         }
     }
@@ -93,6 +99,9 @@ impl Opened {
     pub fn complete(&self, mut report: SourceReport) -> SourceReport {
         (report.commit, report.sha256) = (self.commit.clone(), self.sha256.clone());
         report.cached = self.cached;
+        report.skipped += self.skipped.count;
+        let places = SKIPPED_SAMPLE.saturating_sub(report.skipped_paths.len());
+        report.skipped_paths.extend(self.skipped.sample.iter().take(places).cloned());
         report
     }
 }
@@ -104,7 +113,12 @@ impl Origins {
         credentials: Credentials,
         cache: Cache,
     ) -> Self {
-        Self { grants, authority, credentials, cache, client: OnceLock::new() }
+        Self { grants, authority, credentials, cache, client: Arc::default() }
+    }
+
+    /// What is fetched through the result counts as one job's when the disk is short.
+    pub fn for_one_job(&self) -> Self {
+        Self { cache: self.cache.for_one_job(), ..self.clone() }
     }
 
     /// Refuses a URL that is not allowed. It asks no server, so a job can be refused whole
@@ -146,23 +160,60 @@ impl Fetch<'_> {
         let Some(git) = source.git.as_ref().filter(|git| Pin::written_in(git).is_none()) else {
             return Ok(None);
         };
-        Box::pin(git::resolve(self, git))
-            .await
-            .map(Some)
-            .map_err(|fault| fault.about(label(source)))
+        let origins = self.origins.for_one_job();
+        let fetch = &Fetch { origins: &origins, ..*self };
+        let pin = guarded(&origins.cache, Box::pin(git::resolve(fetch, git))).await;
+        pin.map(Some).map_err(|fault| fault.about(label(source)))
     }
 
     /// Gives the source's tree, if the grants allow it. Without a `pin`, a ref is resolved anew.
     pub async fn open(&self, source: &Source, pin: Option<&Pin>) -> Result<Opened, OriginError> {
-        // The futures are large, and most jobs need none of them.
-        let opened = match (&source.git, &source.archive, &source.file) {
-            (Some(git), ..) => Box::pin(git::open(self, source, git, pin)).await,
-            (_, Some(archive), _) => Box::pin(archive::open(self, source, archive)).await,
-            (.., Some(file)) => Box::pin(file::open(self, source, file)).await,
-            _ => path::open(self, source).await,
+        let opened = match source.path.is_empty() {
+            // The futures are large, and most jobs need none of them.
+            true => Box::pin(self.open_in_cache(source, pin)).await,
+            false => path::open(self, source).await,
         };
         opened.map_err(|fault| fault.about(label(source)))
     }
+
+    async fn open_in_cache(&self, source: &Source, pin: Option<&Pin>) -> Result<Opened, Fault> {
+        let origins = self.origins.for_one_job();
+        let fetch = &Fetch { origins: &origins, ..*self };
+        let opening = async {
+            match (&source.git, &source.archive, &source.file) {
+                (Some(git), ..) => Box::pin(git::open(fetch, source, git, pin)).await,
+                (_, Some(archive), _) => Box::pin(archive::open(fetch, source, archive)).await,
+                (.., Some(file)) => Box::pin(file::open(fetch, source, file)).await,
+                _ => Err(Fault::NoSuchPath),
+            }
+        };
+        guarded(&origins.cache, opening).await
+    }
+}
+
+/// All that writes to the cache's disk runs in here.
+async fn guarded<T>(
+    cache: &Cache,
+    work: impl Future<Output = Result<T, Fault>>,
+) -> Result<T, Fault> {
+    let room_before = cache.room();
+    let refusal = match cache.guard(work).await {
+        Err(refusal) => Some(refusal),
+        Ok(Err(fault)) => match fault.cause() {
+            Fault::NoRoom(refusal) => Some(*refusal),
+            // Git does not always say why it could not write.
+            Fault::Git(error) if !error.is_about_the_server() && cache.is_full() => None,
+            _ if fault.is_full_disk() => None,
+            _ => return Err(fault),
+        },
+        Ok(done) => return done,
+    };
+    let cache = cache.clone();
+    let judge = move |_: &_| match refusal {
+        Some(refusal) => cache.reconsider(refusal),
+        None => cache.after_failed_write(room_before),
+    };
+    Err(blocking::run(judge).await.into())
 }
 
 /// A name for what a source selects of its origin in one `version`.

@@ -9,7 +9,10 @@ use sha2::{Digest, Sha256};
 use tokio_util::sync::CancellationToken;
 
 use super::Fault;
-use crate::tree::{Limit, TreeErrorKind};
+use crate::{
+    cache::{Cache, Meter, Space},
+    tree::{Limit, TreeErrorKind},
+};
 
 const BUFFER_BYTES: usize = 256 << 10;
 
@@ -18,15 +21,24 @@ pub(super) struct Spool {
     file: Option<File>,
     hasher: Sha256,
     bytes_left: u64,
+    meter: Option<Meter>,
 }
 
 impl Spool {
     pub fn new(file: Option<File>, max_bytes: u64) -> Self {
-        Self { file, hasher: Sha256::new(), bytes_left: max_bytes }
+        Self { file, hasher: Sha256::new(), bytes_left: max_bytes, meter: None }
+    }
+
+    /// For a file in the cache: makes room before each write.
+    pub fn within(self, cache: &Cache) -> Self {
+        Self { meter: Some(Meter::new(cache)), ..self }
     }
 
     pub fn write(&mut self, bytes: &[u8]) -> Result<(), Fault> {
         self.bytes_left = self.bytes_left.checked_sub(bytes.len() as u64).ok_or(Limit::Bytes)?;
+        if let Some(meter) = &mut self.meter {
+            meter.take(Space::of_bytes(bytes.len() as u64))?;
+        }
         self.hasher.update(bytes);
         Ok(self.file.iter_mut().try_for_each(|file| file.write_all(bytes))?)
     }
