@@ -218,8 +218,8 @@ async fn guarded<T>(
 
 /// A name for what a source selects of its origin in one `version`.
 pub fn selection_of(source: &Source, version: &dyn Display) -> Key {
-    let Source { exclude, gitignore, symlinks, unreadable, .. } = source;
-    let rules = serde_json::json!([exclude, gitignore, symlinks, unreadable]);
+    let Source { exclude, gitignore, global_ignore, symlinks, unreadable, .. } = source;
+    let rules = serde_json::json!([exclude, gitignore, global_ignore, symlinks, unreadable]);
     Key::of(&[&label(source), version, &rules])
 }
 
