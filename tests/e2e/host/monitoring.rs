@@ -70,6 +70,24 @@ fn every_alert_fires_stays_quiet_and_has_a_runbook_entry() {
     }
 }
 
+/// Without a `displayName`, Grafana hides the name of such a panel's only series.
+#[test]
+fn a_gauge_that_is_split_by_a_label_always_shows_it() {
+    let dashboard: Value = serde_json::from_str(&dashboards("grafana/longshore.json")).unwrap();
+    let mut checked = 0;
+    for panel in dashboard["panels"].as_array().unwrap() {
+        if matches!(panel.text("/type"), "bargauge" | "gauge" | "stat")
+            && let Some(label) = panel["targets"][0]["legendFormat"].as_str()
+            && let Some(label) = label.strip_prefix("{{").and_then(|rest| rest.strip_suffix("}}"))
+        {
+            let shown = &panel["fieldConfig"]["defaults"]["displayName"];
+            assert_eq!(*shown, format!("${{__field.labels.{label}}}"));
+            checked += 1;
+        }
+    }
+    assert!(checked > 0);
+}
+
 #[test]
 fn every_panel_and_alert_finds_its_data() {
     let (broker_port, port, scratch) = (free_port(), free_port(), Tree::empty());
