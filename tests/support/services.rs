@@ -135,13 +135,15 @@ pub struct Registry {
 impl Registry {
     pub const ADDRESS: &str = "127.0.0.1:5000";
 
-    /// The user and the password that it demands.
-    pub const LOGIN: [&str; 2] = ["worker", "registry-secret"];
+    /// The user and the password that it demands. At any offset, the password's end
+    /// differs between base64 and base64url.
+    pub const LOGIN: [&str; 2] = ["worker", "registry-secret~~~???>>>"];
 
     pub fn beside(engine: &PrivateEngine) -> Self {
         let registry =
             Self { directory: Tree::empty(), network_namespace: engine.network_namespace() };
-        registry.directory.sh(&format!("htpasswd -Bbc htpasswd {}", Self::LOGIN.join(" ")));
+        let [user, password] = Self::LOGIN;
+        registry.directory.sh(&format!("htpasswd -Bbc htpasswd {user} '{password}'"));
         registry.start();
         registry
     }

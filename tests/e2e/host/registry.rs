@@ -95,6 +95,18 @@ fn a_private_image_is_pulled_with_the_workers_login_once_for_many_jobs() {
     assert!(!said.contains("-secret") && !said.contains(&auth));
 
     helpers_and_outages(&scene, &sandboxes);
+    the_variable_comes_before_the_file(&scene, &sandboxes);
+}
+
+fn the_variable_comes_before_the_file(scene: &Scene, sandboxes: &[Sandbox]) {
+    sandboxes[0].docker(&["rm"]);
+    scene.private.engine.docker(&["rmi", &scene.image]).ok();
+    scene.log_in("wrong-secret");
+    let logins = json!({"auths": {Registry::ADDRESS: {"auth": base64(Registry::LOGIN.join(":"))}}});
+    let mut command = longshore(&["import", "--json", "--job", "-"]);
+    command.env("DOCKER_HOST", &scene.proxy.address).env("DOCKER_CONFIG", scene.config.path());
+    command.env("DOCKER_AUTH_CONFIG", logins.to_string());
+    command.run_with(scene.job(&sandboxes[0], "").to_string()).json().assert_succeeded();
 }
 
 /// A helper that fails, and then a registry that is down, each cost an attempt and no more.

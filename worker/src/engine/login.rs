@@ -2,17 +2,19 @@
 //!
 //! The engine keeps no logins itself: whoever asks for a pull has to send one along.
 
-use std::{fs, io, path::PathBuf, time::Duration};
+use std::{env, fs, io, time::Duration};
 
 use bollard::auth::DockerCredentials;
 use docker_credential::{CredentialRetrievalError, DockerCredential};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::Engine;
 use crate::printable;
 
 /// The name under which `docker login` keeps the login for Docker Hub.
 const DOCKER_HUB: &str = "https://index.docker.io/v1/";
+/// A configuration with `auths` alone, as CI systems give it. It comes before the file.
+const VARIABLE: &str = "DOCKER_AUTH_CONFIG";
 const HELPER_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// It has no `Debug` that could show it.
@@ -20,10 +22,10 @@ pub struct Login(pub(super) DockerCredentials);
 
 /// This never quotes the file or a helper's output, since either may hold a secret.
 #[derive(Debug, thiserror::Error)]
-#[error("the login for {registry} could not be read from {}: {cause}", printable::path(.file))]
+#[error("the login for {registry} could not be read from {place}: {cause}")]
 pub struct LoginError {
     registry: String,
-    file: PathBuf,
+    place: String,
     cause: String,
 }
 
@@ -31,9 +33,11 @@ impl Engine {
     /// `None` if no login is configured. The file is read each time, since logins expire.
     pub async fn login_for(&self, image: &str) -> Result<Option<Login>, LoginError> {
         let (registry, file) = (registry_of(image).to_owned(), self.endpoint.config_file());
+        let given = from_variable(&env::var(VARIABLE).unwrap_or_default(), &registry);
+        let place = if given.is_some() { VARIABLE.to_owned() } else { printable::path(&file) };
         let looking = tokio::task::spawn_blocking({
-            let (registry, file) = (registry.clone(), file.clone());
-            move || match fs::read(file) {
+            let registry = registry.clone();
+            move || match given.map_or_else(|| fs::read(file), Ok) {
                 Ok(config) => look_up(&config, &registry),
                 Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
                 Err(error) => Err(error.to_string()),
@@ -43,14 +47,42 @@ impl Engine {
             Ok(Ok(found)) => found,
             _ => Err("its credential helper did not answer in 30 s".to_owned()),
         };
-        found.map_err(|cause| LoginError { registry, file, cause })
+        found.map_err(|cause| LoginError { registry, place, cause })
     }
+}
+
+/// A configuration with the variable's login for `registry`, if it has one.
+fn from_variable(text: &str, registry: &str) -> Option<Vec<u8>> {
+    if text.is_empty() {
+        return None;
+    }
+    let Ok(config) = serde_json::from_str(text) else {
+        tracing::warn!("{VARIABLE} is not JSON, so it is passed over, as the docker command does");
+        return None;
+    };
+    Some(json!({"auths": {registry: entry_for(&config, registry)?}}).to_string().into_bytes())
+}
+
+/// A registry's key in `auths` is its host, or a URL with that host.
+fn entry_for<'a>(config: &'a Value, registry: &str) -> Option<&'a Value> {
+    fn host(key: &str) -> Option<&str> {
+        let host = key.split_once("://").map_or(key, |(_, rest)| rest).split('/').next();
+        host.map(|host| if host == "docker.io" { "index.docker.io" } else { host })
+    }
+    let entries = config["auths"].as_object()?;
+    let by_host = || Some(entries.iter().find(|(key, _)| host(key) == host(registry))?.1);
+    entries.get(registry).or_else(by_host)
 }
 
 fn look_up(config: &[u8], registry: &str) -> Result<Option<Login>, String> {
     use CredentialRetrievalError::*;
     let mut login =
         DockerCredentials { serveraddress: Some(registry.to_owned()), ..Default::default() };
+    // The engine prefers this token to any other login, and helpers do not keep it.
+    let fields = serde_json::from_slice(config).unwrap_or_default();
+    let token = entry_for(&fields, registry).and_then(|entry| entry["registrytoken"].as_str());
+    login.registrytoken = token.filter(|token| !token.is_empty()).map(str::to_owned);
+    let only_token = |login: DockerCredentials| login.registrytoken.is_some().then(|| Login(login));
     match docker_credential::get_credential_from_reader(
         as_docker_reads(config).as_slice(),
         registry,
@@ -59,10 +91,10 @@ fn look_up(config: &[u8], registry: &str) -> Result<Option<Login>, String> {
         Ok(DockerCredential::UsernamePassword(user, password)) => {
             (login.username, login.password) = (Some(user), Some(password));
         }
-        Err(NoCredentialConfigured | ConfigNotFound) => return Ok(None),
+        Err(NoCredentialConfigured | ConfigNotFound) => return Ok(only_token(login)),
         // The helpers' protocol fixes these words.
         Err(HelperFailure { stdout, .. }) if stdout.starts_with("credentials not found") => {
-            return Ok(None);
+            return Ok(only_token(login));
         }
         Err(HelperFailure { helper, .. }) => {
             return Err(format!("`{} get` failed; run it by hand", printable::text(helper)));
@@ -74,7 +106,7 @@ fn look_up(config: &[u8], registry: &str) -> Result<Option<Login>, String> {
             return Err("its credential helper did not answer with a login".to_owned());
         }
         Err(ConfigReadError | CredentialDecodingError | CredentialMismatchError) => {
-            return Err("the file is malformed; run `docker login` again".to_owned());
+            return Err("it is malformed; run `docker login` again".to_owned());
         }
     }
     Ok(Some(Login(login)))
@@ -116,6 +148,30 @@ mod tests {
                 .map(|host| look_up(config.as_bytes(), host).ok().map(|it| it.is_some()))
         };
         assert_eq!([found(""), found("not-installed")], [[Some(true), Some(false)], [None, None]]);
+    }
+
+    #[test]
+    fn a_registry_token_is_sent_alone_or_beside_a_password() {
+        let config = br#"{"auths": {
+            "https://a.example/v2/": {"registrytoken": "one"},
+            "b.example": {"auth": "b3duOng=", "registrytoken": "two"}}}"#;
+        let found = |host| {
+            let Login(login) = look_up(config, host).unwrap()?;
+            Some((login.registrytoken?, login.username))
+        };
+        assert_eq!(found("a.example"), Some(("one".into(), None)));
+        assert_eq!(found("b.example"), Some(("two".into(), Some("own".into()))));
+        assert_eq!(found("a.example:5000"), None);
+    }
+
+    #[test]
+    fn the_variable_counts_only_for_the_registries_that_it_names() {
+        let text = r#"{"credsStore": "unused", "auths": {"docker.io": {"auth": "aHViOng="}}}"#;
+        let login = look_up(&from_variable(text, DOCKER_HUB).unwrap(), DOCKER_HUB).unwrap();
+        assert_eq!(login.unwrap().0.username.as_deref(), Some("hub"));
+        for text in [text, "", "{", "[]"] {
+            assert_eq!(from_variable(text, "a.example"), None);
+        }
     }
 
     #[test]

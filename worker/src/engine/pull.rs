@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use bollard::{models::CreateImageInfo, query_parameters::CreateImageOptions};
+use bollard::{BollardRequest, models::CreateImageInfo, query_parameters::CreateImageOptions};
 use futures_util::TryStreamExt;
 
 use super::{Engine, EngineError, NO_TIMEOUT, Reason, login::Login};
@@ -20,7 +20,11 @@ impl Engine {
         let tag = (!is_pinned).then(|| "latest".to_owned());
         let options =
             CreateImageOptions { from_image: Some(image.to_owned()), tag, ..Default::default() };
-        let client = self.client().await?.with_timeout(NO_TIMEOUT);
+        let mut client = self.client().await?.with_timeout(NO_TIMEOUT);
+        if login.is_some() {
+            // This replaces the modifier that names the API's version. A pull is alike in all of them.
+            client = client.with_request_modifier(with_login_in_base64url);
+        }
         let mut reports = client.create_image(Some(options), None, login.map(|login| login.0));
         let mut layers = Layers::default();
         let refused = |error| EngineError::read_with(error, Reason::of_pull);
@@ -29,6 +33,18 @@ impl Engine {
         }
         Ok(())
     }
+}
+
+/// bollard 0.21 writes the login in standard base64. The engine reads base64url, and takes what it
+/// cannot read for no login at all.
+fn with_login_in_base64url(mut request: BollardRequest) -> BollardRequest {
+    if let Some(header) = request.headers_mut().get_mut("X-Registry-Auth")
+        && let Ok(text) = header.to_str()
+        && let Ok(mended) = text.replace('+', "-").replace('/', "_").parse()
+    {
+        *header = mended;
+    }
+    request
 }
 
 /// The bytes of each layer that have been counted, and its size.
