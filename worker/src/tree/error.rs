@@ -35,7 +35,7 @@ pub enum TreeErrorKind {
     Changed,
     #[error("is not a readable git index: {0}; repair it, or import without `gitignore`")]
     DamagedIndex(String),
-    #[error("may hold rules of git's, but {0}; import without `gitignore`, and use `exclude`")]
+    #[error("may decide what git ignores, but {0}, or use `exclude` in place of `gitignore`")]
     RulesOutOfReach(&'static str),
     #[error(transparent)]
     Limit(#[from] Limit),

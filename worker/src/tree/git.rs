@@ -9,75 +9,83 @@ use super::{
     Roots, Tree, TreeError, climb,
     git_config::Config,
     git_index::Tracked,
-    join,
+    is_missing, join,
     patterns::{Case, Patterns},
 };
 
 pub(super) const MAX_RULES_BYTES: u64 = 1 << 20;
 const MAX_POINTER_BYTES: u64 = 64 << 10;
 
+/// A file's rules, or why they are not known. That fails a job only where they would decide.
+pub(super) type RuleFile = Result<Patterns, TreeError>;
+
 pub(super) struct Repository {
-    git_dir: PathBuf,
+    /// Where its files may be read.
+    pub reach: Roots,
     pub case: Case,
-    pub is_sparse: bool,
-    /// The rules of `core.excludesFile`, and then those of `info/exclude`, which win over them.
-    pub excludes: Patterns,
-    /// A file with rules or settings that could not be applied.
-    pub unread: Option<PathBuf>,
-    /// The index is read when the first entry is ignored, which in many trees is never.
-    tracked: Option<Tracked>,
+    pub info_exclude: Patterns,
+    /// Its own `core.excludesFile`, which takes the place of the global one.
+    pub excludes_file: Option<RuleFile>,
+    pub tracked: Tracked,
 }
 
 impl Repository {
-    /// The repository whose work tree begins at `directory`.
-    pub fn at(directory: &Path, roots: &Roots) -> Result<Option<Self>, TreeError> {
-        let git_dir = match git_dir(directory, roots) {
-            Some(git_dir) => git_dir,
-            // Of a repository outside the roots we learn only that it is there.
-            None if roots.exclude(&directory.join(".git")) && directory.join(".git").exists() => {
-                directory.join(".git")
-            }
-            None => return Ok(None),
-        };
-        // A linked worktree shares its config and `info` with its main repository.
-        let common = pointer(&git_dir.join("commondir"), roots).unwrap_or_default();
-        let common_dir = join(&git_dir, common.trim_ascii());
-        let config = Config::read(&git_dir, &common_dir, roots)?;
-        let (mut rules, mut unread) = (Vec::new(), config.unread);
-        let excludes_file = config.excludes_file.map(|file| directory.join(file));
-        for file in excludes_file.into_iter().chain([common_dir.join("info/exclude")]) {
-            if roots.exclude(&file) && file != Path::new("/dev/null") {
-                unread.get_or_insert_with(|| file.clone());
-            }
-            rules.push(Patterns::parse(&roots.read(&file, MAX_RULES_BYTES)?.unwrap_or_default()));
+    /// The repository whose work tree begins at `work_tree`, which is in the tree or above it.
+    pub fn at(work_tree: &Path, tree: &Tree) -> Result<Option<Self>, TreeError> {
+        // A repository that holds a root was not chosen by any job, so its own files are read too.
+        let mut reach = tree.roots.and(work_tree.to_owned());
+        let Some(git_dir) = git_dir(work_tree, &reach)? else { return Ok(None) };
+        if !tree.stands_alone
+            && reach.exclude(&git_dir)
+            && let Some(data) = data_that_belongs_to(work_tree, &git_dir)
+        {
+            reach = reach.and(data);
         }
-        let case = if config.ignores_case { Case::Fold } else { Case::Sensitive };
-        Ok(Some(Self {
-            git_dir,
-            case,
-            is_sparse: config.is_sparse,
-            excludes: Patterns::concat(rules),
-            unread,
-            tracked: None,
-        }))
-    }
-
-    /// Whether `path` is tracked, or is a directory that holds something tracked.
-    pub fn tracks(&mut self, path: &[u8], roots: &Roots) -> Result<bool, TreeError> {
-        let tracked = match &mut self.tracked {
-            Some(tracked) => tracked,
-            unread => unread.insert(Tracked::read(&self.git_dir, roots, self.case == Case::Fold)?),
+        // A linked worktree shares its config and `info` with its main repository.
+        let common = reach.read(&git_dir.join("commondir"), MAX_POINTER_BYTES)?;
+        let common_dir = join(&git_dir, common.unwrap_or_default().trim_ascii());
+        let info_exclude = read_rules(&common_dir.join("info/exclude"), &reach)?;
+        let (config, excludes_file) = match Config::read(&git_dir, &common_dir, &reach) {
+            Ok(config) => {
+                let file = config.excludes_file.as_ref().map(|file| work_tree.join(file));
+                (config, file.map(|file| read_rules(&file, &reach)))
+            }
+            Err(error) => (Config::default(), Some(Err(error))),
         };
-        Ok(tracked.contains(path))
+        Ok(Some(Self {
+            tracked: Tracked::read(&git_dir, &reach, config.ignores_case)?,
+            reach,
+            case: if config.ignores_case { Case::Fold } else { Case::Sensitive },
+            info_exclude,
+            excludes_file,
+        }))
     }
 }
 
-fn git_dir(work_tree: &Path, roots: &Roots) -> Option<PathBuf> {
+pub(super) fn read_rules(file: &Path, reach: &Roots) -> RuleFile {
+    Ok(Patterns::parse(&reach.read_rules(file, MAX_RULES_BYTES)?.unwrap_or_default()))
+}
+
+fn git_dir(work_tree: &Path, reach: &Roots) -> Result<Option<PathBuf>, TreeError> {
     let dot_git = work_tree.join(".git");
-    match pointer(&dot_git, roots) {
-        Some(text) => Some(join(work_tree, text.strip_prefix(b"gitdir:")?.trim_ascii())),
-        None => matches!(roots.resolve(&dot_git.join("HEAD")), Ok(Some(_))).then_some(dot_git),
+    if let Some(text) = reach.read(&dot_git, MAX_POINTER_BYTES)? {
+        return Ok(text.strip_prefix(b"gitdir:").map(|path| join(work_tree, path.trim_ascii())));
     }
+    let has_no_head = reach.resolve(&dot_git.join("HEAD")).is_err_and(|error| is_missing(&error));
+    Ok((!has_no_head).then_some(dot_git))
+}
+
+/// A tree is not trusted, and its `.git` may point anywhere. So it is followed out of the roots
+/// only to the data of a submodule in a repository above, or to a repository that lists this worktree.
+fn data_that_belongs_to(work_tree: &Path, git_dir: &Path) -> Option<PathBuf> {
+    let git_dir = git_dir.canonicalize().ok()?;
+    if work_tree.ancestors().skip(1).any(|above| git_dir.starts_with(above.join(".git/modules"))) {
+        return Some(git_dir);
+    }
+    let common_dir = git_dir.parent().filter(|parent| parent.ends_with("worktrees"))?.parent()?;
+    let way_back = pointer(&git_dir.join("gitdir"), &Roots::only(git_dir.clone()))?;
+    let listed = join(&git_dir, way_back.trim_ascii()).canonicalize().ok()?;
+    (listed == work_tree.join(".git")).then(|| common_dir.to_owned())
 }
 
 /// One of the small files in which git names other directories.

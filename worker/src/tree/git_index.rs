@@ -7,7 +7,7 @@ use std::{
 };
 
 use filetime::FileTime;
-use gix_index::{State, decode, hash::Kind};
+use gix_index::{State, decode, entry::Flags, hash::Kind};
 
 use super::{Roots, TreeError, TreeErrorKind};
 
@@ -23,10 +23,12 @@ pub(super) struct Tracked {
     hasher: RandomState,
     ignores_case: bool,
     sorted_hashes: Vec<u64>,
+    /// Whether some entry is marked as not checked out.
+    pub is_sparse: bool,
 }
 
 impl Tracked {
-    /// The set is empty if the repository has no index within the roots.
+    /// The set is empty if the repository has no index.
     pub fn read(git_dir: &Path, roots: &Roots, ignores_case: bool) -> Result<Self, TreeError> {
         let _alone = DECODING.lock();
         let mut tracked = Self { ignores_case, ..Self::default() };
@@ -48,8 +50,9 @@ impl Tracked {
         Ok(tracked)
     }
 
+    /// Whether `path` is tracked, or is a directory that holds something tracked.
     pub fn contains(&self, path: &[u8]) -> bool {
-        self.sorted_hashes.binary_search(&self.hash(path)).is_ok()
+        !path.is_empty() && self.sorted_hashes.binary_search(&self.hash(path)).is_ok()
     }
 
     fn hash(&self, path: &[u8]) -> u64 {
@@ -66,6 +69,7 @@ impl Tracked {
             if deleted.binary_search(&position).is_ok() {
                 continue;
             }
+            self.is_sparse |= entry.flags.contains(Flags::SKIP_WORKTREE);
             let path: &[u8] = entry.path(index);
             // The index is sorted, so the directories shared with the last entry are in already.
             let shared = path.iter().zip(previous).take_while(|(a, b)| a == b).count();
@@ -79,7 +83,7 @@ impl Tracked {
 }
 
 fn decode(path: &Path, roots: &Roots) -> Result<Option<State>, TreeError> {
-    let Some(bytes) = roots.read(path, MAX_INDEX_BYTES)? else { return Ok(None) };
+    let Some(bytes) = roots.read_rules(path, MAX_INDEX_BYTES)? else { return Ok(None) };
     let options = decode::Options {
         thread_limit: Some(1),
         alloc_limit_bytes: Some(MAX_INDEX_BYTES as usize),

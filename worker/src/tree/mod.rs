@@ -8,6 +8,7 @@ mod error;
 mod fingerprint;
 mod git;
 mod git_config;
+mod git_include;
 mod git_index;
 mod listing;
 mod patterns;
@@ -28,7 +29,7 @@ use std::{
 
 use longshore_messages::{Method, Source, Symlinks, Unreadable};
 
-use self::patterns::Excludes;
+use self::patterns::{Excludes, Patterns};
 pub use self::{
     content::Content,
     error::{Limit, TreeError, TreeErrorKind},
@@ -60,6 +61,7 @@ pub struct Tree {
 pub struct Rules {
     excludes: Excludes,
     gitignore: bool,
+    global_ignore: Patterns,
     symlinks: Symlinks,
     unreadable: Unreadable,
     /// The length of `dest`, which counts towards the length of each path in the container.
@@ -73,6 +75,7 @@ impl Rules {
         Self {
             excludes: Excludes::new(&source.exclude),
             gitignore: source.gitignore,
+            global_ignore: Patterns::parse(source.global_ignore.join("\n").as_bytes()),
             symlinks: source.symlinks,
             unreadable: source.unreadable,
             dest_bytes: source.dest.len(),

@@ -45,10 +45,6 @@ impl Patterns {
         Self(gix_ignore::parse(lines, false).map(|(pattern, _, _)| pattern).collect())
     }
 
-    pub fn concat(lists: Vec<Self>) -> Self {
-        Self(lists.into_iter().flat_map(|list| list.0).collect())
-    }
-
     /// What the last pattern that matches says; `None` if none matches.
     pub fn ignore(&self, path: &[u8], is_directory: bool, case: Case) -> Option<bool> {
         if self.0.is_empty() {

@@ -14,7 +14,7 @@ use rustix::{
     path::Arg,
 };
 
-use super::{Stat, TreeError, error::Limit};
+use super::{Stat, TreeError, TreeErrorKind, error::Limit};
 use crate::printable;
 
 /// The directories under which jobs may read, without symlinks in their paths. By default there
@@ -50,11 +50,15 @@ impl Roots {
         Self(Arc::new([real_path]))
     }
 
+    pub(super) fn and(&self, real_path: PathBuf) -> Self {
+        Self(self.0.iter().cloned().chain([real_path]).collect())
+    }
+
     pub fn directories(&self) -> &[PathBuf] {
         &self.0
     }
 
-    pub(super) fn contain(&self, real_path: &Path) -> bool {
+    fn contain(&self, real_path: &Path) -> bool {
         self.0.iter().any(|root| real_path.starts_with(root))
     }
 
@@ -87,6 +91,16 @@ impl Roots {
         };
         let opened = open_file(&real_path).map_err(|error| TreeError::new(path, error.kind))?;
         opened.map(|(file, stat)| read_whole(file, path, stat, limit)).transpose()
+    }
+
+    /// As [`Self::read`], for a file that decides what git ignores. One outside the roots must not
+    /// pass for missing.
+    pub(super) fn read_rules(&self, path: &Path, limit: u64) -> Result<Option<Vec<u8>>, TreeError> {
+        if self.exclude(path) && path != Path::new("/dev/null") {
+            let why = "it lies outside the source roots; add a --source-root that holds it";
+            return Err(TreeError::new(path, TreeErrorKind::RulesOutOfReach(why)));
+        }
+        self.read(path, limit)
     }
 }
 

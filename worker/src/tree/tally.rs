@@ -1,6 +1,6 @@
 //! What a walk found and left out, and the limits on that.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use longshore_messages::{Route, SkipReason, SkippedPath, SourceReport, Warning, WarningCode};
 
@@ -53,8 +53,6 @@ pub struct Tally {
     shape: u64,
     /// The first `.git` that points outside the tree.
     outside_repository: Option<String>,
-    /// The first of git's files with rules or settings that could not be applied.
-    pub(super) unread_rules: Option<PathBuf>,
 }
 
 impl Tally {
@@ -164,14 +162,6 @@ impl Tally {
         if let Some(dot_git) = &self.outside_repository {
             let message = "this repository keeps data outside the tree, so git will not work in the container; import a full clone";
             warnings.push(Warning::new(WarningCode::GitOutsideTree, message, dot_git));
-        }
-        if let Some(file) = &self.unread_rules {
-            let message = "git's rules here were not applied, so files that git ignores may have travelled; have them checked out under a source root and outside any `includeIf`, or use `exclude`";
-            warnings.push(Warning::new(
-                WarningCode::GitignoreIncomplete,
-                message,
-                printable::path(file),
-            ));
         }
         warnings
     }

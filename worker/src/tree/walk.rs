@@ -87,7 +87,6 @@ impl<'a> Walk<'a> {
         } else {
             walker.open_file(top)?;
         }
-        walker.tally.unread_rules = walker.selection.unread_rules;
         Ok(walker.tally)
     }
 

@@ -15,7 +15,7 @@ use longshore_messages::{
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::{Reader, source::OriginArgs, time_limit, ttl};
+use super::{Reader, global_ignore::GlobalIgnore, source::OriginArgs, time_limit, ttl};
 use crate::{cli::exit::CliError, printable};
 
 const MAX_BATCH_BYTES: u64 = 64 << 20;
@@ -58,7 +58,7 @@ struct FieldArgs {
     /// Leave out what matches, in gitignore syntax; repeatable
     #[arg(long, value_name = "PATTERN")]
     exclude: Vec<String>,
-    /// Leave out what git ignores; tracked files and .git still travel
+    /// Leave out what your git ignores; tracked files and .git still travel
     #[arg(long)]
     gitignore: bool,
     /// Delete what a directory's DEST held before, so that it equals the selection
@@ -156,9 +156,13 @@ impl JobArgs {
                 "--id would give every job of the batch one id, and each container has a job of its own; leave it out",
             ));
         }
+        let mut global_ignore = GlobalIgnore::default();
         let finish = |job| {
             let mut job = self.fields.applied_to(job);
-            job.sources.iter_mut().for_each(|source| self.origin.apply_to(source));
+            for source in &mut job.sources {
+                self.origin.apply_to(source);
+                global_ignore.apply_to(source)?;
+            }
             job.create = self.create.applied_to(job.create)?;
             if !self.fields.setup.is_empty() {
                 job.setup = self

@@ -1,6 +1,7 @@
 //! Flags that several commands share.
 
 mod broker;
+mod global_ignore;
 mod job;
 mod source;
 mod worker;

@@ -1,5 +1,8 @@
 //! What travels and what stays behind. With `gitignore`, git itself is the judge.
 
+mod global_rules;
+mod rules_out_of_reach;
+
 use std::collections::BTreeSet;
 
 use longshore_tests::*;
@@ -12,6 +15,21 @@ fn selected(source: impl AsRef<std::path::Path>, flags: &[&str]) -> (Value, BTre
     let mut names = sandbox.listing("/app").file_names();
     names.retain(|name| !name.split('/').any(|part| part == ".git"));
     (event, names)
+}
+
+/// The files outside any `.git` that a dry run to `/app` lists.
+#[track_caller]
+fn listed(ran: &Ran) -> BTreeSet<String> {
+    let sent = ran.ok().lines().filter_map(|line| line.strip_prefix("send  /app/"));
+    let is_file = |name: &&str| !name.is_empty() && !name.ends_with('/');
+    let is_outside_git = |name: &&str| name.split('/').all(|part| part != ".git");
+    sent.filter(is_file).filter(is_outside_git).map(str::to_owned).collect()
+}
+
+fn dry_run(command: &str, source: impl AsRef<std::path::Path>) -> std::process::Command {
+    let mut command = longshore(&[command, "--dry-run", "--gitignore"]);
+    command.arg(source.as_ref()).arg("longshore-test-nobody:/app");
+    command
 }
 
 fn names(list: &str) -> BTreeSet<String> {
@@ -52,20 +70,6 @@ fn exclude_does_not_damage_a_repository() {
         copy.sh("git log --format=%s; git fsck; test ! -e build -a ! -e .git/local"),
         "first"
     );
-}
-
-#[test]
-fn a_repository_that_lands_on_another_earns_a_warning() {
-    let (tree, sandbox) = (Tree::small(), Sandbox::run(BUSYBOX, &["--tmpfs", "/scratch"]));
-    tree.sh("git init -q src");
-    for dest in ["/app", "/scratch/app"] {
-        assert!(import(&tree, &sandbox, dest, &[]).warning_codes().is_empty());
-        let again = import(&tree, &sandbox, dest, &[]);
-        assert_eq!(again.warning_codes(), ["git_merged"]);
-        assert_eq!(again.text("/data/warnings/0/path"), format!("{dest}/src/.git"));
-        assert!(again.text("/data/warnings/0/message").contains("`replace`"));
-        assert!(import(&tree, &sandbox, dest, &["--replace"]).warning_codes().is_empty());
-    }
 }
 
 #[test]
@@ -146,6 +150,7 @@ fn random_repository(rng: &mut fastrand::Rng) -> Tree {
     let place = rng.choice([
         "git config",
         "git config include.path extra; git config -f .git/extra",
+        "git config includeIf.gitdir:./.path unused; git config 'includeIf.onbranch:m*.path' extra; git config -f .git/extra",
         "git config extensions.worktreeConfig true; git config --worktree",
     ]);
     let (place, ignores_case) = (place.unwrap(), rng.bool());
@@ -167,41 +172,16 @@ fn gitignore_agrees_with_git_on_generated_repositories_and_their_subdirectories(
     for seed in (super::random_trees::first_seed()..).take(25) {
         let tree = random_repository(&mut fastrand::Rng::with_seed(seed));
         for source in [".", "svc", "svc/api"] {
-            let ran = longshore(&[
-                "import",
-                ".",
-                "longshore-test-nobody:/app",
-                "--dry-run",
-                "--gitignore",
-            ])
-            .current_dir(tree.place(source))
-            .run();
-            let sent = ran.ok().lines().filter_map(|line| line.strip_prefix("send  /app/"));
-            let sent: BTreeSet<_> = sent
-                .filter(|name| {
-                    !name.is_empty() && !name.ends_with('/') && !name.starts_with(".git/")
-                })
-                .collect();
+            let sent = listed(&dry_run("import", tree.place(source)).run());
             // The helper's own `git` would override `core.excludesFile`.
-            let listed =
+            let wanted =
                 tree.sh(&format!("cd {source}; command git ls-files -co --exclude-standard"));
-            assert_eq!(sent, listed.lines().collect(), "LONGSHORE_TEST_SEED={seed}, in {source}");
+            assert_eq!(
+                sent,
+                wanted.lines().map(str::to_owned).collect(),
+                "LONGSHORE_TEST_SEED={seed}, in {source}"
+            );
         }
-    }
-}
-
-#[test]
-fn rules_that_a_sparse_checkout_leaves_out_are_warned_of() {
-    let tree = Tree::empty();
-    tree.file(".gitignore", ".env").file("svc/main.c", "");
-    tree.sh(
-        "git init -q; git add .; git commit -qm first; git sparse-checkout set --no-cone /svc/",
-    );
-    for source in ["", "svc"] {
-        assert_eq!(
-            selected(tree.path().join(source), &["--gitignore"]).0.warning_codes(),
-            ["gitignore_incomplete"]
-        );
     }
 }
 
