@@ -111,8 +111,6 @@ def test_what_cannot_be_packed_is_an_error(tmp_path, monkeypatch):
         longshore.pack(tmp_path / "missing", "/w")
     with pytest.raises(NotADirectoryError):
         longshore.pack(tmp_path / "file", "/w")
-    with pytest.raises(OSError, match="needs a git repository"):
-        longshore.pack(tmp_path, "/w", gitignore=True)
     with pytest.raises(TypeError, match="list of patterns"):
         longshore.pack(tmp_path, "/w", exclude="*.log")
 

@@ -13,6 +13,7 @@ from ._errors import JobFailed, PoolNotFound, SandboxLost
 from ._events import Lease, Sandbox, Verdict
 from ._leases import ANSWER_SECS, Claim, Leases
 from ._pools import Pools
+from ._selection import add_global_rules, obeys_git
 from ._session import Address, Incoming
 from ._wire import AnyJob, creates, decode, encode, fields_of, jobs_queue
 
@@ -150,6 +151,9 @@ class Client:
         on_progress: ProgressCallback | None,
     ) -> tuple[Claim, Incoming]:
         """Gives the reply of a job that succeeded, and a claim that the caller must settle."""
+        sources = fields.get("sources")
+        for source in filter(obeys_git, sources if isinstance(sources, list) else []):
+            await asyncio.to_thread(add_global_rules, source)
         body, job_id = encode(fields), fields["id"]
         pool = await self._pools.assign(job_id, pool, creates(fields))
         request = Request(pool, jobs_queue(pool), job_id, body, self._resend_after, on_progress)

@@ -3,17 +3,15 @@
 import gzip
 import io
 import os
-import subprocess
 import tarfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from pathspec import GitIgnoreSpec
-
 from ._errors import JobTooLarge
 from ._jobs import Source
+from ._selection import Selection
 from ._sources import from_archive
 from ._wire import WAYS_FOR_LARGE_SOURCES
 
@@ -38,7 +36,7 @@ def pack(
     if isinstance(exclude, str):
         raise TypeError(f"exclude is a list of patterns: write exclude=[{exclude!r}]")
     top = Path(directory).resolve(strict=True)
-    selection = _Selection(exclude, _ignored_by_git(top) if gitignore else set())
+    selection = Selection(top, exclude, gitignore=gitignore)
     packed, sizes = _BoundedBuffer(), Counter[str]()
     try:
         # With no time in the header, an unchanged directory gives the same bytes.
@@ -46,7 +44,7 @@ def pack(
             gzip.GzipFile(fileobj=packed, mode="wb", mtime=0) as compressed,
             tarfile.open(fileobj=compressed, mode="w", format=tarfile.GNU_FORMAT) as archive,
         ):
-            for name in _walk(top, selection):
+            for name in selection.walk():
                 sizes[name.partition("/")[0]] += (top / name).lstat().st_size
                 _add(archive, top, name)
     except _Full:
@@ -73,47 +71,6 @@ class _BoundedBuffer(io.BytesIO):
         if self.tell() > MAX_PACKED_BYTES:
             raise _Full
         return written
-
-
-class _Selection:
-    def __init__(self, patterns: Sequence[str], ignored: set[str]) -> None:
-        self._ignored = ignored
-        self._patterns = GitIgnoreSpec.from_lines(patterns)
-        # As in the worker, `build/` must not take the branch `build/fix` out of a repository.
-        self._patterns_for_git = GitIgnoreSpec.from_lines(
-            pattern for pattern in patterns if ".git" in pattern.lstrip("!").split("/")
-        )
-
-    def leaves_out(self, name: str, is_directory: bool) -> bool:
-        is_in_git = ".git" in name.split("/")[:-1]
-        patterns = self._patterns_for_git if is_in_git else self._patterns
-        spelling = f"{name}/" if is_directory else name
-        return spelling in self._ignored or patterns.match_file(spelling)
-
-
-def _ignored_by_git(top: Path) -> set[str]:
-    """Gives names relative to `top`. Those of directories end in a slash."""
-    command = ["git", "ls-files", "-z", "--others", "--ignored", "--exclude-standard"]
-    listing = subprocess.run([*command, "--directory"], cwd=top, capture_output=True, check=False)
-    if listing.returncode != 0:
-        reason = listing.stderr.decode(errors="replace").strip()
-        raise OSError(f"gitignore=True needs a git repository, and git says: {reason!r}")
-    return {os.fsdecode(name) for name in listing.stdout.split(b"\0")}
-
-
-def _walk(top: Path, selection: _Selection) -> Iterator[str]:
-    """Unlike `os.walk`, this raises for a directory that it cannot read."""
-    yield "."
-    unread = [""]
-    while unread:
-        parent = unread.pop()
-        with os.scandir(top / parent) as listing:
-            entries = sorted((entry.name, entry.is_dir(follow_symlinks=False)) for entry in listing)
-        for name, is_directory in entries:
-            if not selection.leaves_out(parent + name, is_directory):
-                yield parent + name
-                if is_directory:
-                    unread.append(f"{parent}{name}/")
 
 
 def _add(archive: tarfile.TarFile, top: Path, name: str) -> None:
