@@ -3,6 +3,7 @@ mod broker;
 mod disk;
 mod engine;
 mod examples;
+mod images;
 mod monitoring;
 mod mounts;
 mod registry;

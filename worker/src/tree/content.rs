@@ -11,7 +11,7 @@ pub struct Content<'a> {
     file: BorrowedFd<'a>,
     opened_as: Stat,
     position: u64,
-    path: EntryPath<'a>,
+    pub(super) path: EntryPath<'a>,
 }
 
 impl<'a> Content<'a> {

@@ -1,4 +1,4 @@
-//! Tells one state of a tree from every other, without reading its files.
+//! Tells one state of a tree from every other. It reads only the files whose times cannot do that.
 
 use std::{
     fmt,
@@ -6,8 +6,9 @@ use std::{
 };
 
 use sha2::{Digest, Sha256};
+use tokio_util::sync::CancellationToken;
 
-use super::Stat;
+use super::{Content, Stat, TreeError, TreeErrorKind};
 
 /// File systems stamp a change with the kernel's coarse clock, or with whole pairs of seconds.
 const FINE_TICK: Duration = Duration::from_millis(20);
@@ -23,14 +24,16 @@ pub struct Fingerprint {
 }
 
 impl Fingerprint {
-    pub(super) fn note(&mut self, path: &[u8], stat: Stat) {
+    /// `content` is a symlink's target, or the digest of a file whose ctime proves nothing.
+    pub(super) fn note(&mut self, path: &[u8], stat: Stat, content: &[u8]) {
         let mut hash = Sha256::new_with_prefix(stat.mode.to_be_bytes());
         // A directory's times are left out, since they also change when an excluded file comes and goes.
         if !stat.kind.is_dir() {
             hash.update(stat.version.to_bytes());
             self.last_change = self.last_change.max(stat.version.ctime());
         }
-        let hash = hash.chain_update([0]).chain_update(path).finalize();
+        let hash = hash.chain_update([0]).chain_update(path);
+        let hash = hash.chain_update([0]).chain_update(content).finalize();
         self.sum =
             self.sum.wrapping_add(hash.first_chunk().copied().map_or(0, u128::from_be_bytes));
     }
@@ -47,6 +50,22 @@ impl Fingerprint {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         self.last_change.saturating_add(tick).saturating_sub(now).min(tick)
     }
+}
+
+pub(super) fn digest(
+    mut content: Content<'_>,
+    stop: &CancellationToken,
+) -> Result<[u8; 32], TreeError> {
+    let (mut hash, mut buffer) =
+        (Sha256::new(), vec![0; content.remaining().min(64 << 10) as usize]);
+    while content.remaining() > 0 {
+        if stop.is_cancelled() {
+            return Err(content.path.error(TreeErrorKind::Stopped));
+        }
+        let read = content.read(&mut buffer)?;
+        hash.update(&buffer[..read]);
+    }
+    Ok(hash.finalize().into())
 }
 
 impl fmt::Display for Fingerprint {

@@ -3,6 +3,7 @@
 //!
 //! The walk blocks, so callers run it off the async threads.
 
+mod change_times;
 mod content;
 mod error;
 mod fingerprint;

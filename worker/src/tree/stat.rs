@@ -15,7 +15,7 @@ pub struct Stat {
     pub size: u64,
     pub mtime: i64,
     pub has_other_names: bool,
-    /// This differs between two files, and between two states of one file.
+    /// This differs between two files, and between two states of one file if its ctime is sound.
     pub version: Version,
 }
 
@@ -23,6 +23,10 @@ pub struct Stat {
 pub struct Version([u64; 7]);
 
 impl Version {
+    pub(super) fn device(self) -> u64 {
+        self.0[0]
+    }
+
     pub(super) fn ctime(self) -> Duration {
         let [.., seconds, nanoseconds] = self.0;
         Duration::from_secs(seconds.cast_signed().max(0).unsigned_abs())

@@ -6,9 +6,7 @@ use std::sync::Arc;
 use futures_util::future::try_join_all;
 use longshore_messages::Unreadable;
 
-use super::{
-    Flow, Limit, Limits, Share, SpareStreams, Tally, Tree, TreeError, TreeErrorKind, Walk,
-};
+use super::{Limit, Limits, Share, SpareStreams, Tally, Tree, TreeError, TreeErrorKind, Walk};
 use crate::blocking;
 
 /// A tree with more entries than this is worth several threads.
@@ -49,9 +47,7 @@ impl Tree {
         // A fingerprint must leave out what the copy will, and only opening a file shows that.
         let opens_files = self.rules.takes_fingerprint && self.rules.unreadable == Unreadable::Skip;
         let tree = Arc::clone(self);
-        blocking::run(move |stop| {
-            Walk { tree: &tree, limits, opens_files, share, stop }.run(|_, _| Ok(Flow::Continue))
-        })
-        .await
+        blocking::run(move |stop| Walk { tree: &tree, limits, opens_files, share, stop }.tally())
+            .await
     }
 }

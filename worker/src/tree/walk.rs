@@ -15,9 +15,10 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     Limits, Share, Stat, Tally, Tree, TreeError, TreeErrorKind,
+    change_times::ChangeTimes,
     content::{Content, EntryPath},
     error::Limit,
-    git,
+    fingerprint, git,
     listing::{Listing, ListingError},
     roots::open_in,
     select::{GitStatus, Selection},
@@ -74,9 +75,28 @@ impl<'a> Walk<'a> {
         &self,
         visit: impl FnMut(&[u8], Step<'_>) -> Result<Flow, E>,
     ) -> Result<Tally, E> {
-        let selection = Selection::new(self.tree);
-        let mut walker =
-            Walker { walk: self, visit, selection, path: Vec::new(), tally: Tally::default() };
+        self.pass(self.opens_files && self.tree.rules.takes_fingerprint, visit)
+    }
+
+    /// The tally alone. It has the fingerprint even if the walk does not open every file.
+    pub(super) fn tally(&self) -> Result<Tally, TreeError> {
+        self.pass(self.tree.rules.takes_fingerprint, |_, _| Ok(Flow::Continue))
+    }
+
+    fn pass<E: From<TreeError>>(
+        &self,
+        takes_fingerprint: bool,
+        visit: impl FnMut(&[u8], Step<'_>) -> Result<Flow, E>,
+    ) -> Result<Tally, E> {
+        let mut walker = Walker {
+            walk: self,
+            visit,
+            selection: Selection::new(self.tree),
+            path: Vec::new(),
+            tally: Tally::default(),
+            takes_fingerprint,
+            change_times: ChangeTimes::default(),
+        };
         let top = self.tree.top.as_fd();
         if self.tree.is_directory {
             if self.tree.real_path.ends_with(".git") {
@@ -115,6 +135,8 @@ struct Walker<'a, V> {
     selection: Selection<'a>,
     path: Vec<u8>,
     tally: Tally,
+    takes_fingerprint: bool,
+    change_times: ChangeTimes,
 }
 
 impl<E: From<TreeError>, V: FnMut(&[u8], Step<'_>) -> Result<Flow, E>> Walker<'_, V> {
@@ -127,10 +149,14 @@ impl<E: From<TreeError>, V: FnMut(&[u8], Step<'_>) -> Result<Flow, E>> Walker<'_
         (self.visit)(&self.path, step)
     }
 
-    fn note_state(&mut self, stat: Stat) {
-        if self.walk.tree.rules.takes_fingerprint {
-            self.tally.fingerprint.note(&self.path, stat);
+    fn note_state(&mut self, stat: Stat, content: &[u8]) {
+        if self.takes_fingerprint {
+            self.tally.fingerprint.note(&self.path, stat, content);
         }
+    }
+
+    fn needs_digest(&self, stat: Stat) -> bool {
+        self.takes_fingerprint && !self.change_times.vouch_for(stat)
     }
 
     fn directory(
@@ -150,7 +176,7 @@ impl<E: From<TreeError>, V: FnMut(&[u8], Step<'_>) -> Result<Flow, E>> Walker<'_
         self.tally.note_directory(own_hash, listing.stat());
         let is_mine = self.walk.share.has_content_of(own_hash);
         if is_mine {
-            self.note_state(listing.stat());
+            self.note_state(listing.stat(), b"");
         }
         while let Some((name, kind)) = listing.next().map_err(|error| self.listing_error(error))? {
             if self.walk.stop.is_cancelled() {
@@ -242,13 +268,19 @@ impl<E: From<TreeError>, V: FnMut(&[u8], Step<'_>) -> Result<Flow, E>> Walker<'_
             FileType::RegularFile if self.walk.opens_files => {
                 open_in(parent, name, OFlags::empty()).map(|file| self.open_file(file.as_fd()))
             }
-            FileType::RegularFile => lstat(parent, name).map(|stat| self.file(stat, None)),
+            FileType::RegularFile => lstat(parent, name).and_then(|stat| {
+                if stat.kind.is_file() && self.needs_digest(stat) {
+                    open_in(parent, name, OFlags::empty()).map(|file| self.open_file(file.as_fd()))
+                } else {
+                    Ok(self.file(stat, None))
+                }
+            }),
             FileType::Symlink if tree.rules.symlinks == Symlinks::Skip => {
                 Ok(self.skip(SkipReason::Symlink))
             }
             FileType::Symlink => lstat(parent, name).and_then(|stat| {
                 let target = rustix::fs::readlinkat(parent, name, Vec::new())?;
-                self.note_state(stat);
+                self.note_state(stat, target.to_bytes());
                 self.tally.note_symlink(depth - 1, target.to_bytes());
                 Ok(self.show(Step::Symlink(stat, target.to_bytes())).map(drop))
             }),
@@ -266,6 +298,9 @@ impl<E: From<TreeError>, V: FnMut(&[u8], Step<'_>) -> Result<Flow, E>> Walker<'_
     fn open_file(&mut self, file: BorrowedFd<'_>) -> Result<(), E> {
         let stat = rustix::fs::fstat(file).map_err(|error| self.here().io_error(error))?;
         let stat = Stat::from(stat);
+        if self.takes_fingerprint {
+            self.change_times.learn(file, stat);
+        }
         self.file(Stat { mode: self.walk.tree.mode.unwrap_or(stat.mode), ..stat }, Some(file))
     }
 
@@ -273,12 +308,20 @@ impl<E: From<TreeError>, V: FnMut(&[u8], Step<'_>) -> Result<Flow, E>> Walker<'_
         if !stat.kind.is_file() {
             return Err(self.here().changed().into());
         }
-        self.note_state(stat);
         self.tally.note_file(stat);
         self.tally.check(self.walk.limits, self.walk.tree)?;
         let path = EntryPath(self.walk.tree, &self.path);
         let content = file.map(|file| Content::new(file, stat, path));
-        (self.visit)(&self.path, Step::File(stat, content)).map(drop)
+        (self.visit)(&self.path, Step::File(stat, content))?;
+        // The digest comes last, so that it shows a change that the visitor may have read.
+        match file.filter(|_| self.needs_digest(stat)) {
+            Some(file) => {
+                let digest = fingerprint::digest(Content::new(file, stat, path), self.walk.stop)?;
+                self.note_state(stat, &digest);
+            }
+            None => self.note_state(stat, b""),
+        }
+        Ok(())
     }
 
     fn skip(&mut self, reason: SkipReason) -> Result<(), E> {
