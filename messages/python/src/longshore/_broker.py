@@ -3,7 +3,6 @@
 import asyncio
 import inspect
 import logging
-import random
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,6 +10,7 @@ from dataclasses import dataclass, field
 
 from ._errors import BrokerError, PoolNotFound
 from ._events import Progress
+from ._process import Process, chance
 from ._session import Address, Incoming, NoQueue, Session, TryAgain
 from ._wire import decode
 
@@ -51,6 +51,7 @@ def pool_not_found(pool: str) -> PoolNotFound:
 class Broker:
     def __init__(self, address: Address) -> None:
         self._address = address
+        self.process = Process()
         self._session: Session | None = None
         self._keeper: asyncio.Task[None] | None = None
         self._changed = asyncio.Event()
@@ -74,6 +75,7 @@ class Broker:
 
     async def session(self) -> Session:
         """Waits for as long as the broker is away."""
+        self.process.require()
         while not self._is_closed:
             if self._session and not self._session.lost.is_set():
                 return self._session
@@ -92,7 +94,7 @@ class Broker:
                 await self._send(request)
                 # Each wait is twice as long as the last, so that a backlog gets few duplicates.
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(patience * random.uniform(1, 1.25)):
+                    async with asyncio.timeout(patience * chance.uniform(1, 1.25)):
                         await request.has_news.wait()
                 patience = max(patience, min(2 * patience, LONGEST_RESEND_SECS))
             return request.reply
@@ -144,7 +146,7 @@ class Broker:
     async def _reconnect(self) -> Session:
         pause, last_reason = RETRY_SECS, ""
         while True:
-            await asyncio.sleep(pause * random.uniform(0.5, 1))
+            await asyncio.sleep(pause * chance.uniform(0.5, 1))
             try:
                 return await Session.open(self._address, self._receive)
             except BrokerError as error:

@@ -2,13 +2,13 @@
 
 import asyncio
 import logging
-import random
 import time
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ._broker import RETRY_SECS, Broker, pool_not_found
+from ._process import chance
 from ._session import NoQueue, Session, TryAgain
 from ._wire import capacity_queue, check_pool_name, jobs_queue
 
@@ -38,7 +38,7 @@ class Pools:
             raise ValueError("pools is empty; name at least one")
         self._broker = broker
         # The order breaks ties, so that short-lived clients do not all take the first pool.
-        shuffled = random.sample(list(names), len(names))
+        shuffled = chance.sample(list(names), len(names))
         self._pools = {name: _Pool(check_pool_name(name)) for name in shuffled}
         self._homes = OrderedDict[str, str]()
         self._looking = asyncio.Lock()

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+import uuid
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -137,7 +138,9 @@ class Session:
         connection.close_callbacks.add(session._end)
         channel.close_callbacks.add(session._end)
         underlay.on_consumer_cancel_callbacks.add(session._end)
-        await (await channel.get_queue(name, ensure=False)).consume(on_message, no_ack=True)
+        queue = await channel.get_queue(name, ensure=False)
+        # aiormq would draw a missing tag, or a missing message id, from the program's `random`.
+        await queue.consume(on_message, no_ack=True, consumer_tag="replies")
         return session
 
     def _end(self, *_: object) -> None:
@@ -158,6 +161,7 @@ class Session:
             delivery_mode=aio_pika.DeliveryMode.PERSISTENT,
             reply_to=self._reply_queue,
             correlation_id=correlation_id,
+            message_id=uuid.uuid4().hex,
             timestamp=int(now),
             headers={"timestamp_in_ms": int(now * 1000)},
         )

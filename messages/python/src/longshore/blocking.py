@@ -1,7 +1,7 @@
 """The client for code without asyncio. It has the methods and the arguments of `longshore.Client`.
 
 A thread in the background keeps the connection and renews the leases, so the calling code may block
-for as long as it likes. Any number of threads can share one client.
+for as long as it likes. Any number of threads can share one client, but each process needs its own.
 """
 
 import asyncio
@@ -15,6 +15,7 @@ from . import _client
 from ._broker import ProgressCallback
 from ._errors import BrokerError, LongshoreError
 from ._events import Lease, Sandbox, Verdict
+from ._process import Process
 from ._wire import AnyJob
 
 __all__ = ["Client", "connect"]
@@ -26,6 +27,7 @@ class _Loop:
     """An event loop on a thread of its own."""
 
     def __init__(self) -> None:
+        self._process = Process()
         self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
         self._loop = self._runner.get_loop()
         self._stopping = asyncio.Event()
@@ -38,20 +40,25 @@ class _Loop:
             self._runner.run(self._stopping.wait())
 
     def stop(self) -> None:
+        if not self._process.is_this_one():
+            return
         with self._lock:
             self._is_stopped = True
             self._loop.call_soon_threadsafe(self._stopping.set)
         self._thread.join()
 
     def call(self, work: Coroutine[Any, Any, _T]) -> _T:
-        if threading.current_thread() is self._thread:
+        try:
+            self._process.require()
+            if threading.current_thread() is self._thread:
+                raise RuntimeError("a progress callback must not call the client that calls it")
+            with self._lock:
+                if self._is_stopped:
+                    raise BrokerError("the client is closed; use it only inside its `with` block")
+                future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        except Exception:
             work.close()
-            raise RuntimeError("a progress callback must not call the client that calls it")
-        with self._lock:
-            if self._is_stopped:
-                work.close()
-                raise BrokerError("the client is closed; use it only inside its `with` block")
-            future = asyncio.run_coroutine_threadsafe(work, self._loop)
+            raise
         try:
             return future.result()
         finally:
@@ -66,9 +73,14 @@ class _Loop:
         except BaseException:
             # The block's own exception is the one that its caller needs.
             with suppress(LongshoreError):
-                self.call(manager.__aexit__(None, None, None))
+                self._leave(manager)
             raise
-        self.call(manager.__aexit__(None, None, None))
+        self._leave(manager)
+
+    def _leave(self, manager: AbstractAsyncContextManager[_T]) -> None:
+        # A forked child that leaves the block must not end what its parent still uses.
+        if self._process.is_this_one():
+            self.call(manager.__aexit__(None, None, None))
 
 
 @contextmanager
