@@ -104,6 +104,23 @@ async def test_a_sandbox_that_is_gone_is_reported(pool, client, caplog):
             pytest.fail("it gave a sandbox that is gone")
 
 
+async def test_a_second_job_that_fails_removes_the_sandbox_only_if_it_says_so(pool, client):
+    def mistyped(sandbox, **fields):
+        source = longshore.from_content("", "/work/file/notes")
+        return longshore.Job(container=sandbox.container.name, sources=[source], **fields)
+
+    async with client.sandbox(creating()) as sandbox:
+        with pytest.raises(longshore.JobFailed, match=r"dest_conflict.*The container was kept"):
+            await client.run(mistyped(sandbox))
+        assert pool.sh(sandbox.container.name, "cat /work/file") == "hello"
+
+    with pytest.raises(longshore.SandboxLost):
+        async with client.sandbox(creating()) as sandbox:
+            with pytest.raises(longshore.JobFailed, match="The container was removed"):
+                await client.run(mistyped(sandbox, on_failure="remove"))
+    assert pool.containers() == []
+
+
 async def test_a_container_from_run_is_renewed_and_released_by_its_jobs_id(pool, client, caplog):
     verdict = await client.run(creating(ttl_secs=60))
     lease = await client.renew(verdict.job_id, 3600)

@@ -99,7 +99,7 @@ class Client:
 
         The container has a lease of the job's `ttl_secs`, or else of five minutes, which is
         renewed in the background. So the pool removes it even if this process is killed.
-        If a renewal finds the container gone, the block's end raises `SandboxLost`.
+        If the client learns that the container is gone, the block's end raises `SandboxLost`.
         """
         fields = fields_of(job)
         if fields.get("ttl_secs") is None:
@@ -109,6 +109,7 @@ class Client:
             async with _time_limit(timeout, fields["id"]):
                 claim, reply = await self._submit(fields, "release", pool, on_progress)
                 sandbox = decode(reply.body, Sandbox)
+                claim.container_id = sandbox.container.id
                 lease: Sandbox | Lease = sandbox
                 # Such a verdict may be old, and its lease nearly or wholly over.
                 if reply.is_repeated or claim.job.sends > 1:
@@ -171,10 +172,13 @@ class Client:
             self._pools.note_answer(pool)
         if verdict.kind != "succeeded":
             self._leases.drop(claim)
+            self._leases.note_failure(verdict)
             raise JobFailed(verdict)
         return claim, reply
 
     async def _close(self) -> None:
+        if not self._broker.process.is_this_one():
+            return
         try:
             await self._leases.close()
         finally:

@@ -2,6 +2,13 @@
 
 from ._events import Verdict
 
+_FATES = {
+    "removed": "The container was removed.",
+    "pending": "The container is being removed.",
+    "kept": "The container was kept.",
+    "absent": "There is no container.",
+}
+
 
 class LongshoreError(Exception):
     """The base of every exception that the client defines."""
@@ -21,7 +28,9 @@ class JobFailed(LongshoreError):
 
     def __str__(self) -> str:
         message = f": {self.verdict.error.message}" if self.verdict.error else ""
-        return f"job {self.verdict.job_id} {self.verdict.kind} ({self.code}){message}"
+        text = f"job {self.verdict.job_id} {self.verdict.kind} ({self.code}){message}"
+        fate = _FATES.get(self.verdict.compensation or "")
+        return f"{text.removesuffix('.')}. {fate}" if fate else text
 
 
 class JobTooLarge(LongshoreError, ValueError):
@@ -33,7 +42,7 @@ class PoolNotFound(LongshoreError):
 
 
 class BrokerError(LongshoreError):
-    """The first connection failed, the broker refused a message, or the client is closed."""
+    """The first connection failed, the broker refused a message, or the client is not usable."""
 
 
 class SandboxLost(LongshoreError):

@@ -26,6 +26,7 @@ class Claim:
     # This is `release`, or `cancel` for a job whose container is not the caller's to remove.
     ending: str
     renewer: asyncio.Task[None] | None = None
+    container_id: str | None = None
     is_lost: bool = False
 
 
@@ -57,6 +58,12 @@ class Leases:
         for claim in self._claims:
             if claim.renewer and (claim.job.pool, claim.job.job_id) == (pool, job_id):
                 claim.renewer.cancel()
+
+    def note_failure(self, verdict: Verdict) -> None:
+        """A failed job may have taken a sandbox of this client's with it."""
+        if verdict.container and verdict.compensation in ("removed", "pending"):
+            for claim in self._claims:
+                claim.is_lost |= claim.container_id == verdict.container.id
 
     def keep_renewing(self, claim: Claim, ttl_secs: int, lease: Verdict | Lease) -> None:
         if claim in self._claims:
