@@ -44,11 +44,7 @@ fn repository(git: &GitOrigin, field: Field<'_>) -> Checked {
     if url.starts_with('/') {
         absolute_path(url_field, url)?;
     } else {
-        // `git@host:path` is git's short form of an ssh URL.
-        let short_form = url.split_once(':').filter(|(login, path)| {
-            login.contains('@') && !login.contains('/') && !path.contains('@')
-        });
-        let full = short_form.map_or(url.clone(), |(login, path)| format!("ssh://{login}/{path}"));
+        let full = long_form(url).unwrap_or(url.clone());
         let problem = match url.contains('@') {
             true => {
                 "expected an `https://`, `http://` or `ssh://` URL; in a password, percent-encode `/`, `?` and `#`"
@@ -60,6 +56,10 @@ fn repository(git: &GitOrigin, field: Field<'_>) -> Checked {
         require(is_url(&full, &["https", "http", "ssh"]), url_field, problem)?;
         let problem = "cannot hold `?` or `#`; give a branch, a tag or a commit as `ref`";
         require(!url.contains(['?', '#']), url_field, problem)?;
+        // This is what the command line makes of a login with a `#` in it.
+        let has_path = Url::parse(&full).is_ok_and(|url| url.path().len() > 1);
+        let ends_login = git.reference.iter().any(|name| name.contains('@'));
+        require(has_path || !ends_login, url_field, "has no path; in a login, write `#` as `%23`")?;
     }
     require(
         git.reference.iter().all(|name| is_ref_name(name)),
@@ -67,6 +67,30 @@ fn repository(git: &GitOrigin, field: Field<'_>) -> Checked {
         "expected a branch, a tag, a name such as `refs/pull/7/head`, or a full commit id",
     )?;
     require(git.depth <= Some(i32::MAX as u32), &field("git.depth"), "too large; 0 is all history")
+}
+
+/// The `ssh://` URL for git's short forms `[user@]host:path` and `[user@host:port]:path`.
+fn long_form(url: &str) -> Option<String> {
+    let bracketed = url
+        .split_once("]:")
+        .filter(|(start, _)| start.split_once('[').is_some_and(|(user, _)| !user.contains(':')));
+    let (login, path) = bracketed.or_else(|| url.split_once(':'))?;
+    // Without a user, it may be a mistyped scheme, a drive, a helper program or a bare password.
+    let is_something_else = !login.contains(['@', '['])
+        && (["file", "http", "https", "ssh"].contains(&login)
+            || login.len() == 1
+            || path.starts_with(':')
+            || path.starts_with("//")
+            || path.contains('@'));
+    if is_something_else || login.contains('/') {
+        return None;
+    }
+    let server = match bracketed {
+        Some(_) if login.matches(':').count() > 1 => format!("{login}]"),
+        Some(_) => login.replacen('[', "", 1),
+        None => login.to_owned(),
+    };
+    Some(format!("ssh://{server}/{path}"))
 }
 
 /// These are git's own rules. A leading `-` or `+` would be read as an option or a flag.
@@ -100,9 +124,24 @@ fn single(file: &FileOrigin, field: Field<'_>) -> Checked {
         &field("file"),
         "expected exactly one of `text`, `base64` and `url`",
     )?;
+    require(
+        !url.iter().any(|url| may_end_in_a_host(url)),
+        &field("file.url"),
+        "its `@` may end a login, where `/` is written `%2F`; in a file's name, write `@` as `%40`",
+    )?;
     let problem = r#"expected three or four octal digits, such as "755""#;
     require(file.mode_bits().is_some(), &field("file.mode"), problem)?;
     content(url, base64, sha256, &|name| field(&format!("file.{name}")))
+}
+
+/// In `https://abc/def@name`, the file may be named after a piece of a login.
+fn may_end_in_a_host(url: &str) -> bool {
+    Url::parse(url).is_ok_and(|url| {
+        let is_usual = |host: &str| host.contains(['.', '[']) || host == "localhost";
+        let name = url.path().rsplit('/').next().and_then(|name| name.rsplit_once('@'));
+        let is_version = |end: &str| end.trim_start_matches('v').starts_with(char::is_numeric);
+        !url.host_str().is_some_and(is_usual) && name.is_some_and(|(_, end)| !is_version(end))
+    })
 }
 
 /// The fields that an archive and a file have in common.
@@ -115,7 +154,7 @@ fn content(
     require(
         url.iter().all(|url| is_url(url, &["https", "http"])),
         &field("url"),
-        "expected an `https://` or `http://` URL of at most 16 KiB",
+        "expected an `https://` or `http://` URL of at most 16 KiB; in a password, percent-encode `/`, `?` and `#`",
     )?;
     let is_base64 = base64.iter().all(|text| origin::decode(text).is_some());
     require(is_base64, &field("base64"), "is not valid base64")?;
@@ -133,7 +172,13 @@ fn is_url(text: &str, schemes: &[&str]) -> bool {
             && url.host_str().is_some_and(|host| !host.starts_with('-'))
             && !url.username().starts_with('-')
     };
+    // `https://bot:/password@host` would pass for the host `bot`, which would get the password.
+    let address = text.split_once("://").map_or(text, |(_, address)| address);
+    let is_broken_login = address
+        .split_once(['/', '?', '#', '\\'])
+        .is_some_and(|(server, rest)| server.ends_with(':') && rest.contains('@'));
     text.len() <= MAX_URL_BYTES
+        && !is_broken_login
         && !text.contains(char::is_control)
         && Url::parse(text).is_ok_and(is_usable)
 }

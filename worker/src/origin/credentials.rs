@@ -51,11 +51,16 @@ impl Credentials {
         &self,
         url: &RemoteUrl,
     ) -> Result<Option<String>, CredentialsError> {
-        Ok(match (url.login(), self.find(url)?) {
+        Ok(match (url.login(), self.http(url)?) {
             (Some((user, password)), _) if !password.is_empty() => Some(basic(&user, &password)),
-            (_, Some(Login::Http(header))) => Some(header),
-            (own, _) => own.map(|(token, _)| basic(&token, "")),
+            (_, Some(header)) => Some(header),
+            (own, None) => own.map(|(token, _)| basic(&token, "")),
         })
+    }
+
+    /// The `Authorization` header that the file has for a URL.
+    pub(super) fn http(&self, url: &RemoteUrl) -> Result<Option<String>, CredentialsError> {
+        Ok(if let Some(Login::Http(header)) = self.find(url)? { Some(header) } else { None })
     }
 
     pub(super) fn ssh(&self, url: &RemoteUrl) -> Result<Option<SshLogin>, CredentialsError> {
@@ -63,8 +68,9 @@ impl Credentials {
     }
 
     fn find(&self, url: &RemoteUrl) -> Result<Option<Login>, CredentialsError> {
-        let matching = self.read()?.into_iter().filter(|(prefix, _)| prefix.covers(url));
-        Ok(matching.max_by_key(|(prefix, _)| prefix.length()).map(|(_, login)| login))
+        let logins = self.read()?.into_iter();
+        let matching = logins.filter_map(|(prefix, login)| Some((prefix.fit(url)?, login)));
+        Ok(matching.max_by_key(|(fit, _)| *fit).map(|(_, login)| login))
     }
 
     fn read(&self) -> Result<Vec<(UrlPrefix, Login)>, CredentialsError> {
@@ -163,11 +169,23 @@ mod tests {
     }
 
     #[test]
+    fn a_repository_has_the_login_of_its_other_spelling_unless_it_has_its_own() {
+        let (_file, credentials) = written(
+            r#"{"https://h/a": {"bearer": "a"}, "https://h/a.git": {"bearer": "a.git"}, "https://h/b": {"bearer": "b"}}"#,
+        );
+        for (name, token) in [("a", "a"), ("a.git", "a.git"), ("b.git", "b")] {
+            let url = RemoteUrl::parse(&format!("https://h/{name}")).unwrap();
+            assert_eq!(credentials.authorization(&url).unwrap(), Some(format!("Bearer {token}")));
+        }
+    }
+
+    #[test]
     fn no_error_quotes_a_secret() {
         for json in [
             r#""s3cret""#,
             r#"{"https://h.example": "s3cret"}"#,
             r#"{"https://u:s3cret@h.example": {"bearer": "x"}}"#,
+            r#"{"https://bot:/s3cret@h.example": {"token": "x"}}"#,
             r#"{"https://h.example": {"s3cret": "x"}}"#,
             r#"{"https://h.example": {"bearer": "s3cret\nX: y"}}"#,
             r#"{"ssh://h.example": {"ssh_key": "s3cret", "known_hosts": "s3cret"}}"#,
