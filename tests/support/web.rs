@@ -25,10 +25,16 @@ use crate::{Certificates, Tree, Value, json, wait_until};
 pub enum Answer {
     /// This status, with these lines in its head.
     Status(u16, &'static str),
+    /// This status, with this text as the `message` of a JSON body.
+    Message(u16, &'static str),
+    /// The usual answer, with these lines added to its head.
+    With(&'static str),
     /// A redirect to the same address, with this in place of the part that was matched.
     Redirect(String),
     /// It sends half of the body, and hangs up.
     Cut,
+    /// It hangs up after this many bytes of the body.
+    CutAt(usize),
     /// It sends half of the body, and the rest once it is mended.
     Hold,
     /// It sends zeros, and never ends.
@@ -40,12 +46,20 @@ pub struct Settings {
     /// The `Authorization` header that every request must have.
     pub login: Option<String>,
     pub has_etags: bool,
+    /// It serves parts of files.
+    pub has_ranges: bool,
+    /// A whole file ends with its connection, and has no `Content-Length`.
+    pub hides_lengths: bool,
     /// It speaks only version 0 of git's protocol, as ssh servers do by default.
     pub is_old: bool,
     /// It serves repositories as plain files.
     pub is_dumb: bool,
     /// Where it says that files in LFS are. By default, on itself.
     pub lfs_url: Option<String>,
+    /// The headers that it names with each link to a file in LFS.
+    pub lfs_headers: Value,
+    /// The links of one LFS answer expire after this many requests.
+    pub lfs_link_uses: Option<usize>,
 }
 
 #[derive(Default)]
@@ -56,6 +70,8 @@ struct State {
     /// The heads of all requests.
     requests: Vec<String>,
     sent_bytes: usize,
+    /// The requests for files in LFS since the last links were given.
+    lfs_uses: usize,
     held: usize,
     times_mended: usize,
     hasher: RandomState,
@@ -174,6 +190,12 @@ impl Site {
         })?;
         let (status, head, body) = match &fault {
             Some((_, Answer::Status(status, head))) => (*status, (*head).to_owned(), Vec::new()),
+            Some((_, Answer::Message(status, text))) => {
+                (*status, String::new(), json!({"message": text}).to_string().into_bytes())
+            }
+            Some((_, Answer::With(lines))) => {
+                self.respond(&request).map(|(status, head, body)| (status, head + lines, body))?
+            }
             Some((part, Answer::Redirect(to))) => {
                 (302, format!("Location: {}\r\n", target.replacen(part, to, 1)), Vec::new())
             }
@@ -183,16 +205,22 @@ impl Site {
             }
             _ => self.respond(&request)?,
         };
-        self.with(|state| state.sent_bytes += body.len())?;
+        let (first, rest) = body.split_at(match fault {
+            Some((_, Answer::CutAt(bytes))) => bytes.min(body.len()),
+            _ => body.len() / 2,
+        });
+        let is_cut = matches!(fault, Some((_, Answer::Cut | Answer::CutAt(_))));
+        self.with(|state| state.sent_bytes += if is_cut { first.len() } else { body.len() })?;
 
-        let (stream, (first, rest)) = (stream.get_mut(), body.split_at(body.len() / 2));
-        let length = body.len();
-        let head = format!(
-            "HTTP/1.1 {status} -\r\nConnection: close\r\nContent-Length: {length}\r\n{head}\r\n"
-        );
+        let length = match self.with(|state| state.settings.hides_lengths)? && status == 200 {
+            true => String::new(),
+            false => format!("Content-Length: {}\r\n", body.len()),
+        };
+        let head = format!("HTTP/1.1 {status} -\r\nConnection: close\r\n{length}{head}\r\n");
+        let stream = stream.get_mut();
         stream.write_all(&[head.as_bytes(), first].concat()).and_then(|()| stream.flush())?;
         match fault {
-            Some((_, Answer::Cut)) => return Ok(()),
+            _ if is_cut => return Ok(()),
             Some((_, Answer::Hold)) => {
                 let before = self.with(|state| (state.held += 1, state.times_mended).1)?;
                 while self.with(|state| state.times_mended == before)? {
@@ -239,27 +267,55 @@ impl Site {
         {
             return self.git_backend(request, is_old);
         }
-        let Ok(body) = fs::read(self.root.join(&request.path[1..])) else {
+        let has_expired = self.with(|state| {
+            state.lfs_uses += usize::from(request.path.starts_with("/lfs/"));
+            state.settings.lfs_link_uses.is_some_and(|uses| state.lfs_uses > uses)
+        })?;
+        if has_expired { Ok((403, String::new(), Vec::new())) } else { self.file(request) }
+    }
+
+    fn file(&self, request: &Request) -> io::Result<Response> {
+        let Ok(mut body) = fs::read(self.root.join(&request.path[1..])) else {
             return Ok((404, String::new(), Vec::new()));
         };
         let etag = self.with(|state| {
             state.settings.has_etags.then(|| format!("\"{}\"", state.hasher.hash_one(&body)))
         })?;
-        Ok(match etag {
-            Some(etag) if request.headers.get("if-none-match") == Some(&etag) => {
-                (304, String::new(), Vec::new())
+        let header = |name: &str| request.headers.get(name);
+        if etag.is_some() && header("if-none-match") == etag.as_ref() {
+            return Ok((304, String::new(), Vec::new()));
+        }
+        let mut head = etag.iter().map(|etag| format!("ETag: {etag}\r\n")).collect::<String>();
+        if !self.with(|state| state.settings.has_ranges)? {
+            return Ok((200, head, body));
+        }
+        head += "Accept-Ranges: bytes\r\n";
+        let is_current = header("if-range").is_none_or(|name| Some(name) == etag.as_ref());
+        let start = header("range")
+            .and_then(|range| range.strip_prefix("bytes=")?.strip_suffix('-')?.parse().ok());
+        let length = body.len();
+        Ok(match start.filter(|_| is_current) {
+            None => (200, head, body),
+            Some(start) if start >= length => {
+                (416, format!("Content-Range: bytes */{length}\r\n"), Vec::new())
             }
-            Some(etag) => (200, format!("ETag: {etag}\r\n"), body),
-            None => (200, String::new(), body),
+            Some(start) => {
+                head += &format!("Content-Range: bytes {start}-{}/{length}\r\n", length - 1);
+                (206, head, body.split_off(start))
+            }
         })
     }
 
     fn lfs_batch(&self, request: &Request) -> io::Result<Response> {
-        let url = self.with(|state| state.settings.lfs_url.clone())?.unwrap_or(self.url.clone());
+        let (url, headers) = self.with(|state| {
+            state.lfs_uses = 0;
+            (state.settings.lfs_url.clone(), state.settings.lfs_headers.clone())
+        })?;
+        let url = url.unwrap_or(self.url.clone());
         let mut batch: Value = serde_json::from_slice(&request.body)?;
         for object in batch["objects"].as_array_mut().unwrap() {
             let href = format!("{url}/lfs/{}?signature=s3cret", object["oid"].as_str().unwrap());
-            object["actions"] = json!({"download": {"href": href}});
+            object["actions"] = json!({"download": {"href": href, "header": headers}});
         }
         Ok((200, String::new(), batch.to_string().into_bytes()))
     }

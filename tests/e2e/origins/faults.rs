@@ -96,6 +96,24 @@ fn a_proxy_is_used_and_the_workers_own_git_settings_are_not() {
 }
 
 #[test]
+fn an_empty_proxy_variable_counts_as_unset() {
+    let (rig, without_files) = (Rig::new(), WebServer::start());
+    for (empty, set) in
+        [("HTTP_PROXY", "http_proxy"), ("http_proxy", "HTTP_PROXY"), ("ALL_PROXY", "all_proxy")]
+    {
+        for (name, flags) in [("app", &[][..]), ("app.tgz", &["--unpack"])] {
+            let mut import = rig.import(&without_files.at(name), flags);
+            import.env(empty, "").env(set, &rig.web.url).run().ok();
+        }
+    }
+    rig.web.take_traffic();
+    let mut import = rig.import(&rig.web.at("app.tgz"), &["--unpack"]);
+    import.envs([("http_proxy", &*rig.web.url), ("NO_PROXY", ""), ("no_proxy", "127.0.0.1")]);
+    import.run().ok();
+    assert!(rig.web.take_traffic().0[0].starts_with("GET /app.tgz "));
+}
+
+#[test]
 fn a_dry_run_obeys_the_stall_timeout() {
     let rig = Rig::new();
     let [_, (job, request)] = both_origins(&rig);

@@ -51,3 +51,38 @@ fn an_ssh_submodule_on_its_parents_server_is_fetched_the_parents_way_unless_ssh_
     let _worker = rig.worker(&["--allow-url", &rig.web.url, "--allow-url", "ssh://127.0.0.1"]);
     load("git@127.0.0.1:lib").assert_failed("source_unreadable", "kept");
 }
+
+#[test]
+fn an_ssh_address_means_what_it_means_to_git() {
+    let (rig, files) = (Rig::new(), Tree::empty());
+    let root = &rig.web.root;
+    root.sh(&format!("({NESTED}); mkdir My%20Project; cp -r app My%20Project; cp -r app a@b"));
+    // This stands in for ssh and the server behind it.
+    let script = r#"echo "$*" >> asked; for command; do :; done; eval "$command""#;
+    files.file("ssh", format!("cd {}; {script}", root.path().display()));
+    let asked_for = |url: &str, flags: &[&str]| {
+        let mut import = rig.import(url, flags);
+        import.env("GIT_SSH_COMMAND", format!("sh {}", files.place("ssh").display()));
+        import.env("GIT_SSH_VARIANT", "ssh").run().ok();
+        root.sh(
+            "sed 's/-o SendEnv=GIT_PROTOCOL //; s/git-upload-pack //' asked | sort -u; rm asked",
+        )
+    };
+    for (url, expected) in [
+        ("git@host:My%20Project/app", "git@host 'My%20Project/app'"),
+        ("me@corp.example@host:a@b", "me@corp.example@host 'a@b'"),
+        ("[git@host:2222]:app", "-p 2222 git@host 'app'"),
+    ] {
+        assert_eq!(asked_for(url, &[]), expected);
+    }
+    for (url, expected) in
+        [("alias:lib", "alias 'lib'"), ("[me@host:2222]:lib", "-p 2222 me@host 'lib'")]
+    {
+        root.sh(&format!("cd top; git config -f .gitmodules submodule.lib.url '{url}'; git add .gitmodules; git commit -qm url"));
+        let asked = asked_for("git@host:top", &["--submodules"]);
+        assert!(
+            asked.contains(expected) && asked.contains(&expected.replace("lib", "app")),
+            "{asked}"
+        );
+    }
+}

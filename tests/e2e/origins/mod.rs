@@ -1,6 +1,7 @@
 mod archives;
 mod cache;
 mod command_line;
+mod downloads;
 mod faults;
 mod git;
 mod git_changes;
@@ -8,7 +9,9 @@ mod git_limits;
 mod git_servers;
 mod git_tags;
 mod grants;
+mod lfs_servers;
 mod local_repositories;
+mod logins;
 mod submodules_and_lfs;
 
 use std::process::Command;
@@ -64,6 +67,14 @@ impl Rig {
     #[track_caller]
     pub fn run(&self, origin: &str, fields: Value) -> Value {
         self.pool.run(&self.job(origin, fields))
+    }
+
+    /// `longshore import` of one source, into a dest of its own.
+    pub fn import(&self, source: &str, flags: &[&str]) -> Command {
+        let target = format!("{}:{}", self.sandbox.name, unique("/dest"));
+        let mut command = longshore(&["import", "--json", source, &target]);
+        command.args(flags);
+        command
     }
 
     #[track_caller]

@@ -1,4 +1,5 @@
-//! What a URL last served. A job that gives no checksum finds its entry through this.
+//! Which entry last answered a request whose key does not tell the content. A download without a
+//! checksum finds its entry through this, and so does a git checkout, whose tags may vary.
 
 use std::{fs, io, time::SystemTime};
 
@@ -17,7 +18,7 @@ pub struct Latest {
 #[derive(Serialize, Deserialize)]
 pub struct Etag {
     pub value: String,
-    /// The URL that answered, after any redirects. The name means nothing for another.
+    /// The whole URL that answered, after any redirects. The name means nothing for another.
     pub url: Key,
 }
 

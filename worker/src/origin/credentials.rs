@@ -85,7 +85,7 @@ impl fmt::Display for Credentials {
     }
 }
 
-pub(super) fn basic(user: &str, password: &str) -> String {
+fn basic(user: &str, password: &str) -> String {
     format!("Basic {}", STANDARD.encode(format!("{user}:{password}")))
 }
 

@@ -47,10 +47,8 @@ pub enum Fault {
         "has no branch, tag or commit `{0}`; check `ref`, give a commit by its full id, and any other ref by its full name"
     )]
     NoSuchRef(String),
-    #[error(
-        "refused the login: {0}; check the credentials for it, or whether the link has expired"
-    )]
-    LoginRefused(String),
+    #[error(transparent)]
+    LoginRefused(#[from] super::http::Refusal),
     #[error("could not be fetched: {reason}; check the server and the way to it")]
     Unavailable { reason: String, retry_after: Option<Duration> },
     #[error("could not be fetched: nothing arrived for {}; check the server and the way to it", format_duration(*.0))]

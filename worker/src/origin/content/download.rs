@@ -6,8 +6,13 @@ use super::{Content, SPOOLED, Wanted};
 use crate::{
     blocking,
     cache::{Entry, Key, Latest, Manifest},
-    origin::{Fault, Fetch, Origins, http::Request, spool::check_sha256},
+    origin::{
+        Fault, Fetch, Origins,
+        archive::ArchiveError,
+        http::{Download, Request},
+    },
     remote_url::RemoteUrl,
+    telemetry::metrics,
 };
 
 impl Wanted<'_> {
@@ -23,14 +28,22 @@ impl Wanted<'_> {
         }
 
         let in_use = cache.scratch()?;
-        let spooled = in_use.path().join(SPOOLED);
-        let saved = Request::get(url).save(fetch, &spooled, fetch.limits.bytes).await?;
-        check_sha256(self.sha256, &saved.sha256)?;
+        let mut download =
+            Download::new(in_use.path().join(SPOOLED), fetch.limits.bytes, self.sha256);
+        let saved = download.save(fetch, &Request::get(url)).await?;
         let key = self.entry_key(fetch.origins, url, &saved.sha256);
         let (cache, limits, label) = (cache.clone(), fetch.limits, url.to_string());
         let (form, has_checksum) = (self.form, self.sha256.is_some());
         blocking::run(move |stop| {
             let _lock = lock;
+            if !saved.is_known_whole {
+                // No other job gets what may have been cut.
+                let made = form.make_of_spooled(&in_use, &label, limits, stop);
+                let warnings = made.map_err(blame_connection)?;
+                metrics::looked_in_cache(false);
+                let sha256 = Some(saved.sha256);
+                return Ok(Content { in_use, sha256, warnings, was_cached: false });
+            }
             let entry = match cache.get(&key)? {
                 Some(unchanged) => unchanged,
                 None => {
@@ -87,5 +100,15 @@ impl Wanted<'_> {
     fn entry_key(self, origins: &Origins, url: &RemoteUrl, sha256: &str) -> Key {
         let url = url.without_query().with_secrets();
         Key::of(&[&origins.cache_scope(), &self.form.name(), &url, &sha256])
+    }
+}
+
+/// For an answer without a length.
+fn blame_connection(fault: Fault) -> Fault {
+    match fault {
+        Fault::Archive(ArchiveError::Cut) => {
+            Fault::unavailable("its answer has no length, and ends before the archive does")
+        }
+        other => other,
     }
 }

@@ -5,7 +5,10 @@ use std::io;
 
 use super::{Fault, Pin};
 use crate::{
-    origin::{http, trust},
+    origin::{
+        http::{self, Refusal},
+        trust,
+    },
     printable,
     retry::{Retry, Retryable},
 };
@@ -36,6 +39,17 @@ const NO_REPOSITORY: &[&str] = &[
     "could not be found",
     "does not appear to be a git repository",
     "is this a git repository?",
+];
+/// What Gerrit, gitolite, git-shell, GitLab and others say to a command that they do not have.
+const NO_COMMAND: &[&str] = &[
+    ": not found",
+    "unknown",
+    "unrecognized command",
+    "invalid command",
+    "disallowed command",
+    "not in expected format",
+    "not supported",
+    "exec request failed",
 ];
 const NO_SPACE: &[&str] = &["no space left on device", "disk quota exceeded", "out of diskspace"];
 /// The first that fits counts.
@@ -125,6 +139,22 @@ pub(super) fn is(fault: &Fault, cause: GitCause) -> bool {
     matches!(fault.cause(), Fault::Git(error) if error.cause == cause)
 }
 
+/// Whether ssh reached its server, and that does not have the command.
+pub(super) fn lacks_command(fault: &Fault) -> bool {
+    let Fault::Git(GitError { cause, text }) = fault else { return false };
+    let words = unquoted(text);
+    // A shell ends with the same status, whether it is the server's or ours.
+    (*cause == GitCause::NotInstalled || NO_COMMAND.iter().any(|phrase| words.contains(phrase)))
+        && !words.contains("ssh:")
+}
+
+/// Where the server redirects to, if this line of git's trace of HTTP says so.
+pub(super) fn traced_location(line: &[u8]) -> Option<&str> {
+    let (start, header) = str::from_utf8(line).ok()?.split_once(" Recv header: ")?;
+    let (name, value) = header.split_once(':')?;
+    (start.ends_with("<=") && name.eq_ignore_ascii_case("location")).then(|| value.trim())
+}
+
 pub(super) fn read(status: Option<i32>, stderr: &[u8]) -> Fault {
     let stderr = String::from_utf8_lossy(stderr);
     let lines: Vec<_> =
@@ -143,8 +173,10 @@ pub(super) fn read(status: Option<i32>, stderr: &[u8]) -> Fault {
         _ if status == Some(NOT_FOUND) => GitCause::NotInstalled,
         Some(300..=399) => GitCause::Redirected,
         Some(status @ 400..) => return http::fault_of_status(status, text, None),
-        _ if says(NO_LOGIN) => return Fault::LoginRefused("none was given, or a wrong one".into()),
-        _ if says(LOGIN_REFUSED) => return Fault::LoginRefused(text),
+        _ if says(NO_LOGIN) => {
+            return Refusal::Login("none was given, or a wrong one".into()).into();
+        }
+        _ if says(LOGIN_REFUSED) => return Refusal::Login(text).into(),
         _ if says(NO_REPOSITORY) => return Fault::NotFound(text),
         _ if says(NO_SPACE) => return io::Error::new(io::ErrorKind::StorageFull, text).into(),
         _ => CAUSES
@@ -222,6 +254,20 @@ mod tests {
             format!("remote: TF401035: The object '{id}' does not exist.\nfatal: protocol error"),
         ] {
             assert!(is(&read(Some(128), said.as_bytes()), GitCause::UnknownRef), "{said}");
+        }
+    }
+
+    #[test]
+    fn a_missing_command_is_told_from_a_server_that_is_away() {
+        for (status, said, is_missing) in [
+            (1, "fatal: Gerrit Code Review: git-lfs-authenticate: not found", true),
+            (2, "FATAL: unknown git/gitolite command: 'git-lfs-authenticate a download'", true),
+            (128, "fatal: unrecognized command 'git-lfs-authenticate a download'", true),
+            (127, "bash: git-lfs-authenticate: Befehl nicht gefunden", true),
+            (127, "sh: 1: ssh: not found", false),
+            (255, "ssh: connect to host unknown.example port 22: Connection refused", false),
+        ] {
+            assert_eq!(lacks_command(&read(Some(status), said.as_bytes())), is_missing, "{said}");
         }
     }
 

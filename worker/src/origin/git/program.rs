@@ -118,6 +118,11 @@ impl Program {
         self
     }
 
+    pub fn without_env(mut self, name: &str) -> Self {
+        self.command.env_remove(name);
+        self
+    }
+
     /// It must be short, since it is written before any output is read.
     pub fn input(mut self, text: String) -> Self {
         self.input = text.into_bytes();

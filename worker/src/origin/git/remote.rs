@@ -20,11 +20,18 @@ use super::{
 use crate::{
     blocking,
     cache::InUse,
-    origin::{Authority, credentials::FileOrText, http::Request, trust},
+    origin::{
+        Authority,
+        credentials::FileOrText,
+        http::{self, Refusal, Request, proxy},
+        trust,
+    },
     remote_url::RemoteUrl,
 };
 
-const PROXY_VARIABLES: [&str; 4] = ["http_proxy", "https_proxy", "all_proxy", "no_proxy"];
+/// Runs git with its trace of HTTP as its output. No file gets that trace, which may hold secrets.
+const HTTP_TRACED: &str =
+    r#"alias.http-traced=!f() { GIT_TRACE_CURL=2 GIT_TRACE_CURL_NO_DATA=1 git "$@" 2>&1; }; f"#;
 
 /// ssh with no config, no agent, and no key but the operator's. The shell fills in the two files.
 const SSH_COMMAND: &str = concat!(
@@ -68,7 +75,7 @@ impl<'a> Remote<'a> {
         mut each: impl FnMut(&[u8]) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
         let git_dir = git_dir.map_or_else(|| self.empty_repository(), Path::to_owned);
-        let (fetch, mut tries, mut has_moved) = (self.fetch, self.fetch.tries(), false);
+        let (fetch, mut tries, mut redirects) = (self.fetch, self.fetch.tries(), 0);
         loop {
             let (program, address) = self.git(&git_dir).await?;
             let program = program.args(command).args(["--", &address]).args(arguments);
@@ -79,12 +86,16 @@ impl<'a> Remote<'a> {
             };
             let fault = match arrival.count().and(result) {
                 Ok(()) => return Ok(()),
-                Err(fault) if diagnostics::is(&fault, GitCause::Redirected) && !has_moved => {
+                Err(fault)
+                    if diagnostics::is(&fault, GitCause::Redirected)
+                        && self.follows_redirects() =>
+                {
+                    redirects += 1;
+                    if redirects > http::MAX_REDIRECTS {
+                        return Err(http::too_many_redirects());
+                    }
                     match self.follow_redirect().await {
-                        Ok(()) => {
-                            has_moved = true;
-                            continue;
-                        }
+                        Ok(()) => continue,
                         Err(fault) => fault,
                     }
                 }
@@ -95,19 +106,41 @@ impl<'a> Remote<'a> {
         }
     }
 
-    /// Git would follow a redirect to any address, so it may follow none. This asks where the
-    /// redirect leads, through the grant.
+    /// Git would follow a redirect to any address, and take our login along. So it follows none,
+    /// and this takes one step in its stead.
     async fn follow_redirect(&mut self) -> Result<(), Fault> {
-        let Some(url) = &self.url else { return Ok(()) };
+        let url = self.url.clone().ok_or(Fault::UnusableUrl)?;
+        // Only git knows all of its caller's proxies, CAs and logins, so git asks.
+        let (program, address) = self.git(&self.empty_repository()).await?;
+        let program = program.args(["-c", HTTP_TRACED, "http-traced", "ls-remote", "--", &address]);
+        let (activity, mut link) = (AtomicU64::default(), None);
+        let asking = program.records(b'\n', &activity, |line| {
+            link = diagnostics::traced_location(line).map(str::to_owned).or(link.take());
+            Ok(())
+        });
+        let _ = self.fetch.unless_stalled(asking).await?;
         let refs = url.below("info/refs?service=git-upload-pack").ok_or(Fault::UnusableUrl)?;
-        let request = Request::get(&refs).headers([("Git-Protocol", "version=2")]);
-        let (moved, _) = request.send(self.fetch).await?;
-        let page = || Fault::LoginRefused(format!("it redirects to the page {moved}"));
+        let link = link.ok_or_else(|| Fault::unavailable("it redirects only some requests"))?;
+        let mut moved = http::follow(&refs, &link)?;
+        if !moved.path().ends_with("/info/refs") {
+            // Git cannot be sent to such an address, which may still lead on to a repository.
+            let sent = Request::get(&moved).send(self.fetch).await;
+            moved = sent.map_err(|fault| fault.behind(format!("redirects to {moved}")))?.0;
+        }
+        let page = || Refusal::Login(format!("it redirects to the page {moved}"));
         let moved = moved.with_path(moved.path().strip_suffix("/info/refs").ok_or_else(page)?);
         let allowed = self.fetch.origins.allow(&moved);
         allowed.map_err(|fault| fault.behind(format!("redirects to {moved}")))?;
         self.url = Some(moved);
         Ok(())
+    }
+
+    /// Where there is neither a grant nor a login of ours to guard, the caller's git does as it likes.
+    fn follows_redirects(&self) -> bool {
+        let origins = self.fetch.origins;
+        let is_guarded =
+            origins.authority == Authority::Operator || origins.credentials.0.is_some();
+        self.url.as_ref().is_some_and(|url| !url.is_ssh() && (is_guarded || url.login().is_some()))
     }
 
     /// Runs one command on the ssh server, and gives its output.
@@ -164,7 +197,7 @@ impl<'a> Remote<'a> {
         };
         let is_caller = self.fetch.origins.authority == Authority::Caller;
         let mut program = if is_caller {
-            Program::callers_git(git_dir)
+            without_empty_proxies(Program::callers_git(git_dir))
         } else {
             let program = Program::git(git_dir).env("GIT_ALLOW_PROTOCOL", url.scheme());
             with_proxies(program).args(["-c", "http.followRedirects=false"])
@@ -184,18 +217,23 @@ impl<'a> Remote<'a> {
             }
         }
         let address = url.without_login();
+        // Settings for the whole address win over the caller's own, and hold only there.
+        let mut settings = Vec::new();
+        if self.follows_redirects() {
+            settings.push((format!("http.{address}.followRedirects"), "false".to_owned()));
+        }
         if let Some((user, _)) = url.login().filter(|(_, password)| password.is_empty())
             && is_caller
+            && self.fetch.origins.credentials.http(&url)?.is_none()
             && self.callers_setting(&["--get-regexp", r"^credential\..*helper"]).await.is_some()
         {
             // A name alone tells the caller's credential helper which login is meant.
-            program = with_secret_setting(program, is_caller, "credential.username", &user);
+            settings.push((format!("credential.{}.username", url.server()), user));
         } else if let Some(login) = self.fetch.origins.credentials.authorization(&url)? {
-            let key = format!("http.{address}.extraHeader");
-            program =
-                with_secret_setting(program, is_caller, &key, &format!("Authorization: {login}"));
+            let header = format!("Authorization: {login}");
+            settings.push((format!("http.{address}.extraHeader"), header));
         }
-        Ok((program, address))
+        Ok((with_secret_settings(program, is_caller, &settings), address))
     }
 
     /// Whether ssh is to run with the caller's own settings.
@@ -205,7 +243,7 @@ impl<'a> Remote<'a> {
     }
 
     fn with_ssh_login(&mut self, program: Program, url: &RemoteUrl) -> Result<Program, Fault> {
-        let lacking = || Fault::LoginRefused("--credentials has no `ssh_key` for it".to_owned());
+        let lacking = || Refusal::Login("--credentials has no `ssh_key` for it".to_owned());
         let login = self.fetch.origins.credentials.ssh(url)?.ok_or_else(lacking)?;
         Ok(program
             .env("GIT_SSH_COMMAND", SSH_COMMAND)
@@ -232,21 +270,34 @@ impl<'a> Remote<'a> {
 
 /// Curl reads only some of these names in capitals, and the HTTP client all of them.
 fn with_proxies(program: Program) -> Program {
-    PROXY_VARIABLES.iter().fold(program, |program, name| {
-        let set = |name: &str| env::var_os(name).filter(|value| !value.is_empty());
-        match set(&name.to_uppercase()).or_else(|| set(name)) {
+    let set = proxy::VARIABLES.iter().filter_map(|name| Some((name, proxy::setting(name)?)));
+    set.fold(program, |program, (name, value)| program.env(name, value))
+}
+
+/// Git would let an empty variable hide the one with the other spelling.
+fn without_empty_proxies(program: Program) -> Program {
+    let is_empty = |name: &str| env::var_os(name).is_some_and(|value| value.is_empty());
+    proxy::VARIABLES.into_iter().filter(|name| is_empty(name)).fold(program, |program, name| {
+        match proxy::setting(name) {
             Some(value) => program.env(name, value),
-            None => program,
+            None => program.without_env(name).without_env(&name.to_uppercase()),
         }
     })
 }
 
-/// Sets it through the environment, since every user of the host can read a command line.
-fn with_secret_setting(program: Program, is_caller: bool, key: &str, value: &str) -> Program {
+/// Sets them through the environment, since every user of the host can read a command line.
+fn with_secret_settings(
+    mut program: Program,
+    is_caller: bool,
+    settings: &[(String, String)],
+) -> Program {
     let callers_own = env::var("GIT_CONFIG_COUNT").ok().filter(|_| is_caller);
-    let index: u16 = callers_own.and_then(|count| count.parse().ok()).unwrap_or(0);
+    let first: u16 = callers_own.and_then(|count| count.parse().ok()).unwrap_or(0);
+    for (index, (key, value)) in (u32::from(first)..).zip(settings) {
+        program = program
+            .env("GIT_CONFIG_COUNT", (index + 1).to_string())
+            .env(&format!("GIT_CONFIG_KEY_{index}"), key)
+            .env(&format!("GIT_CONFIG_VALUE_{index}"), value);
+    }
     program
-        .env("GIT_CONFIG_COUNT", (u32::from(index) + 1).to_string())
-        .env(&format!("GIT_CONFIG_KEY_{index}"), key)
-        .env(&format!("GIT_CONFIG_VALUE_{index}"), value)
 }
