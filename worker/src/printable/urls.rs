@@ -9,18 +9,24 @@ const SERVER_ENDS: [char; 4] = ['/', '?', '#', '\\'];
 /// The text with every URL in it cut down to its scheme, its host and its path.
 pub fn without_url_secrets(text: &str) -> String {
     let words = || text.split_inclusive(SEPARATORS);
-    // Git also names the host that it could not reach, and that may be the start of a login.
-    let doubtful_hosts: Vec<_> = words()
+    let doubtful: Vec<_> = words()
         .filter_map(|word| Some(word.split_once("://")?.1))
         .filter(|address| without_doubtful_login(address).is_some())
-        .map(|address| host_and_port(address).0)
         .collect();
+    // Git also names the host that it could not reach, and a server the path that it lacks.
+    let is_piece_of_login = |word: &str| {
+        doubtful.iter().any(|address| {
+            let mut names = address.split(SERVER_ENDS);
+            word == host_and_port(address).0
+                || names.any(|name| name.contains('@') && word.contains(name))
+        })
+    };
     let mut shown = String::new();
     for word in words() {
         let bare = word.trim_end_matches(SEPARATORS);
         shown += &match bare.split_once("://") {
             Some((scheme, address)) => format!("{scheme}://{}", without_login_or_query(address)),
-            None if !bare.is_empty() && doubtful_hosts.contains(&bare) => MASK.to_owned(),
+            None if !bare.is_empty() && is_piece_of_login(bare) => MASK.to_owned(),
             None => without_bare_login(bare),
         };
         shown += &word[bare.len()..];
@@ -75,7 +81,8 @@ fn host_and_port(address: &str) -> (&str, Option<&str>) {
 fn is_version(name: &str) -> bool {
     let name = name.strip_prefix('v').unwrap_or(name);
     let is_number = |part: &&str| part.starts_with(|c: char| c.is_ascii_digit());
-    let numbers = name.split('.').take_while(is_number).count();
+    let release = name.split(['-', '+']).next().unwrap_or_default();
+    let numbers = release.split('.').take_while(is_number).count();
     name.parse::<u16>().is_ok() || (matches!(numbers, 2 | 3) && !name.contains(':'))
 }
 
@@ -134,6 +141,9 @@ mod tests {
         }
         let said = "unable to access 'https://s3cret/x@host/y/': Could not resolve host: s3cret";
         let shown = "unable to access 'https://***@host/y/': Could not resolve host: ***";
+        assert_eq!(without_url_secrets(said), shown);
+        let said = "No /s3cret@host/y here. repository 'https://abc/s3cret@host/y/' not found";
+        let shown = "No *** here. repository 'https://***@host/y/' not found";
         assert_eq!(without_url_secrets(said), shown);
     }
 
