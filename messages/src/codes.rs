@@ -236,11 +236,9 @@ open_enum! {
         ModeNotKept = "mode_not_kept",
         /// A directory that was already in the container could not be given to the owner.
         OwnerNotSet = "owner_not_set",
-        /// An earlier attempt broke off in this directory, and may have left files behind.
+        /// An attempt from before an upgrade broke off in this directory, and may have left files behind.
         Leftovers = "leftovers",
-        /// The container had a repository here already, and the two are now mixed.
-        GitMerged = "git_merged",
-        /// The container stopped while the job was under way, or had stopped again by the verdict.
+        /// The container stopped during an earlier attempt, or the job's own command has ended with 0.
         ContainerExited = "container_exited",
         /// Some of git's rules could not be applied, so files that git ignores may have travelled.
         GitignoreIncomplete = "gitignore_incomplete",

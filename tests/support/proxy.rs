@@ -31,6 +31,8 @@ pub enum Fault {
     Refuse,
     /// Answer 204 in the engine's place, and do nothing.
     Pretend,
+    /// Answer 200 and this JSON in the engine's place.
+    Answer(&'static str),
     /// Pass the request, and drop its answer.
     LoseAnswer,
 }
@@ -181,14 +183,15 @@ async fn relay<S: AsyncRead + AsyncWrite>(state: Shared, client: S, server: S) {
         fault.filter(|(request, _)| line.contains(request)).map(|(_, fault)| fault)
     };
     let made_up_answer = match fault() {
-        Some(Fault::Refuse) => {
-            "500 Error\r\nContent-Length: 14\r\nConnection: close\r\n\r\ninjected fault"
-        }
-        Some(Fault::Pretend) => "204 No Content\r\nConnection: close\r\n\r\n",
-        _ => "",
+        Some(Fault::Refuse) => Some(("500 Error", "injected fault")),
+        Some(Fault::Pretend) => Some(("204 No Content", "")),
+        Some(Fault::Answer(json)) => Some(("200 OK", json)),
+        _ => None,
     };
-    if !made_up_answer.is_empty() {
-        let _ = to_client.write_all(format!("HTTP/1.1 {made_up_answer}").as_bytes()).await;
+    if let Some((status, body)) = made_up_answer {
+        let head = format!("Content-Length: {}\r\nConnection: close", body.len());
+        let answer = format!("HTTP/1.1 {status}\r\n{head}\r\n\r\n{body}");
+        let _ = to_client.write_all(answer.as_bytes()).await;
         let _ = copy(&mut from_client, &mut tokio::io::sink()).await;
         return;
     }

@@ -17,7 +17,7 @@ pub struct Progress {
     /// It is `None` while the attempt is preparing.
     activity: Mutex<Option<Activity>>,
     totals: OnceLock<(u64, u64)>,
-    owner: OnceLock<Owner>,
+    owner: Mutex<Option<Owner>>,
 }
 
 impl Progress {
@@ -25,12 +25,21 @@ impl Progress {
         self.totals.get_or_init(|| (files, bytes));
     }
 
+    pub fn total_bytes(&self) -> u64 {
+        self.totals.get().map_or(0, |(_, bytes)| *bytes)
+    }
+
+    /// An overlay that falls back to a copy looks its owner up again, and may find another.
     pub fn owned_by(&self, owner: Owner) {
-        self.owner.get_or_init(|| owner);
+        *self.owner.lock().unwrap_or_else(PoisonError::into_inner) = Some(owner);
     }
 
     pub fn fetched(&self, bytes: u64) {
         self.fetched_bytes.fetch_add(bytes, Relaxed);
+    }
+
+    pub fn fetched_so_far(&self) -> u64 {
+        self.fetched_bytes.load(Relaxed)
     }
 
     pub fn sent(&self, files: u64, bytes: u64) {
@@ -69,7 +78,7 @@ impl Progress {
     }
 
     pub fn owner(&self) -> Option<Owner> {
-        self.owner.get().copied()
+        *self.owner.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Fills in the fields of a `progress` event.

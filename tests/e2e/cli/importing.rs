@@ -66,11 +66,8 @@ fn on_the_command_line_a_file_goes_inside_a_directory() {
         assert!(import(&file, &sandbox, dest, &[]).warning_codes().is_empty());
         assert_eq!(sandbox.sh(&format!("cat {path}")), "hello");
     }
-    assert_eq!(
-        import_job(&job(&sandbox.name, &file, "/in-a-job/")).warning_codes(),
-        ["dest_is_file"]
-    );
-    assert_eq!(sandbox.sh("cat /in-a-job"), "hello");
+    import_job(&job(&sandbox.name, &file, "/in-a-job/")).assert_succeeded();
+    assert_eq!(sandbox.sh("cat /in-a-job/README.md"), "hello");
 }
 
 #[test]

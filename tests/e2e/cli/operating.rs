@@ -150,3 +150,24 @@ fn health_follows_readiness() {
     worker.stop();
     health(&["--live"]).assert_exit(1, "no worker answers");
 }
+
+#[test]
+fn a_profile_that_would_not_be_applied_stops_the_worker_and_is_named() {
+    let pool = Pool::declared();
+    let cases = [
+        ("default.yaml", "HostConfig: {}", "default.yaml"),
+        ("Default.JSON", "{}", "Default.JSON"),
+        ("default.json.txt", "{}", "default.json.txt"),
+        (
+            "default.json",
+            r#"{"HostConfig": {"Memory": "2g"}}"#,
+            "`HostConfig.Memory` must be given once, and be a whole number of bytes",
+        ),
+    ];
+    for (name, content, saying) in cases {
+        let profiles = Tree::empty();
+        let flags = ["--profiles", profiles.file(name, content).path().to_str().unwrap()];
+        pool.worker_command(&flags).start().finish().assert_exit(2, saying);
+        pool.command(&["doctor"]).args(flags).run().assert_exit(1, saying);
+    }
+}

@@ -114,3 +114,37 @@ fn a_full_state_directory_loses_no_job() {
     rig.assert_filled();
     worker.wait_until_ready();
 }
+
+#[test]
+fn an_engine_without_an_init_program_still_makes_sandboxes() {
+    let private = PrivateEngine::start(&["--init-path", "/no/such/init"]);
+    let sandbox = private.engine.reserve();
+    let mut import = longshore(&["import", "--json", "--job", "-"]);
+    import.env("DOCKER_HOST", private.engine.host()).run_with(creating(&sandbox).to_string()).ok();
+    assert_eq!(sandbox.sh("cat /hello"), "hello");
+}
+
+#[test]
+fn unused_snapshots_go_when_the_engines_disk_is_short_and_what_cannot_fit_is_refused_at_once() {
+    let (disk, image) = (Tree::empty(), Tree::empty());
+    let _mounted = Mounted::ext4(disk.path(), image.hole("disk", 120 << 20).place("disk"));
+    let private = PrivateEngine::start(&["--data-root", disk.path().to_str().unwrap()]);
+    let (pool, proxy) = (Pool::declared(), Proxy::to_engine(&private.engine));
+    let mut command = pool.worker_command(&["--allow-image", BUSYBOX]);
+    let _worker = Worker::ready(command.env("DOCKER_HOST", &proxy.address));
+    let load = |method: &str, mib: u64| {
+        let (tree, sandbox) = (Tree::empty(), private.engine.reserve());
+        let job = job(&sandbox.name, tree.hole("bulk", mib << 20), "/work");
+        let job = job.with_source("method", method).with("start", false);
+        pool.run(&job.with("create", json!({"image": BUSYBOX})))
+    };
+    for method in ["overlay", "overlay", "overlay", "overlay", "copy"] {
+        let verdict = load(method, 30);
+        assert_eq!((verdict.kind(), &verdict["data"]["attempt"]), ("succeeded", &json!(1)));
+    }
+    let uploads = proxy.requests(UPLOAD).len();
+    for (method, compensation) in [("overlay", "absent"), ("copy", "removed")] {
+        load(method, 200).assert_failed("no_space", compensation);
+    }
+    assert_eq!(proxy.requests(UPLOAD).len(), uploads);
+}

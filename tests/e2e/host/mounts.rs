@@ -17,6 +17,17 @@ impl Mounted {
         Command::new("mount").args(["-t", "tmpfs", "-o", options, "tmpfs"]).arg(path).run().ok();
         Self(path.to_owned())
     }
+
+    /// Makes a file system in the file `image`.
+    pub fn ext4(path: &Path, image: PathBuf) -> Self {
+        Command::new("mkfs.ext4")
+            .args(["-q", "-m", "0", "-O", "^has_journal"])
+            .arg(&image)
+            .run()
+            .ok();
+        Command::new("mount").args(["-o", "loop"]).arg(image).arg(path).run().ok();
+        Self(path.to_owned())
+    }
 }
 
 impl Drop for Mounted {

@@ -6,13 +6,17 @@ mod existing_content;
 mod fidelity;
 mod limits;
 mod overlay;
+mod own_files;
+mod own_mounts;
 mod owners;
 mod random_containers;
 mod random_trees;
 mod replacing;
+mod repositories;
 mod sandboxes;
 mod selection;
 mod setup;
+mod starting;
 mod system_directories;
 
 use std::path::Path;

@@ -136,24 +136,42 @@ fn a_container_that_is_started_first_and_stops_while_it_is_filled_is_the_jobs_fa
 }
 
 #[test]
-fn a_container_that_has_stopped_again_earns_a_warning() {
-    let (sandbox, tree) = (Sandbox::reserve(), Tree::small());
-    // The request after the start is held back until the container is over, as a busy host might.
-    let proxy = Proxy::to_engine(&Engine::default());
-    let (name, is_started) = (sandbox.name.clone(), std::sync::atomic::AtomicBool::new(false));
-    proxy.gate(move |request| {
-        let is_start = String::from_utf8_lossy(request).contains("/start");
-        if is_started.swap(is_start, std::sync::atomic::Ordering::Relaxed) {
-            Engine::default().docker(&["wait", &name]).ok();
-        }
-        false
-    });
-    let create = json!({"image": BUSYBOX, "command": ["sh", "-c", "exit 3"]});
-    let job = job(&sandbox.name, &tree, "/app").with("create", create);
-    let mut command = longshore(&["import", "--json", "--job", "-"]);
-    let verdict = command.env("DOCKER_HOST", &proxy.address).run_with(job.to_string()).json();
-    verdict.assert_succeeded();
-    assert_eq!(verdict.warning_codes(), ["container_exited"]);
-    assert_eq!(verdict["data"]["warnings"][0]["exit_code"], 3);
-    assert_eq!(verdict["data"]["endpoints"], json!({"addresses": {}, "ports": {}}));
+fn a_command_that_cannot_begin_gives_126_or_127() {
+    let (sandbox, scripts) = (Sandbox::reserve(), Tree::empty());
+    scripts.file("no-interpreter", "#!/no/such\n").file("crlf", "#!/bin/sh\r\ntrue\r\n");
+    scripts.file("not-executable", "#!/bin/sh\n").sh("chmod +x no-interpreter crlf");
+    let cases = [
+        (json!(["/bin/missing"]), 127),
+        (json!(["/scripts/no-interpreter"]), 127),
+        (json!(["/scripts/crlf"]), 127),
+        (json!(["/scripts/not-executable"]), 126),
+        (json!(["true", "x".repeat(140_000)]), 126),
+        (json!(["sh", "-c", "exit 1"]), 1),
+    ];
+    let commands = cases.iter().map(|(words, _)| json!({"command": words, "check": false}));
+    let job = job(&sandbox.name, &scripts, "/scripts").with("create", json!({"image": BUSYBOX}));
+    let verdict = import_job(&job.with("setup", Value::from_iter(commands)));
+    for (index, (_, code)) in cases.iter().enumerate() {
+        let report = &verdict["data"]["setup"][index];
+        assert_eq!(report["exit_code"], *code, "{index}: {verdict}");
+        assert_eq!(report.text("/stderr").is_empty(), *code == 1, "{index}: {verdict}");
+    }
+}
+
+#[test]
+fn a_command_that_passes_the_memory_limit_is_said_to() {
+    let (sandbox, profiles) = (Sandbox::reserve(), Tree::empty());
+    let limits = json!({"NetworkMode": "none", "Memory": 32 << 20, "MemorySwap": 32 << 20});
+    profiles.file("default.json", json!({"HostConfig": limits}).to_string());
+    let commands = json!([
+        shell("kill -9 $$").with("check", false),
+        {"command": ["dd", "if=/dev/zero", "of=/dev/null", "bs=200M", "count=1"]},
+    ]);
+    let mut import = longshore(&["import", "--json", "--job", "-", "--profiles"]);
+    let job = creating(&sandbox).with("setup", commands);
+    let verdict = import.arg(profiles.path()).run_with(job.to_string()).json();
+    verdict.assert_failed("setup_failed", "removed");
+    assert!(verdict.text("/data/error/message").contains("ran out of memory"), "{verdict}");
+    let said = |index: usize| verdict["data"]["setup"][index]["out_of_memory"] == true;
+    assert!(!said(0) && said(1), "{verdict}");
 }

@@ -298,3 +298,13 @@ fn a_control_message_that_makes_no_sense_is_answered_and_changes_nothing() {
     }
     assert!(sandbox.exists() && pool.waiting("results") == 0);
 }
+
+#[test]
+fn a_later_job_that_fails_keeps_a_leased_container_unless_it_says_remove() {
+    let (pool, sandbox) = (Pool::declared(), Sandbox::reserve());
+    let _worker = worker(&pool, &[]);
+    pool.run(&creating(&sandbox).with("ttl_secs", 600)).assert_succeeded();
+    let mistyped = || job_from(&sandbox.name, "file", json!({"text": ""}), "/hello/below");
+    pool.run(&mistyped()).assert_failed("dest_conflict", "kept");
+    pool.run(&mistyped().with("on_failure", "remove")).assert_failed("dest_conflict", "removed");
+}

@@ -38,6 +38,14 @@ fn a_different_job_with_the_same_id_is_rejected() {
     assert_eq!((rejection.kind(), rejection.text("/data/error/code")), ("rejected", "id_conflict"));
     assert!(rig.sandbox.exists() && rig.pool.waiting("dead") == 1);
     assert_eq!(rig.pool.run(&job), verdict);
+
+    let file = longshore_tests::job(&rig.sandbox.name, rig.tree.place("README.md"), "/home");
+    rig.pool.run(&file.clone().with_source("into_directory", true)).assert_succeeded();
+    for other in
+        [file.clone(), file.with_source("into_directory", true).with_source("dest", "/home/")]
+    {
+        assert_eq!(rig.pool.run(&other).text("/data/error/code"), "id_conflict");
+    }
 }
 
 #[test]

@@ -16,7 +16,7 @@ fn run_while_a_file_vanishes(rig: &Rig, job: &Value) -> Value {
 }
 
 #[test]
-fn a_destination_that_the_job_made_is_cleared_for_the_next_attempt() {
+fn what_has_left_the_source_is_deleted_by_the_next_attempt() {
     let rig = Rig {
         sandbox: Sandbox::run(GNU, &["--user", "agent", "--tmpfs", "/scratch"]),
         ..Rig::new()
@@ -49,12 +49,25 @@ fn a_created_containers_volume_is_cleared_too_if_it_outlives_the_container() {
 }
 
 #[test]
-fn a_destination_that_was_there_before_is_not_cleared_but_warned_of() {
+fn a_retry_deletes_only_what_the_job_wrote() {
     let rig = Rig::new();
-    let _worker = rig.worker(&[]);
-    rig.sandbox.sh("mkdir /app; echo mine > /app/mine");
-    assert_eq!(run_while_a_file_vanishes(&rig, &rig.job()).warning_codes(), ["leftovers"]);
-    assert_eq!(rig.sandbox.sh("cat /app/mine"), "mine");
+    let (_worker, retries) = (rig.worker(&[]), rig.pool.subscribe("retrying"));
+    rig.sandbox.sh("mkdir /old; echo mine > /old/mine");
+    for (transport, dest) in [("archive", "/old"), ("exec", "/new")] {
+        rig.tree.hole("bulk", 32 << 20).file("a/gone/file", "").file("a/used/file", "");
+        let job = rig.job().with("transport", transport).with_source("dest", dest);
+        rig.stall(&job);
+        rig.tree.sh("rm -r bulk a");
+        rig.proxy.mend();
+        rig.pool.next_event(&retries);
+        // The next attempt comes a second later, and waits here until the sandbox has written.
+        rig.proxy.inject("/json", Fault::HoldAfter(0));
+        rig.sandbox.sh(&format!("cd {dest}; echo mine > mine; mkdir -p a/used; touch a/used/mine"));
+        rig.proxy.mend();
+        assert!(rig.pool.result_of(&job).warning_codes().is_empty());
+        let found = rig.sandbox.sh(&format!("cd {dest}; echo $(find * | sort)"));
+        assert_eq!(found, "README.md a a/used a/used/mine mine src src/main.rs");
+    }
 }
 
 #[test]
@@ -85,7 +98,7 @@ fn assert_is_spared(rig: &Rig, neighbour: &Sandbox) {
     let _worker = rig.worker(&["--allow-host-writes"]);
     let other = job(&neighbour.name, rig.tree.place("src"), "/work/app/other").with("owner", owner);
     rig.pool.run(&other).assert_succeeded();
-    assert_eq!(rig.pool.run(&broken_off).warning_codes(), ["leftovers"]);
+    rig.pool.run(&broken_off).assert_succeeded();
     assert_eq!(rig.sandbox.sh("ls /work/app/other"), "main.rs");
 }
 

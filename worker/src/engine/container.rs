@@ -3,17 +3,22 @@
 use std::{
     collections::HashMap,
     io,
-    path::PathBuf,
+    path::{Path, PathBuf},
     time::{Duration, SystemTime},
 };
 
 use bollard::{
-    models::{ContainerInspectResponse, ContainerStateStatusEnum, HostConfig, NetworkSettings},
+    models::{
+        ContainerConfig, ContainerInspectResponse, ContainerStateStatusEnum, NetworkSettings,
+    },
     query_parameters::{InspectContainerOptions, ListContainersOptions},
 };
 use longshore_messages::{ContainerRef, Endpoints, PublishedPort};
 
-use super::{Engine, EngineError, Mount, Reason, states::in_dockers_words, usage::ResourceLimits};
+use super::{
+    Engine, EngineError, Mount, Reason, capabilities, states::in_dockers_words,
+    usage::ResourceLimits,
+};
 
 const MIN_ID_DIGITS: usize = 12;
 /// Podman gives this as the runtime of every container.
@@ -39,6 +44,19 @@ pub struct Container {
     pub has_read_only_root: bool,
     /// Whether its root may give files away, and write to and change other users' files.
     pub root_has_file_capabilities: bool,
+    /// Whether its processes may mount file systems.
+    pub can_mount: bool,
+    /// Whether the engine runs an init of its own as the first process.
+    pub has_init: bool,
+    pub entrypoint: Vec<String>,
+    /// The entrypoint, followed by its arguments.
+    command: Vec<String>,
+    /// The paths at which its main program may be found.
+    pub program_paths: Vec<String>,
+    /// Whether the kernel ended its main process for want of memory.
+    pub ran_out_of_memory: bool,
+    /// The directories on the engine's host that hold its root file system, if the engine says.
+    pub root_directories: Vec<PathBuf>,
     pub mounts: Vec<Mount>,
     /// What it has below [`super::UNSEEN`].
     pub unseen_mounts: Vec<Mount>,
@@ -47,7 +65,7 @@ pub struct Container {
     pub(super) limits: ResourceLimits,
     runtime: String,
     /// Where an overlay driver keeps the container's changes to its image, on the engine's host.
-    upper_directory: Option<PathBuf>,
+    pub upper_directory: Option<PathBuf>,
 }
 
 /// A container as the engine lists it.
@@ -156,6 +174,23 @@ impl Container {
         self.labels.get(key).map(String::as_str)
     }
 
+    /// Whether this very process runs in it. The engine names a container's host after its id.
+    pub fn holds_this_process(&self) -> bool {
+        let system = rustix::system::uname();
+        let host = system.nodename().to_string_lossy();
+        host.len() >= MIN_ID_DIGITS && self.id.starts_with(&*host)
+    }
+
+    /// Whether its main program has this name, also as the first argument of busybox.
+    pub fn runs(&self, program: &str) -> bool {
+        let mut names = self.command.iter().map(|word| word.rsplit('/').next().unwrap_or_default());
+        names.find(|name| *name != "busybox") == Some(program)
+    }
+
+    pub fn has_memory_limit(&self) -> bool {
+        self.limits.memory_bytes.is_some()
+    }
+
     pub fn is_podmans(&self) -> bool {
         self.runtime == PODMAN_RUNTIME
     }
@@ -206,7 +241,16 @@ impl From<ContainerInspectResponse> for Container {
         let network = inspected.network_settings.filter(|_| is_running);
         let mounts = Mount::all_of(inspected.mounts.unwrap_or_default(), &host).into_iter();
         let (unseen_mounts, mounts) = mounts.partition(Mount::is_unseen);
+        let storage = inspected.graph_driver.map(|driver| driver.data).unwrap_or_default();
+        let directory = |name| storage.get(name).map(PathBuf::from);
         Self {
+            program_paths: program_paths(&config),
+            command: config.entrypoint.iter().chain(&config.cmd).flatten().cloned().collect(),
+            entrypoint: config.entrypoint.unwrap_or_default(),
+            ran_out_of_memory: state.oom_killed == Some(true),
+            can_mount: capabilities::allow_mounts(&host),
+            has_init: host.init == Some(true),
+            root_directories: ["MergedDir", "UpperDir"].into_iter().filter_map(directory).collect(),
             id: inspected.id.unwrap_or_default(),
             name: inspected.name.unwrap_or_default().trim_start_matches('/').to_owned(),
             image_id: inspected.image.unwrap_or_default(),
@@ -225,15 +269,12 @@ impl From<ContainerInspectResponse> for Container {
                 .filter(|_| !is_running && !was_never_started && state.paused != Some(true)),
             endpoints: network.map(endpoints).unwrap_or_default(),
             has_read_only_root: host.readonly_rootfs == Some(true),
-            root_has_file_capabilities: root_has_file_capabilities(&host),
+            root_has_file_capabilities: capabilities::allow_root_all_files(&host),
             mounts,
             unseen_mounts,
             exec_ids: inspected.exec_ids.unwrap_or_default(),
             limits: ResourceLimits::from(&host),
-            upper_directory: inspected
-                .graph_driver
-                .and_then(|mut driver| driver.data.remove("UpperDir"))
-                .map(PathBuf::from),
+            upper_directory: directory("UpperDir"),
             runtime: host.runtime.unwrap_or_default(),
         }
     }
@@ -257,38 +298,15 @@ fn endpoints(settings: NetworkSettings) -> Endpoints {
     endpoints
 }
 
-fn root_has_file_capabilities(host: &HostConfig) -> bool {
-    let names = |list: &Option<Vec<String>>, capability: &str| {
-        list.iter()
-            .flatten()
-            .any(|listed| listed.to_uppercase().trim_start_matches("CAP_") == capability)
+/// This is how the runtime looks for the program, and it has this `PATH` if the image sets none.
+fn program_paths(config: &ContainerConfig) -> Vec<String> {
+    const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+    let Some(program) = config.entrypoint.iter().chain(&config.cmd).flatten().next() else {
+        return Vec::new();
     };
-    let has = |capability: &&str| {
-        let (added, dropped) = (&host.cap_add, &host.cap_drop);
-        names(added, capability)
-            || !names(dropped, capability) && (names(added, "ALL") || !names(dropped, "ALL"))
-    };
-    host.privileged == Some(true) || ["CHOWN", "DAC_OVERRIDE", "FOWNER"].iter().all(has)
-}
-
-#[cfg(test)]
-mod tests {
-    use bollard::models::HostConfig;
-
-    #[test]
-    fn root_needs_all_three_file_capabilities() {
-        let cases: [(&[&str], &[&str], bool); 5] = [
-            (&[], &[], true),
-            (&[], &["ALL"], false),
-            (&[], &["cap_chown"], false),
-            (&["CHOWN", "FOWNER"], &["ALL"], false),
-            (&["CHOWN", "CAP_FOWNER", "dac_override"], &["ALL"], true),
-        ];
-        for (added, dropped, expected) in cases {
-            let list = |names: &[&str]| Some(names.iter().map(|&name| name.to_owned()).collect());
-            let host =
-                HostConfig { cap_add: list(added), cap_drop: list(dropped), ..Default::default() };
-            assert_eq!(super::root_has_file_capabilities(&host), expected, "{added:?} {dropped:?}");
-        }
-    }
+    let path = config.env.iter().flatten().rev().find_map(|entry| entry.strip_prefix("PATH="));
+    let directories = if program.contains('/') { "" } else { path.unwrap_or(PATH) };
+    let workdir = Path::new("/").join(config.working_dir.as_deref().unwrap_or_default());
+    let within = |directory| workdir.join(directory).join(program).to_string_lossy().into_owned();
+    directories.split(':').map(within).collect()
 }

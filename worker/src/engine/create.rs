@@ -11,64 +11,13 @@ use bollard::{
 };
 use longshore_messages::Create;
 
-use super::{Engine, EngineError, Labels, VolumeMount, error::unless_missing, volumes::is_unseen};
+use super::{
+    Engine, EngineError, Labels, Profile, Reason, VolumeMount, error::unless_missing,
+    volumes::is_unseen,
+};
 
-/// The engine's own create request, as the operator wrote it.
-#[derive(Clone, Default)]
-pub struct Profile(ContainerCreateBody);
-
-#[derive(Debug, thiserror::Error)]
-pub enum InvalidProfile {
-    /// This leaves out serde's own words, which may quote a secret.
-    #[error(
-        "line {line}, column {column} is not JSON of the kind that the engine's create request takes there"
-    )]
-    Malformed { line: usize, column: usize },
-    #[error("`{0}` is not a field of the engine's create request; check its spelling and case")]
-    UnknownField(String),
-}
-
-impl Profile {
-    /// Refuses unknown fields, because ignoring a misspelt one would weaken every sandbox.
-    pub fn parse(json: &[u8]) -> Result<Self, InvalidProfile> {
-        let mut deserializer = serde_json::Deserializer::from_slice(
-            json.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(json),
-        );
-        let mut unknown = None;
-        let body = serde_ignored::deserialize(&mut deserializer, |path| {
-            unknown.get_or_insert_with(|| path.to_string().replace("?.", ""));
-        })
-        .and_then(|body| deserializer.end().map(|()| body))
-        .map_err(|error| InvalidProfile::Malformed {
-            line: error.line(),
-            column: error.column(),
-        })?;
-        unknown.map_or(Ok(Self(body)), |field| Err(InvalidProfile::UnknownField(field)))
-    }
-
-    /// Whether it mounts something at exactly this path.
-    pub fn has_mount_at(&self, path: &str) -> bool {
-        let Some(host) = &self.0.host_config else { return false };
-        let binds = host.binds.iter().flatten().filter_map(|bind| bind.split(':').nth(1));
-        let mounts = host.mounts.iter().flatten().filter_map(|mount| mount.target.as_deref());
-        let tmpfs = host.tmpfs.iter().flat_map(HashMap::keys).map(String::as_str);
-        binds.chain(mounts).chain(tmpfs).any(|point| Path::new(point) == Path::new(path))
-    }
-
-    /// Whether it limits the disk space of a container's root, which a volume would get around.
-    pub fn limits_storage(&self) -> bool {
-        self.0
-            .host_config
-            .iter()
-            .flat_map(|host| &host.storage_opt)
-            .any(|options| !options.is_empty())
-    }
-
-    /// Whether it chooses a user namespace, in which a snapshot's owners could be wrong.
-    pub fn chooses_user_namespace(&self) -> bool {
-        self.0.host_config.iter().flat_map(|host| &host.userns_mode).any(|mode| !mode.is_empty())
-    }
-}
+/// Enough for a parallel build, and few enough that a fork bomb leaves the host its own.
+const DEFAULT_PROCESS_LIMIT: i64 = 4096;
 
 #[derive(Clone)]
 pub struct Bind {
@@ -190,7 +139,23 @@ impl ContainerSpec {
 impl Engine {
     /// Gives the new container's id. A missing image is [`super::Reason::NotFound`].
     pub async fn create(&self, spec: &ContainerSpec) -> Result<String, EngineError> {
-        self.request(&spec.name, spec.request()).await
+        let (make, mut body) = (self.make().await?, spec.request());
+        let host = body.host_config.get_or_insert_default();
+        host.pids_limit.get_or_insert(DEFAULT_PROCESS_LIMIT);
+        // An init reaps only as the first process of a namespace. Docker would miss its program
+        // only at the start.
+        let has_own_pids = matches!(host.pid_mode.as_deref(), None | Some("" | "private"));
+        if host.init.is_some() || !has_own_pids || (make.is_docker && !make.has_docker_init) {
+            return self.request(&spec.name, body).await;
+        }
+        let mut with_init = body.clone();
+        with_init.host_config.get_or_insert_default().init = Some(true);
+        match self.request(&spec.name, with_init).await {
+            Err(error) if error.reason() == Some(&Reason::NoInit) => {
+                self.request(&spec.name, body).await
+            }
+            created => created,
+        }
     }
 
     pub async fn create_helper(&self, spec: &HelperSpec<'_>) -> Result<String, EngineError> {
@@ -222,7 +187,8 @@ impl Engine {
     /// Whether the engine can make a bind mount read-only together with the mounts below it.
     pub async fn has_recursive_read_only_mounts(&self) -> Result<bool, EngineError> {
         // Podman claims an API version without obeying all of its options.
-        Ok(self.is_docker().await? && self.client().await?.client_version().minor_version >= 44)
+        Ok(self.make().await?.is_docker
+            && self.client().await?.client_version().minor_version >= 44)
     }
 
     /// A path of a mount that this engine would not take as plain text. Podman joins a mount's
@@ -234,14 +200,9 @@ impl Engine {
         let binds = spec.binds.iter().flat_map(|bind| [&bind.host_path, &bind.dest]);
         let mut paths = binds.chain(spec.volumes.iter().map(|volume| &volume.dest));
         match paths.find(|path| path.contains([',', '"', '\n', '\r'])) {
-            Some(path) if !self.is_docker().await? => Ok(Some(path)),
+            Some(path) if !self.make().await?.is_docker => Ok(Some(path)),
             _ => Ok(None),
         }
-    }
-
-    async fn is_docker(&self) -> Result<bool, EngineError> {
-        let components = self.client().await?.version().await?.components.unwrap_or_default();
-        Ok(components.iter().any(|component| component.name == "Engine"))
     }
 }
 
@@ -267,13 +228,5 @@ mod tests {
         let request = spec.request();
         assert_eq!(request.env.unwrap(), ["B=kept", "A=new"]);
         assert_eq!(request.labels.unwrap()["tier"], "operator");
-    }
-
-    #[test]
-    fn a_misspelt_field_in_a_profile_is_named() {
-        let error = Profile::parse(br#"{"HostConfig": {"Memry": 1}}"#).err().unwrap();
-        assert!(
-            matches!(error, InvalidProfile::UnknownField(field) if field == "HostConfig.Memry")
-        );
     }
 }

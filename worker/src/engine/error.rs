@@ -6,6 +6,7 @@ use super::reason::Reason;
 use crate::{
     printable,
     retry::{self, Retry, Retryable},
+    write_fault::WriteFault,
 };
 
 const MAX_MESSAGE_CHARACTERS: usize = 2000;
@@ -69,6 +70,10 @@ impl EngineError {
         }
     }
 
+    pub fn is_out_of_space(&self) -> bool {
+        matches!(self.reason(), Some(Reason::Write(WriteFault::NoSpace, _)))
+    }
+
     /// Why the engine refused, if that is what happened.
     pub fn reason(&self) -> Option<&Reason> {
         match self {
@@ -83,6 +88,7 @@ impl Retryable for EngineError {
         match self {
             Self::Misconfigured(_) => Retry::Permanent,
             Self::Shortage(_) => Retry::Shortage,
+            _ if self.is_out_of_space() => Retry::Permanent,
             // A caller that knows a refusal to be final turns it into an error of its own.
             Self::Unreachable { .. } | Self::Refused(_) | Self::Broken(_) => Retry::Transient,
         }

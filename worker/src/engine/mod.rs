@@ -1,5 +1,7 @@
 //! The container engine. No other module names bollard.
 
+mod about;
+mod capabilities;
 mod container;
 mod create;
 mod endpoint;
@@ -8,11 +10,13 @@ mod exec;
 mod files;
 mod login;
 mod mounts;
+mod profile;
 mod pull;
 mod reason;
 mod states;
 mod usage;
 mod volumes;
+mod watching;
 
 use std::{sync::Arc, time::Duration};
 
@@ -28,13 +32,14 @@ use tokio::{
 use self::endpoint::Endpoint;
 pub use self::{
     container::{Container, Listed, Privilege, State},
-    create::{Bind, ContainerSpec, HelperSpec, Image, InvalidProfile, Profile},
+    create::{Bind, ContainerSpec, HelperSpec, Image},
     error::EngineError,
     exec::{Command, Exec, ExecState, Output},
     files::{OnConflict, PathStat},
     login::LoginError,
     mounts::{Mount, MountKind},
-    reason::Reason,
+    profile::{InvalidProfile, Profile},
+    reason::{NotBegun, Reason, why_not_begun},
     volumes::{Labels, UNSEEN, Volume, VolumeMount},
 };
 
@@ -52,6 +57,7 @@ const NO_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 pub struct Engine {
     endpoint: Arc<Endpoint>,
     client: Arc<Mutex<Option<Docker>>>,
+    answers: Arc<Mutex<about::Answers>>,
     health: watch::Sender<Health>,
 }
 
@@ -66,7 +72,12 @@ pub struct Health {
 impl Engine {
     pub fn from_environment() -> Result<Self, EngineError> {
         let endpoint = Arc::new(Endpoint::from_environment()?);
-        Ok(Self { endpoint, client: Arc::default(), health: watch::Sender::default() })
+        Ok(Self {
+            endpoint,
+            client: Arc::default(),
+            answers: Arc::default(),
+            health: watch::Sender::default(),
+        })
     }
 
     pub fn address(&self) -> &str {
@@ -115,6 +126,7 @@ impl Engine {
         if !is_up {
             // The engine may come back as another version.
             *self.client.lock().await = None;
+            *self.answers.lock().await = Default::default();
         }
         self.health.send_if_modified(|health| {
             health.outages += u64::from(health.is_up && !is_up);

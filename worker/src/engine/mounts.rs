@@ -64,9 +64,7 @@ impl Mount {
         let tmpfs = host.tmpfs.iter().flatten().map(|(path, options)| {
             Self::new(path, MountKind::Tmpfs, !options.split(',').any(|option| option == "ro"))
         });
-        let init = (host.init == Some(true))
-            .then(|| Self::new("/sbin/docker-init", MountKind::Provided, false));
-        listed.chain(tmpfs).chain(init).collect()
+        listed.chain(tmpfs).collect()
     }
 }
 

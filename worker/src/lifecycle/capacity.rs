@@ -71,7 +71,7 @@ impl Lifecycle {
         let job_lock = self.store.lock_job(&job.id).await;
         let waiting = self.store.load(&job.id).await.filter(|record| {
             record.waiting_for() == Some(Wait::Capacity)
-                && record.fingerprint == identity::fingerprint(job)
+                && identity::matches(job, &record.fingerprint)
         });
         match (waiting, job_lock) {
             (None, _) => true,

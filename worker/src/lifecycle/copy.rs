@@ -1,63 +1,88 @@
-//! Copies one source: probe, plan, deal with what an earlier attempt left, and execute.
+//! Copies the sources of one attempt: checks them all, deletes what earlier attempts have left, and
+//! then plans and sends each.
 
-use std::{path::PathBuf, sync::Arc};
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use longshore_messages::{Owner, Route, SourceReport, Transport, Warning, WarningCode};
 
 use super::{JobError, Lifecycle, Surveyed, holding::Resource, job::Run};
 use crate::{
     engine::{Container, State},
-    plan::{self, Plan, PlanError, Probe},
+    plan::{self, Input, Plan, PlanError, Probe},
     printable,
     progress::Progress,
     rootfs::NoAccess,
     sandbox::Access,
-    transport::{Arrived, Emptying, Facts, Journal, Obstacle, Transfer, TransportError},
-    tree::{self, Limits},
+    transport::{Arrived, EntryList, Facts, Journal, Obstacle, Transfer, TransportError, Written},
+    tree::Limits,
 };
+
+/// The container that a job's sources go into.
+pub(super) struct Target {
+    /// The container as the attempt found it, or as it was after the attempt started it.
+    pub container: Container,
+    pub access: Access,
+    pub owner: Owner,
+    pub inputs: Arc<[Input]>,
+}
 
 /// The state of an attempt between its sources.
 pub(super) struct Copying<'r, 'a> {
     pub run: &'r mut Run<'a>,
-    /// The container as the attempt found it, or as it was after the attempt started it.
-    pub container: Container,
-    access: Access,
-    owner: Owner,
+    pub target: Target,
     progress: &'r Arc<Progress>,
     /// What the earlier sources have left of the limits.
     limits: Limits,
-    /// The destinations that the earlier sources have filled, and whether each was new.
-    filled: Vec<(PathBuf, bool)>,
-    /// Whether a transfer of the present source has made its destination, and so may clear it.
+}
+
+/// What the tries at one source have done in this attempt.
+#[derive(Default)]
+struct Tries {
+    written: Written,
     has_made_dest: bool,
 }
 
-/// A source that is ready to be sent.
-struct Prepared {
-    facts: Facts,
-    plan: Plan,
-    warnings: Vec<Warning>,
-}
-
 impl<'r, 'a> Copying<'r, 'a> {
-    pub fn new(
-        run: &'r mut Run<'a>,
-        container: Container,
-        access: Access,
-        owner: Owner,
-        progress: &'r Arc<Progress>,
-    ) -> Self {
+    pub fn new(run: &'r mut Run<'a>, target: Target, progress: &'r Arc<Progress>) -> Self {
         let limits = run.lifecycle.settings.limits;
-        Self {
-            run,
-            container,
-            access,
-            owner,
-            progress,
-            limits,
-            filled: Vec::new(),
-            has_made_dest: false,
+        Self { run, target, progress, limits }
+    }
+
+    /// Comes before the first copy. A later source must not be refused after an earlier one has
+    /// been written, nor have its leftovers deleted where that one has just put a file.
+    pub async fn prepare(&mut self, sources: &[&Surveyed<'_>]) -> Result<Vec<Warning>, JobError> {
+        let (lifecycle, requested) = (self.run.lifecycle, self.run.job.transport);
+        for each in sources.iter().skip(1) {
+            lifecycle.probe(&self.target, each, requested).check_overlap().await?;
         }
+        let mut warnings = Vec::new();
+        if !self.run.record.has_written() {
+            return Ok(warnings);
+        }
+        let mut has_list = false;
+        for each in sources {
+            let Some(list) = self.run.list_of_written(each).filter(|path| path.exists()) else {
+                continue;
+            };
+            has_list = true;
+            let list = EntryList::at(&list).map_err(TransportError::List)?;
+            let (facts, _) = self.plan(each, requested).await?;
+            if self.held(&facts).is_some() {
+                self.delete_leftovers(each, &facts, &list).await?;
+            }
+        }
+        if let Some(each) = sources.iter().find(|each| !has_list && !each.source.replace) {
+            let message = "an attempt of an earlier version broke off here; a file that has left the source since then may remain, perhaps cut short";
+            warnings.push(Warning::new(
+                WarningCode::Leftovers,
+                message,
+                printable::path(&each.dest),
+            ));
+        }
+        Ok(warnings)
     }
 
     /// If a transport that `auto` chose for speed fails, the source is sent again without it.
@@ -66,13 +91,17 @@ impl<'r, 'a> Copying<'r, 'a> {
         each: &Surveyed<'_>,
     ) -> Result<(SourceReport, Vec<Warning>), JobError> {
         let (sent_before, mut requested) = (self.progress.sent_so_far(), self.run.job.transport);
-        self.has_made_dest = false;
-        let (arrived, Prepared { facts, plan, warnings }) = loop {
-            let (error, fallback) = match self.prepare(each, requested).await {
-                Ok(prepared) => match self.execute(each, &prepared).await {
-                    Ok(arrived) => break (arrived, prepared),
-                    Err(error) => (error, prepared.plan.fallback),
-                },
+        let mut tries = Tries::default();
+        let (arrived, route) = loop {
+            let (error, fallback) = match self.plan(each, requested).await {
+                Ok((facts, plan)) => {
+                    let fallback = plan.fallback.clone();
+                    match self.send(each, facts, plan, &mut tries).await {
+                        Ok(sent) => break sent,
+                        Err(JobError::Transport(error)) => (error, fallback),
+                        Err(other) => return Err(other),
+                    }
+                }
                 Err(JobError::Transport(error)) => (error, None),
                 Err(other) => return Err(other),
             };
@@ -84,74 +113,20 @@ impl<'r, 'a> Copying<'r, 'a> {
                 self.wait_for_execs().await?;
                 requested = plain;
             } else if requested == Transport::Auto
-                && self.access.is_ok()
+                && self.target.access.is_ok()
                 && error.rules_out_direct()
             {
                 tracing::warn!(reason, "going on without `direct`");
-                self.access = Err(NoAccess::HasFailed);
+                self.target.access = Err(NoAccess::HasFailed);
             } else {
                 return Err(error.into());
             }
             self.progress.rewind(sent_before);
         };
         self.limits = self.limits.after(&arrived.tally);
-        self.filled.push((facts.dest.path.clone(), facts.dest.is_new()));
-        Ok(describe(each, &facts, plan.route, arrived, warnings))
-    }
-
-    async fn prepare(
-        &mut self,
-        each: &Surveyed<'_>,
-        requested: Transport,
-    ) -> Result<Prepared, JobError> {
-        let (mut facts, mut plan) = self.plan(each, requested).await?;
-        let was_just_made = self.has_made_dest;
-        if each.is_overlay()
-            && facts.dest.mount.local_volume.is_some()
-            && !facts.dest.mount.may_be_shared()
-            && facts.dest.is_mount_point()
-        {
-            facts.dest.note_in_place_of_overlay(each.opened.tree.top()?.mode);
-        }
-        let (mut warnings, path) = (Vec::new(), facts.dest.path.to_string_lossy().into_owned());
-        let is_in_new_directory =
-            self.filled.iter().any(|(other, is_new)| *is_new && facts.dest.path.starts_with(other));
-        // A `create` job's next attempt gets a fresh container, and finds leftovers only in a shared mount.
-        let can_outlast_attempt = self.run.job.create.is_none() || facts.dest.mount.may_be_shared();
-        let is_tracked = facts.tree.is_directory && can_outlast_attempt && !is_in_new_directory;
-        let holds = |path: &str, is_new| {
-            let directory = Resource::Directory { path: path.to_owned(), is_new };
-            is_tracked && self.run.record.duty_for(&directory).is_some()
-        };
-        let (was_made, was_merged_into) =
-            (holds(&path, true), holds(&path, false) || holds("", false));
-        if let Some(emptying) = plan.emptying {
-            self.empty(each, &facts, emptying).await?;
-            facts.note_replaced();
-            plan = plan::decide(&facts)?;
-        } else if !facts.replaces
-            && !facts.dest.is_new()
-            && (was_just_made || was_made || was_merged_into)
-        {
-            let may_clear = was_just_made || (was_made && self.holds_only_leftovers(&facts).await);
-            if may_clear && self.clear_leftovers(each, &facts).await? {
-                facts.dest.forget_content();
-                plan = plan::decide(&facts)?;
-            } else {
-                let message = "an earlier attempt broke off here; a file that has left the source since then may remain, perhaps cut short";
-                warnings.push(Warning::new(
-                    WarningCode::Leftovers,
-                    message,
-                    printable::path(&path),
-                ));
-            }
-        }
-        tracing::debug!(dest = printable::path(&path), %plan, "planned");
-        let directory = is_tracked.then(|| (path, facts.dest.is_new()));
-        self.has_made_dest = facts.dest.is_new();
-        let is_running = self.container.state != State::Stopped;
-        self.run.apply(|record| record.begin_writing(directory, is_running)).await;
-        Ok(Prepared { facts, plan, warnings })
+        let tree = &each.opened.tree;
+        let warnings = arrived.tally.warnings(tree).into_iter().chain(arrived.warnings).collect();
+        Ok((arrived.tally.report(tree, &each.dest, route), warnings))
     }
 
     /// Starts the container early if the job would start it anyway, and nothing else will do.
@@ -161,84 +136,130 @@ impl<'r, 'a> Copying<'r, 'a> {
         requested: Transport,
     ) -> Result<(Facts, Plan), JobError> {
         let (lifecycle, job) = (self.run.lifecycle, self.run.job);
-        match lifecycle
-            .probe(&self.container, &self.access, each, self.owner, requested)
-            .plan()
-            .await
-        {
+        match lifecycle.probe(&self.target, each, requested).plan().await {
             Err(PlanError::Refused(refusal))
                 if refusal.involves(&Obstacle::Stopped) && job.starts() =>
             {
-                self.container =
-                    lifecycle.sandboxes.start(job, &self.container.reference()).await?;
-                self.access = lifecycle.sandboxes.access(&self.container, requested).await?;
-                Ok(lifecycle
-                    .probe(&self.container, &self.access, each, self.owner, requested)
-                    .plan()
-                    .await?)
+                let Target { container, access, .. } = &mut self.target;
+                *container = lifecycle.sandboxes.start(job, &container.reference()).await?;
+                *access = lifecycle.sandboxes.access(container, requested).await?;
+                Ok(lifecycle.probe(&self.target, each, requested).plan().await?)
             }
             planned => Ok(planned?),
         }
     }
 
-    /// Whether a destination that an earlier attempt made can be emptied without undoing the work
-    /// of an earlier source, or of another job.
-    async fn holds_only_leftovers(&self, facts: &Facts) -> bool {
-        let (path, store) = (&facts.dest.path, &self.run.lifecycle.store);
-        let container_id =
-            (!facts.dest.mount.may_be_shared()).then_some(self.container.id.as_str());
-        !self.filled.iter().any(|(other, _)| other.starts_with(path) || path.starts_with(other))
-            && !store.has_other_writer(&self.run.job.id, container_id).await
-    }
-
-    /// Says whether it could.
-    async fn clear_leftovers(
+    async fn send(
         &mut self,
         each: &Surveyed<'_>,
-        facts: &Facts,
-    ) -> Result<bool, TransportError> {
-        let Some(emptying) = Emptying::of_leftovers(facts) else { return Ok(false) };
-        match self.empty(each, facts, emptying).await {
-            Err(TransportError::NotEmptied { .. } | TransportError::TooDeepToEmpty(_)) => Ok(false),
-            emptied => emptied.map(|()| true),
+        mut facts: Facts,
+        mut plan: Plan,
+        tries: &mut Tries,
+    ) -> Result<(Arrived, Route), JobError> {
+        let top_mode = each.opened.tree.top()?.mode;
+        let dest = &mut facts.dest;
+        if each.is_overlay()
+            && dest.mount.local_volume.is_some()
+            && !dest.mount.may_be_shared()
+            && dest.is_mount_point()
+        {
+            dest.note_in_place_of_overlay(top_mode);
         }
+        tries.has_made_dest |= facts.dest.is_new() || self.held(&facts) == Some(true);
+        if tries.has_made_dest {
+            facts.dest.note_made(top_mode);
+        }
+        if let Some(emptying) = plan.emptying {
+            let (transfer, run) = self.transfer(each, &facts, Written::default());
+            transfer.empty_dest(emptying, run).await?;
+            facts.note_replaced();
+            plan = plan::decide(&facts)?;
+        } else if let Some(list) = &tries.written.0 {
+            self.delete_leftovers(each, &facts, list).await?;
+        }
+        // Over what is there already, a copy may need no room at all.
+        if let Some(directory) = self.private_storage(&facts)
+            && (facts.dest.is_new() || self.run.job.create.is_some())
+        {
+            self.run.lifecycle.make_room_for(each, directory).await?;
+        }
+        tracing::debug!(dest = printable::path(&facts.dest.path), %plan, "planned");
+
+        // A `create` job's next attempt gets a fresh container, and finds leftovers only in a shared mount.
+        let can_outlast_attempt = self.run.job.create.is_none() || facts.dest.may_be_shared();
+        let kept_at = self.run.list_of_written(each).filter(|_| can_outlast_attempt);
+        let path = facts.dest.path.to_string_lossy().into_owned();
+        let directory = kept_at.is_some().then_some((path, tries.has_made_dest));
+        if tries.written.0.is_none() {
+            let list = match kept_at {
+                Some(path) => Some(EntryList::at(&path)),
+                None => plan.fallback.as_ref().map(|_| EntryList::temporary()),
+            };
+            tries.written = Written(list.transpose().map_err(TransportError::List)?.map(Arc::new));
+        }
+        let is_running = self.target.container.state != State::Stopped;
+        self.run.apply(|record| record.begin_writing(directory, is_running)).await;
+
+        let (transfer, run) = self.transfer(each, &facts, tries.written.clone());
+        let arrived = transfer.execute(&plan.layout, run).await?;
+        if facts.dest.has_repository {
+            transfer.delete_outdated_git_files(run).await?;
+        }
+        Ok((arrived, plan.route))
     }
 
-    async fn empty(
+    /// The directory on the engine's own disk that takes the whole copy, if there is one.
+    fn private_storage<'f>(&'f self, facts: &'f Facts) -> Option<&'f Path> {
+        let dest = &facts.dest;
+        if dest.may_be_shared() || facts.is_dest_hidden() || dest.reached_mounts().next().is_some()
+        {
+            return None;
+        }
+        dest.mount.host_path.as_deref().or(self.target.container.upper_directory.as_deref())
+    }
+
+    /// `None` unless an attempt has begun to write this destination. Otherwise whether it made it.
+    fn held(&self, facts: &Facts) -> Option<bool> {
+        self.run.record.holdings.iter().find_map(|holding| match &holding.resource {
+            Resource::Directory { path, is_new } if facts.dest.path == Path::new(path) => {
+                Some(*is_new)
+            }
+            _ => None,
+        })
+    }
+
+    /// Deletes what the job has written, and what has left the source since. The rest is written anew.
+    async fn delete_leftovers(
         &mut self,
         each: &Surveyed<'_>,
         facts: &Facts,
-        emptying: Emptying,
+        written: &EntryList,
     ) -> Result<(), TransportError> {
-        let (transfer, run) = self.transfer(each, facts);
-        transfer.empty_dest(emptying, run).await
-    }
-
-    async fn execute(
-        &mut self,
-        each: &Surveyed<'_>,
-        prepared: &Prepared,
-    ) -> Result<Arrived, TransportError> {
-        let (transfer, run) = self.transfer(each, &prepared.facts);
-        transfer.execute(&prepared.plan.layout, run).await
+        if facts.dest.is_new() || facts.replaces {
+            return Ok(());
+        }
+        let (transfer, run) = self.transfer(each, facts, Written::default());
+        transfer.delete_unless_in_tree(written, run).await
     }
 
     fn transfer<'t>(
         &'t mut self,
         each: &'t Surveyed<'_>,
         facts: &'t Facts,
+        written: Written,
     ) -> (Transfer<'t>, &'t mut Run<'a>) {
         let lifecycle = self.run.lifecycle;
         let transfer = Transfer {
             engine: lifecycle.engine(),
-            container_id: &self.container.id,
+            container_id: &self.target.container.id,
             container_lock: self.run.container_lock.clone().unwrap_or_default(),
-            rootfs: self.access.as_ref().ok(),
+            rootfs: self.target.access.as_ref().ok(),
             tree: &each.opened.tree,
             facts,
             limits: self.limits,
             progress: self.progress,
             spare_streams: &lifecycle.spare_streams,
+            written,
         };
         (transfer, self.run)
     }
@@ -253,6 +274,14 @@ impl<'r, 'a> Copying<'r, 'a> {
     }
 }
 
+impl Run<'_> {
+    /// The file that lists what the job's attempts have written of a directory.
+    fn list_of_written(&self, each: &Surveyed<'_>) -> Option<PathBuf> {
+        let path = self.lifecycle.store.list_of_written(&self.job.id, each.index);
+        path.filter(|_| each.opened.tree.is_directory())
+    }
+}
+
 impl Journal for Run<'_> {
     async fn will_exec(&mut self, exec_ids: &[String]) {
         self.apply(|record| record.begin_execs(exec_ids)).await;
@@ -262,40 +291,21 @@ impl Journal for Run<'_> {
 impl Lifecycle {
     pub(super) fn probe<'a>(
         &'a self,
-        container: &'a Container,
-        access: &'a Access,
+        target: &'a Target,
         each: &'a Surveyed<'_>,
-        owner: Owner,
         requested: Transport,
     ) -> Probe<'a> {
         Probe {
             sandboxes: &self.sandboxes,
-            container,
-            access,
-            source: each.source,
+            container: &target.container,
+            access: &target.access,
+            wanted: each.wanted(),
+            inputs: &target.inputs,
             tree: &each.opened.tree,
             tally: &each.tally,
-            owner,
+            owner: target.owner,
             requested,
             may_write_to_host: self.settings.grants.host_writes,
         }
     }
-}
-
-/// What the verdict says about a source that has arrived.
-fn describe(
-    Surveyed { source, opened, .. }: &Surveyed<'_>,
-    facts: &Facts,
-    route: Route,
-    arrived: Arrived,
-    mut warnings: Vec<Warning>,
-) -> (SourceReport, Vec<Warning>) {
-    let (tree, dest) = (&opened.tree, &facts.dest);
-    warnings.splice(0..0, arrived.tally.warnings(tree).into_iter().chain(arrived.warnings));
-    if let Some(repository) = &dest.existing_repository {
-        let message = "a repository was here already and the two are now mixed, so git may show the old state; set `replace`, or choose a new dest";
-        let path = printable::path(tree::join(&dest.path, repository));
-        warnings.push(Warning::new(WarningCode::GitMerged, message, path));
-    }
-    (arrived.tally.report(tree, &source.dest, route), warnings)
 }

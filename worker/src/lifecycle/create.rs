@@ -7,6 +7,7 @@ use longshore_messages::{ContainerRef, Create, Method, Owner};
 
 use super::{
     JobError, Ledger, Record, Surveyed, compensation::LOCK_POLL, holding::Resource, job::Run,
+    mount_points::MountPoints,
 };
 use crate::{
     engine::{Container, ContainerSpec, Image},
@@ -23,11 +24,17 @@ pub(super) struct Created {
     pub owner: Option<Owner>,
     /// For each overlay, whether its snapshot was there already. Or else why they are to be copied.
     pub overlays: Result<Vec<bool>, Unavailable>,
+    pub mount_points: MountPoints,
 }
 
 impl From<Container> for Created {
     fn from(container: Container) -> Self {
-        Self { container, owner: None, overlays: Ok(Vec::new()) }
+        Self {
+            container,
+            owner: None,
+            overlays: Ok(Vec::new()),
+            mount_points: MountPoints::default(),
+        }
     }
 }
 
@@ -40,28 +47,31 @@ impl<'a> Run<'a> {
     ) -> Result<Created, JobError> {
         let (lifecycle, job) = (self.lifecycle, self.job);
         let mounts = sources.iter().filter(|each| each.source.method == Method::Mount);
-        let mounts = mounts.map(|each| (each.source, &*each.opened.tree)).collect();
-        let mut spec = lifecycle.sandboxes.spec(job, create, mounts).await?;
-        let overlays = sources.iter().filter(|each| each.is_overlay());
-        let mut mount_points: Vec<_> = overlays.map(|each| each.source.dest.clone()).collect();
-        if mount_points.is_empty() {
-            return Ok(self.create_container(&spec, progress).await?.into());
+        let mounts = mounts.map(|each| (each.source, each.dest.as_str(), &*each.opened.tree));
+        let mut spec = lifecycle.sandboxes.spec(job, create, mounts.collect()).await?;
+        let mut mount_points = MountPoints::of(sources);
+        if mount_points.overlays.is_empty() {
+            return Ok(Created {
+                mount_points,
+                ..self.create_container(&spec, progress).await?.into()
+            });
         }
 
-        let why =
-            match Box::pin(self.create_with_overlays(&spec, sources, &mut mount_points, progress))
-                .await
-            {
-                Err(JobError::Overlay(OverlayError::Unavailable(why))) => why,
-                created => return created,
-            };
+        let overlaying = self.create_with_overlays(&spec, sources, &mut mount_points, progress);
+        let why = match Box::pin(overlaying).await {
+            Err(JobError::Overlay(OverlayError::Unavailable(why))) => why,
+            created => return Ok(Created { mount_points, ..created? }),
+        };
         self.discard_container().await?;
         progress.rewind((0, 0));
         mount_points
+            .overlays
             .retain(|point| !spec.profile.has_mount_at(point) && !spec.profile.limits_storage());
-        spec.volumes
-            .extend(mount_points.iter().map(|point| lifecycle.overlays.plain_volume(point)));
-        Ok(Created { overlays: Err(why), ..self.create_container(&spec, progress).await?.into() })
+        let volumes =
+            mount_points.overlays.iter().map(|point| lifecycle.overlays.plain_volume(point));
+        spec.volumes.extend(volumes);
+        let container = self.create_container(&spec, progress).await?;
+        Ok(Created { overlays: Err(why), mount_points, ..container.into() })
     }
 
     /// Removes the container that a `create` job has made so far, if there is one.

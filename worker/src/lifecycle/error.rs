@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use humantime::format_duration;
+use indicatif::HumanBytes;
 use longshore_messages::{ErrorCode, ErrorInfo, Timestamp};
 
 use super::Wait;
@@ -33,6 +34,8 @@ pub enum JobError {
     Sandbox(#[from] SandboxError),
     #[error(transparent)]
     Overlay(#[from] OverlayError),
+    #[error("{label} needs {}, but the engine's disk has {} to spare; import less, or free some of that disk", HumanBytes(*.wanted), HumanBytes(*.room))]
+    NoRoom { label: String, wanted: u64, room: u64 },
     #[error("the import took longer than {}; import less, or raise `timeout_secs`", format_duration(*.0))]
     TimedOut(Duration),
     #[error("the job ran out of its {} during {command}; see the output in `setup`, or raise the job's `timeout_secs`", format_duration(*.limit))]
@@ -122,6 +125,7 @@ impl JobError {
             Self::Transport(error) => (transport_code(error), error.path()),
             Self::Sandbox(error) => (sandbox_code(error), error.path()),
             Self::Overlay(_) => (ErrorCode::EngineError, None),
+            Self::NoRoom { label, .. } => (ErrorCode::NoSpace, Some(label.as_ref())),
             Self::TimedOut(_)
             | Self::TimedOutInSetup { .. }
             | Self::Stalled(_)
@@ -132,6 +136,9 @@ impl JobError {
         };
         let mut info = ErrorInfo::new(code, printable::text(self.to_string()));
         info.path = path.map(printable::path);
+        if let Self::Sandbox(error) = self {
+            info.exit_code = error.exit_code();
+        }
         info
     }
 }
@@ -176,7 +183,7 @@ fn plan_code(cause: &Cause) -> ErrorCode {
     use Cause::*;
     match cause {
         SymlinkLoop | IsDirectory | NotDirectory => ErrorCode::DestConflict,
-        BindMount | SystemDirectory | OverlapsSource => ErrorCode::NotAllowed,
+        BindMount | SystemDirectory | OverlapsSource(_) => ErrorCode::NotAllowed,
         Root | Provided | ReadOnly | MountedFile | CannotEmpty(_) | NoTransport(_) => {
             ErrorCode::DestNotWritable
         }
@@ -190,12 +197,13 @@ fn transport_code(error: &TransportError) -> ErrorCode {
         Write { fault, .. } => write_code(*fault),
         System { errno, .. } => WriteFault::of(*errno).map_or(ErrorCode::EngineError, write_code),
         Conflict(_) | Disturbed(_) => ErrorCode::DestConflict,
-        NotEmptied { .. } | ForbiddenMount(_) => ErrorCode::DestNotWritable,
+        NotEmptied { .. } | NotDeleted(..) | ForbiddenMount(_) => ErrorCode::DestNotWritable,
         ReachedMount(_) => ErrorCode::SourceChanged,
         OwnerNotSet(..) => ErrorCode::OwnerNotFound,
-        Spill(_) | DestTooFull(_) | TooDeepToEmpty(_) | TarTooVerbose(_) => {
+        Spill(_) | List(_) | DestTooFull(_) | TooDeepToEmpty(_) | TarTooVerbose(_) => {
             ErrorCode::LimitExceeded
         }
+        Engine(error) if error.is_out_of_space() => ErrorCode::NoSpace,
         Engine(_) | ProcessEnded | HungUp | Incomplete | TarFailed { .. } => ErrorCode::EngineError,
     }
 }
@@ -213,6 +221,7 @@ fn write_code(fault: WriteFault) -> ErrorCode {
 fn sandbox_code(error: &SandboxError) -> ErrorCode {
     use SandboxError::*;
     match error {
+        Engine(error) if error.is_out_of_space() => ErrorCode::NoSpace,
         Engine(_) | Restarted(_) | AccountFileChanged(_) | AccountFileUnreadable(..) => {
             ErrorCode::EngineError
         }
@@ -233,9 +242,11 @@ fn sandbox_code(error: &SandboxError) -> ErrorCode {
         | PullRefused { .. }
         | NoLogin { .. }
         | RegistryFailed(_) => ErrorCode::CreateFailed,
-        SetupExited { .. } | StoppedInSetup { .. } => ErrorCode::SetupFailed,
+        SetupExited { .. } | SetupOutOfMemory { .. } | StoppedInSetup { .. } => {
+            ErrorCode::SetupFailed
+        }
         SetupTimedOut { .. } => ErrorCode::Timeout,
-        StartRefused(_) | ExitedBeforeFilled(_) => ErrorCode::StartFailed,
+        StartRefused(_) | Exited(_) | ExitedBeforeFilled(_) => ErrorCode::StartFailed,
         NoSuchAccount { .. } => ErrorCode::OwnerNotFound,
         AccountFileTooLarge(_) => ErrorCode::LimitExceeded,
     }

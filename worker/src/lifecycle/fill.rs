@@ -5,7 +5,13 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use longshore_messages::{Activity, Job, Method, Route, SourceReport, Warning, WarningCode};
 
-use super::{JobError, Lifecycle, Surveyed, copy::Copying, create::Created, job::Run};
+use super::{
+    JobError, Lifecycle, Surveyed,
+    copy::{Copying, Target},
+    create::Created,
+    inputs,
+    job::Run,
+};
 use crate::{
     engine::{Container, State},
     overlay::Unavailable,
@@ -37,7 +43,7 @@ impl Run<'_> {
         };
         progress.counted(total(|tally| tally.files), total(|tally| tally.bytes));
 
-        let Created { mut container, owner, overlays } =
+        let Created { mut container, owner, overlays, mount_points } =
             match (&job.create, self.record.container()) {
                 (Some(create), _) => self.create(create, &sources, progress).await?,
                 (None, Some(container)) => sandboxes.inspect(container).await?.into(),
@@ -51,6 +57,7 @@ impl Run<'_> {
             None => timings.time(Phase::Owner, sandboxes.look_up(&container, user, passwd)).await?,
         };
         progress.owned_by(owner);
+        Box::pin(self.give_parents_to_owner(mount_points, &container, &sources, owner)).await?;
         let has_exited = self.record.saw_running && container.state == State::Stopped;
         if job.start_first {
             container =
@@ -58,11 +65,12 @@ impl Run<'_> {
             access = sandboxes.access(&container, job.transport).await?;
         }
         progress.begin(Activity::Copying);
-        let mut copying = Copying::new(self, container, access, owner, progress);
+        let target = Target { container, access, owner, inputs: inputs::of(&sources).await };
+        let mut copying = Copying::new(self, target, progress);
         let copied = copy_all(&mut copying, &sources, overlays).await;
         // A container that went away or restarted spoils a success, and explains most failures.
         let (mut container, (reports, mut warnings)) =
-            match (copied, sandboxes.check_unchanged(job, &copying.container).await) {
+            match (copied, sandboxes.check_unchanged(job, &copying.target.container).await) {
                 (Err(error), Err(SandboxError::Engine(_))) => return Err(error),
                 (copied, unchanged) => (unchanged?, copied?),
             };
@@ -75,6 +83,12 @@ impl Run<'_> {
         // The cache may evict the trees now, however long the commands take.
         drop(sources);
         // Set-up is part of the attempt, so that one that breaks off begins again in a new container.
+        if !job.setup.is_empty() && container.state == State::Stopped {
+            let reference = container.reference();
+            container = timings.time(Phase::Start, sandboxes.start(job, &reference)).await?;
+        }
+        progress.begin(Activity::Preparing);
+        sandboxes.refresh_indexes(job, &container, &reports, owner).await;
         if !job.setup.is_empty() {
             progress.begin(Activity::SettingUp);
             container = self.set_up(container).await?;
@@ -93,15 +107,20 @@ async fn copy_all(
     sources: &[Surveyed<'_>],
     overlays: Result<Vec<bool>, Unavailable>,
 ) -> Result<(Vec<SourceReport>, Vec<Warning>), JobError> {
-    let (mut reports, mut warnings, timings) = (BTreeMap::new(), Vec::new(), copying.run.timings);
+    let (mut reports, timings) = (BTreeMap::new(), copying.run.timings);
     let mut were_cached = overlays.iter().flatten().copied();
     // Overlays are there before any copy, so those that have to be copied go first.
-    let mut in_order: Vec<_> = sources.iter().enumerate().collect();
-    in_order.sort_by_key(|(_, each)| !each.is_overlay());
-    for (index, each) in in_order {
-        let Surveyed { source, opened, tally } = each;
+    let mut in_order: Vec<_> = sources.iter().collect();
+    in_order.sort_by_key(|each| !each.is_overlay());
+    let mut copied = in_order.clone();
+    copied.retain(|each| {
+        each.source.method == Method::Copy || (each.is_overlay() && overlays.is_err())
+    });
+    let mut warnings = Box::pin(copying.prepare(&copied)).await?;
+    for each in in_order {
+        let &Surveyed { index, source, ref dest, ref opened, ref tally } = each;
         if source.method == Method::Mount {
-            reports.insert(index, tally.report(&opened.tree, &source.dest, Route::Mount));
+            reports.insert(index, tally.report(&opened.tree, dest, Route::Mount));
             continue;
         }
         warnings.extend(opened.warnings.iter().cloned());
@@ -109,15 +128,14 @@ async fn copy_all(
             let cached = were_cached.next();
             metrics::looked_for_snapshot(cached);
             let Err(why) = &overlays else {
-                let mut report =
-                    opened.complete(tally.report(&opened.tree, &source.dest, Route::Overlay));
+                let mut report = opened.complete(tally.report(&opened.tree, dest, Route::Overlay));
                 report.cached = cached;
                 reports.insert(index, report);
                 warnings.extend(tally.warnings(&opened.tree));
                 continue;
             };
             let message = printable::text(format!("the tree was copied, because {why}"));
-            let dest = printable::path(&source.dest);
+            let dest = printable::path(dest);
             warnings.push(Warning::new(WarningCode::OverlayUnavailable, message, dest));
         }
         let (report, more) = timings.time(Phase::Copy, Box::pin(copying.copy(each))).await?;
@@ -139,11 +157,11 @@ impl Lifecycle {
         let user = job.owner.as_deref().unwrap_or(&container.user);
         let access = self.sandboxes.access(&container, job.transport).await?;
         let owner = self.sandboxes.look_up(&container, user, (&access).into()).await?;
+        let target = Target { container, access, owner, inputs: inputs::of(sources).await };
         let mut plans = Vec::new();
         for each in sources.iter().filter(|each| each.source.method == Method::Copy) {
-            let (_, plan) =
-                self.probe(&container, &access, each, owner, job.transport).plan().await?;
-            plans.push((each.source.dest.clone(), plan));
+            let (_, plan) = self.probe(&target, each, job.transport).plan().await?;
+            plans.push((each.dest.clone(), plan));
         }
         Ok(plans)
     }

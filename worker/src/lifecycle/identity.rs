@@ -1,10 +1,11 @@
 //! What makes two messages the same job.
 //!
-//! A job's fingerprint is the SHA-256 of its canonical form: compact JSON without the fields that
-//! do not matter, and without those that have their default. Ledgers store fingerprints, so that
-//! form can never change for an existing job.
+//! A job's canonical form is compact JSON without the fields that do not matter, and without those
+//! that have their default. Ledgers store hashes of it, so that form can never change for an
+//! existing job. A fingerprint is a row of such hashes, each with more [`Detail`] than the last, and
+//! a job matches a record whose fingerprint is the start of its own.
 
-use longshore_messages::Job;
+use longshore_messages::{Job, OnFailure};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
@@ -25,18 +26,42 @@ const SOURCE: &[&str] =
     &["path", "dest", "method", "writable", "exclude", "gitignore", "symlinks", "unreadable"];
 const CREATE: &[&str] = &["image", "profile", "command", "env", "user", "workdir", "labels"];
 
-pub(super) fn fingerprint(job: &Job) -> Vec<u8> {
-    Sha256::digest(canonical_form(job)).to_vec()
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub(super) enum Detail {
+    /// Records of ledger schema 4 and earlier have no more than this.
+    Basic,
+    /// Also `into_directory`, `global_ignore`, an `on_failure` of `remove`, and a slash after a download's `dest`.
+    Usual,
+    /// Also a slash after a `path`'s `dest`. It counts once a path has turned out to be a file.
+    Slashes,
 }
 
-fn canonical_form(job: &Job) -> String {
+pub(super) fn fingerprint(job: &Job, detail: Detail) -> Vec<u8> {
+    let all = [Detail::Basic, Detail::Usual, Detail::Slashes].into_iter();
+    let wanted = all.take_while(|each| *each <= detail);
+    wanted.flat_map(|each| Sha256::digest(canonical_form(job, each))).collect()
+}
+
+pub(super) fn matches(job: &Job, recorded: &[u8]) -> bool {
+    fingerprint(job, Detail::Slashes).starts_with(recorded)
+}
+
+fn canonical_form(job: &Job, detail: Detail) -> String {
     let mut bare = job.clone();
     (bare.metadata, bare.version, bare.start) = (None, None, None);
     bare.start = job.start.filter(|start| *start != bare.starts());
-    // The command line sets this, and must be able to send a released version's job again.
-    bare.sources.iter_mut().for_each(|source| source.into_directory = false);
-    // A checksum says what a URL serves, so a link that is signed again makes no other job.
+    if detail == Detail::Basic {
+        bare.on_failure = job.on_failure.filter(|action| *action != OnFailure::Remove);
+    }
     for source in &mut bare.sources {
+        source.into_directory &= detail > Detail::Basic;
+        if detail < if source.file.is_some() { Detail::Usual } else { Detail::Slashes } {
+            source.dest.truncate(source.dest.trim_end_matches('/').len());
+        }
+        if detail == Detail::Basic {
+            source.global_ignore.clear();
+        }
+        // A checksum says what a URL serves, so a link that is signed again makes no other job.
         let archive = source.archive.iter_mut().map(|archive| (&mut archive.url, &archive.sha256));
         let file = source.file.iter_mut().map(|file| (&mut file.url, &file.sha256));
         for (url, _) in archive.chain(file).filter(|(_, sha256)| sha256.is_some()) {
@@ -98,31 +123,45 @@ mod tests {
             r#""env":{"Z":"1","a":"2","image":"3"},"user":"u","workdir":"/w","labels":{"k":"v"}},"#,
             r#""start":false}"#,
         );
-        assert_eq!(canonical_form(&job(released)), released);
+        assert_eq!(canonical_form(&job(released), Detail::Basic), released);
     }
 
     #[test]
     fn only_what_a_job_does_counts() {
         let with = |more: &str, dest: &str| {
             let source = format!(r#"{{"dest": "{dest}", "path": "/p"}}"#);
-            fingerprint(&job(&format!(
-                r#"{{{more} "sources": [{source}], "container": "b", "id": "a"}}"#
-            )))
+            fingerprint(
+                &job(&format!(r#"{{{more} "sources": [{source}], "container": "b", "id": "a"}}"#)),
+                Detail::Usual,
+            )
         };
-        let spelt_out =
-            r#""metadata": {"n": 1}, "version": 1, "start": false, "on_failure": "remove","#;
+        let spelt_out = r#""metadata": {"n": 1}, "version": 1, "start": false,"#;
         assert_eq!(with(spelt_out, "//d/"), with("", "/d"));
         assert_ne!(with(r#""start": true,"#, "/d"), with("", "/d"));
+        assert_ne!(with(r#""on_failure": "remove","#, "/d"), with("", "/d"));
         assert_ne!(with("", "/e"), with("", "/d"));
+    }
+
+    #[test]
+    fn a_job_that_a_release_recorded_matches_itself() {
+        let recorded =
+            Sha256::digest(r#"{"id":"a","container":"b","sources":[{"path":"/p","dest":"/d"}]}"#);
+        let sent = r#"{"id": "a", "container": "b", "on_failure": "remove",
+            "sources": [{"path": "/p", "dest": "/d/", "into_directory": true}]}"#;
+        assert!(matches(&job(sent), &recorded));
+        assert!(!matches(&job(&sent.replace("/d/", "/e/")), &recorded));
     }
 
     #[test]
     fn an_origin_counts_without_its_defaults_and_without_a_signature() {
         let with = |origin: &str| {
             let origin = origin.replace("SUM", &format!(r#""sha256": "{}""#, "a".repeat(64)));
-            fingerprint(&job(&format!(
-                r#"{{"sources": [{{{origin}, "dest": "/d"}}], "container": "b", "id": "a"}}"#
-            )))
+            fingerprint(
+                &job(&format!(
+                    r#"{{"sources": [{{{origin}, "dest": "/d"}}], "container": "b", "id": "a"}}"#
+                )),
+                Detail::Usual,
+            )
         };
         let cases = [
             (

@@ -13,12 +13,14 @@ use std::{
     time::Duration,
 };
 
-use longshore_messages::{Event, EventData, EventKind, Job, Method, Warning, WarningCode};
+use longshore_messages::{
+    ErrorCode, Event, EventData, EventKind, Job, Method, Warning, WarningCode,
+};
 
 use super::{
     JobError, Lifecycle, Observer, Outcome, Record, Stage, Wait,
     holding::Duty,
-    identity,
+    identity::{self, Detail},
     policy::{self, Circumstances, MAX_ATTEMPTS, Next},
     report,
     turn::Turn,
@@ -57,11 +59,12 @@ impl Lifecycle {
         let Some(job_lock) = self.store.lock_job(&job.id).await else {
             return Outcome::Waiting(Wait::Duplicate);
         };
-        let fingerprint = identity::fingerprint(job);
         let record = match self.store.load(&job.id).await {
-            Some(record) if record.fingerprint != fingerprint => return Outcome::IdConflict,
+            Some(record) if !identity::matches(job, &record.fingerprint) => {
+                return Outcome::IdConflict;
+            }
             Some(record) => record,
-            None => Record::new(&job.id, fingerprint),
+            None => Record::new(&job.id, identity::fingerprint(job, Detail::Usual)),
         };
         let is_repeated = matches!(record.stage, Stage::Sealed(_));
         let mut run = Run {
@@ -92,7 +95,7 @@ impl Lifecycle {
         if has_leftovers {
             self.leftovers.notify_one();
         }
-        if job.sources.iter().any(|source| source.method == Method::Overlay) {
+        if job.sources.iter().any(|source| source.method != Method::Copy) {
             self.overlays.wake_upkeep.notify_one();
         }
         outcome
@@ -134,18 +137,29 @@ impl Run<'_> {
         data.owner = progress.owner();
         let filled = match filled {
             Ok(filled) => filled,
+            Err(error) if self.has_made_room_after(&error, &progress).await => {
+                self.apply(|record| record.refund(Some(Wait::Resources))).await;
+                return Break(Outcome::Waiting(Wait::Resources));
+            }
             Err(error) => {
                 return self.fail(data, self.blame_setup(error), watchdog, observer).await;
             }
         };
         (data.sources, data.warnings) = (Some(filled.sources), Some(filled.warnings));
         if !filled.needs_start {
-            self.note_readiness(&mut data, filled.container);
-            return self.decide(data, None, watchdog).await;
+            let error = self.note_readiness(&mut data, filled.container).await.err();
+            return self.decide(data, error, watchdog).await;
         }
         data.duration_ms = Some(watchdog.elapsed_ms());
         self.apply(|record| record.filled(data)).await;
         Continue(())
+    }
+
+    /// Says whether the job should try again, because unused snapshots have gone.
+    async fn has_made_room_after(&self, error: &JobError, progress: &Progress) -> bool {
+        error.to_wire().code == ErrorCode::NoSpace
+            && self.lifecycle.make_room_after_failure(progress.total_bytes()).await
+            && self.lifecycle.store.is_durable()
     }
 
     /// Starts the filled container. It is too late to cancel the job now.
@@ -155,26 +169,39 @@ impl Run<'_> {
         }
         let watchdog = Watchdog::start(self.lifecycle, self.job);
         if let Some(container) = self.record.container() {
-            let starting = async { Ok(self.lifecycle.sandboxes.start(self.job, container).await?) };
-            match self.timings.time(Phase::Start, watchdog.limit(starting)).await {
-                Ok(started) => self.note_readiness(&mut data, started),
-                Err(error) => return self.fail(data, error, watchdog, observer).await,
+            let starting = async {
+                let started = self.lifecycle.sandboxes.start(self.job, container).await?;
+                if let (Some(reports), Some(owner)) = (&data.sources, data.owner) {
+                    self.lifecycle
+                        .sandboxes
+                        .refresh_indexes(self.job, &started, reports, owner)
+                        .await;
+                }
+                self.note_readiness(&mut data, started).await
+            };
+            if let Err(error) = self.timings.time(Phase::Start, watchdog.limit(starting)).await {
+                return self.fail(data, error, watchdog, observer).await;
             }
         }
         self.decide(data, None, watchdog).await
     }
 
-    /// Says where the container can be reached, or that it has stopped again since its start.
-    fn note_readiness(&self, data: &mut EventData, container: Container) {
+    /// Says where the container can be reached, or that the job's own command has ended.
+    async fn note_readiness(
+        &self,
+        data: &mut EventData,
+        container: Container,
+    ) -> Result<(), JobError> {
         if let Some(code) = container.exit_code.filter(|_| self.job.starts()) {
-            let message = format!(
-                "the container has stopped again, with exit code {code}; check its log, or give it a command that keeps running"
-            );
+            self.lifecycle.sandboxes.check_running(self.job, &container).await?;
+            let message =
+                "the job's command has ended with exit code 0, so the container is not running";
             let mut warning = Warning::new(WarningCode::ContainerExited, message, "/");
             warning.exit_code = Some(code);
             data.warnings.get_or_insert_default().push(warning);
         }
         data.endpoints = Some(container.endpoints);
+        Ok(())
     }
 
     /// Ends the run if the job is to be tried again. Otherwise the error becomes its verdict.
@@ -258,6 +285,10 @@ impl Run<'_> {
             data.container = self.record.container().cloned();
         }
         self.grant_lease(&mut data).await;
+        let list = |index| self.lifecycle.store.list_of_written(&self.job.id, index);
+        (0..self.job.sources.len())
+            .filter_map(list)
+            .for_each(|path| _ = std::fs::remove_file(path));
         let event = Event::new(&kind, data);
         self.apply(|record| record.seal(&event)).await;
         metrics::concluded(&kind, &event.data);

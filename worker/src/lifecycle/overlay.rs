@@ -5,18 +5,21 @@ use std::{path::Path, sync::Arc};
 
 use longshore_messages::{Activity, Method, Owner, Source, Transport};
 
-use super::{JobError, Surveyed, compensation::LOCK_POLL, create::Created, job::Run};
+use super::{
+    JobError, Surveyed, compensation::LOCK_POLL, copy::Target, create::Created, job::Run,
+    mount_points::MountPoints,
+};
 use crate::{
     cache::Key,
     engine::{Container, ContainerSpec, EngineError, Image, Profile, Reason},
     origin,
     overlay::{Helper, Layers, OverlayError, Snapshot, Unavailable},
-    plan::{Locator, PlanError, Probe, Sight},
+    plan::{Locator, PlanError, Probe, Sight, Wanted},
     progress::Progress,
     rootfs::NoAccess,
     sandbox::{Passwd, SandboxError},
     telemetry::Phase,
-    transport::Transfer,
+    transport::{Transfer, Written},
     tree::{TreeError, TreeErrorKind},
 };
 
@@ -27,8 +30,7 @@ const MAX_TRIES: u32 = 3;
 struct Overlaying<'r, 'a> {
     run: &'r mut Run<'a>,
     sources: Vec<&'r Surveyed<'a>>,
-    /// Where each source is to be mounted.
-    mount_points: &'r mut [String],
+    mount_points: &'r mut MountPoints,
     progress: &'r Arc<Progress>,
     image: Image,
     may_write_directly: bool,
@@ -38,13 +40,13 @@ struct Overlaying<'r, 'a> {
 
 impl<'a> Run<'a> {
     /// Fails with [`OverlayError::Unavailable`] if the trees have to be copied instead. The job may
-    /// then have a container already, which is of no use. `mount_points` has each overlay's `dest`,
-    /// and gets the real paths.
+    /// then have a container already, which is of no use. The overlays' `mount_points`
+    /// get their real paths.
     pub async fn create_with_overlays(
         &mut self,
         spec: &ContainerSpec,
         sources: &[Surveyed<'a>],
-        mount_points: &mut [String],
+        mount_points: &mut MountPoints,
         progress: &Arc<Progress>,
     ) -> Result<Created, JobError> {
         let sources: Vec<_> = sources.iter().filter(|each| each.is_overlay()).collect();
@@ -52,6 +54,8 @@ impl<'a> Run<'a> {
             return Err(Unavailable::StorageLimit.into());
         } else if spec.profile.chooses_user_namespace() {
             return Err(Unavailable::UserNamespace.into());
+        } else if self.lifecycle.engine().is_rootless().await? {
+            return Err(Unavailable::Rootless.into());
         }
         let lifecycle = self.lifecycle;
         let mut overlaying = Overlaying {
@@ -151,7 +155,12 @@ impl Overlaying<'_, '_> {
             let (snapshot, was_cached) =
                 timings.time(Phase::Snapshot, self.obtain(each, owner)).await?;
             let shown = (&snapshot, each.tally.has_hard_links);
-            overlays.add_view(&mut spec, (&layers, index), shown, &self.mount_points[index])?;
+            overlays.add_view(
+                &mut spec,
+                (&layers, index),
+                shown,
+                &self.mount_points.overlays[index],
+            )?;
             snapshots.push(snapshot);
             were_cached.push(was_cached);
             tops.push(each.opened.tree.top()?);
@@ -173,7 +182,7 @@ impl Overlaying<'_, '_> {
         {
             return Err(Unavailable::OtherOwner.into());
         }
-        Ok(Created { container, owner: Some(owner), overlays: Ok(were_cached) })
+        Ok(Created { owner: Some(owner), overlays: Ok(were_cached), ..container.into() })
     }
 
     /// Gives the source's snapshot, and whether it was there already.
@@ -182,7 +191,7 @@ impl Overlaying<'_, '_> {
         each: &Surveyed<'_>,
         owner: Owner,
     ) -> Result<(Snapshot, bool), JobError> {
-        let (lifecycle, Surveyed { source, opened, tally }) = (self.run.lifecycle, each);
+        let (lifecycle, Surveyed { source, opened, tally, .. }) = (self.run.lifecycle, each);
         let overlays = &lifecycle.overlays;
         let marker = match opened.selection(source) {
             Some(selection) => overlays.marker_name(&selection, owner),
@@ -221,13 +230,17 @@ impl Overlaying<'_, '_> {
         let target =
             lifecycle.overlays.target_of(self.helpers.push_mut(helper), self.may_write_directly);
         let (snapshot, target) = target.await?.ok_or(OverlayError::Removed)?;
+        let directory = std::path::PathBuf::from(snapshot.directory());
+        lifecycle.make_room_for(each, directory.parent().unwrap_or(&directory)).await?;
         let requested =
             if target.rootfs.is_some() { Transport::Direct } else { Transport::Archive };
         // A helper never runs, so without its volume's root there is no way in from the host.
         let access = target.rootfs.clone().ok_or(NoAccess::Stopped);
-        let probe = lifecycle.probe(&target.container, &access, each, owner, requested);
+        let helper =
+            Target { container: target.container.clone(), access, owner, inputs: Arc::default() };
+        let wanted = Wanted { dest: &target.dest, into_directory: false, replace: false };
         let (facts, plan) =
-            Probe { source: &Source::copy("", target.dest), ..probe }.plan().await?;
+            Probe { wanted, ..lifecycle.probe(&helper, each, requested) }.plan().await?;
         tracing::info!(source = crate::printable::path(tree.label()), by = %plan.route, "making a snapshot");
 
         tokio::time::sleep(each.tally.fingerprint.time_to_settle()).await;
@@ -242,6 +255,7 @@ impl Overlaying<'_, '_> {
             limits: lifecycle.settings.limits,
             progress: self.progress,
             spare_streams: &lifecycle.spare_streams,
+            written: Written::default(),
         };
         let arrived = transfer.execute(&plan.layout, self.run).await;
         self.progress.begin(Activity::Preparing);
@@ -257,17 +271,16 @@ impl Overlaying<'_, '_> {
 
     /// The engine mounts a container's volumes to look at its files, so this tries each overlay.
     async fn check_views(&self, container: &Container) -> Result<(), JobError> {
-        let (engine, job) = (self.run.lifecycle.engine(), self.run.job);
-        let binds = job.sources.iter().filter(|source| source.method == Method::Mount);
-        let intended = binds.map(|source| &source.dest).chain(self.mount_points.iter());
-        let intended: Vec<_> = intended.map(Path::new).collect();
+        let (engine, MountPoints { overlays, binds, .. }) =
+            (self.run.lifecycle.engine(), &*self.mount_points);
+        let intended: Vec<_> = binds.iter().chain(overlays).map(Path::new).collect();
         let locator = match Locator::new(engine, container, Sight::Engine, false).await {
             Err(PlanError::Engine(EngineError::Refused(refusal))) => {
                 return Err(Unavailable::NotMounted(refusal.message).into());
             }
             locator => locator?,
         };
-        for (each, point) in self.sources.iter().zip(self.mount_points.iter()) {
+        for (each, point) in self.sources.iter().zip(overlays) {
             if let Some(mount) =
                 locator.mount_over(point.as_ref(), &each.opened.tree, &intended).await?
             {
@@ -285,10 +298,11 @@ impl Overlaying<'_, '_> {
     ) -> Result<(), JobError> {
         let locator =
             Locator::new(self.run.lifecycle.engine(), helper, Sight::Engine, false).await?;
-        for point in self.mount_points.iter_mut() {
+        for point in &mut self.mount_points.overlays {
             *point = locator.mount_point(point).await?;
         }
-        match self.mount_points.iter().find(|point| profile.has_mount_at(point)) {
+        self.mount_points.look_for_parents(&locator).await?;
+        match self.mount_points.overlays.iter().find(|point| profile.has_mount_at(point)) {
             Some(point) => Err(Unavailable::Hidden(point.into()).into()),
             None => Ok(()),
         }

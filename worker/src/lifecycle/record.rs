@@ -98,6 +98,11 @@ impl Record {
         self.enter(Transition::Reserved).hold(Resource::Name(name.to_owned()));
     }
 
+    /// This is no transition of its own, and is stored with the next.
+    pub(super) fn extend_fingerprint(&mut self, fingerprint: Vec<u8>) {
+        self.state.fingerprint = fingerprint;
+    }
+
     pub(super) fn identify(&mut self, container: ContainerRef) {
         self.enter(Transition::Identified).hold(Resource::Container(container));
     }
@@ -264,6 +269,11 @@ impl State {
             .iter()
             .find(|holding| holding.resource == *resource)
             .map(|holding| holding.duty)
+    }
+
+    /// Whether an attempt has begun to write a directory that outlasts it.
+    pub fn has_written(&self) -> bool {
+        self.holdings.iter().any(|holding| matches!(holding.resource, Resource::Directory { .. }))
     }
 
     pub fn owes_removal(&self) -> bool {

@@ -10,7 +10,7 @@ use rustix::{
 use tokio_util::sync::CancellationToken;
 
 use super::Observer;
-use crate::{progress::Progress, telemetry::Timings};
+use crate::{progress::Progress, sandbox::without_log, telemetry::Timings};
 
 /// The process that makes events.
 pub struct Author {
@@ -79,7 +79,7 @@ pub(super) fn log_verdict(data: &EventData, age: Option<Duration>, timings: &Tim
     let (wait_ms, stages) = (age.map(|age| age.as_millis() as u64), timings.to_string());
     if let Some(error) = &data.error {
         let compensation = data.compensation.as_ref().map(|result| result.as_str());
-        tracing::warn!(code = %error.code, reason = error.message, compensation, attempt, duration_ms, wait_ms, stages, "failed");
+        tracing::warn!(code = %error.code, reason = without_log(&error.message), compensation, attempt, duration_ms, wait_ms, stages, "failed");
         return;
     }
     let sources = data.sources.as_deref().unwrap_or_default();

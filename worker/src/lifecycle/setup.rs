@@ -6,7 +6,7 @@ use longshore_messages::{SetupCommand, SetupReport};
 
 use super::{JobError, holding::Resource, job::Run};
 use crate::{
-    engine::{Container, EngineError, State},
+    engine::{Container, EngineError},
     printable,
     sandbox::{SandboxError, Transcript},
     telemetry::Phase,
@@ -16,13 +16,9 @@ use crate::{
 const SHOWN_CHARACTERS: usize = 100;
 
 impl Run<'_> {
-    /// Starts the container if it is not running yet, and gives it as the last command left it.
+    /// Gives the container as the last command left it.
     pub async fn set_up(&mut self, mut container: Container) -> Result<Container, JobError> {
-        let (sandboxes, job, timings) = (&self.lifecycle.sandboxes, self.job, self.timings);
-        if container.state == State::Stopped {
-            let reference = container.reference();
-            container = timings.time(Phase::Start, sandboxes.start(job, &reference)).await?;
-        }
+        let (job, timings) = (self.job, self.timings);
         let running = async {
             for setup in &job.setup {
                 container = self.run_command(&container, setup).await?;
@@ -42,19 +38,24 @@ impl Run<'_> {
         let transcript = self.transcripts.push_mut(Transcript::default());
         if let Some(exec_id) = sandboxes.prepare_setup(container, setup, transcript).await? {
             self.apply(|record| record.begin_execs(std::slice::from_ref(&exec_id))).await;
-            let limit = setup.timeout_secs.map_or(Duration::MAX, Duration::from_secs);
             if let Some(transcript) = self.transcripts.last_mut()
-                && !sandboxes.run_setup(&exec_id, limit, transcript).await?
+                && !sandboxes.run_setup((container, &exec_id), setup, transcript).await?
             {
+                let limit = Duration::from_secs(setup.timeout_secs.unwrap_or_default());
                 return Err(SandboxError::SetupTimedOut { command, limit }.into());
             }
         }
         let exit_code = self.transcripts.last().and_then(Transcript::exit_code);
         let now = sandboxes.inspect_after_setup(container, exit_code).await?;
         let has_stopped = now.exit_code.is_some() || now.has_changed_since(container);
+        let ran_out_of_memory = self.transcripts.last().is_some_and(|it| it.ran_out_of_memory);
         match exit_code {
-            _ if has_stopped => {
-                Err(SandboxError::StoppedInSetup { command, exit_code: now.exit_code })
+            _ if has_stopped => Err(SandboxError::StoppedInSetup {
+                command,
+                stop: sandboxes.stop_of(self.job, &now).await,
+            }),
+            Some(exit_code) if exit_code != 0 && setup.check && ran_out_of_memory => {
+                Err(SandboxError::SetupOutOfMemory { command, exit_code })
             }
             Some(exit_code) if exit_code != 0 && setup.check => {
                 let program_has_spaces =

@@ -2,16 +2,23 @@
 
 use std::{
     collections::HashMap,
+    path::Path,
     sync::{Arc, Mutex, PoisonError},
     time::SystemTime,
 };
 
 use longshore_messages::{Method, Source};
 
-use super::{JobError, Lifecycle, Wait, job::Run, watchdog::Watchdog};
+use super::{
+    JobError, Lifecycle, Wait,
+    identity::{self, Detail},
+    job::Run,
+    watchdog::Watchdog,
+};
 use crate::{
     cache::Key,
     origin::{Fetch, Opened, Patience},
+    plan::Wanted,
     progress::Progress,
     telemetry::Phase,
     tree::{Limits, Tally, TreeError, TreeErrorKind},
@@ -24,13 +31,36 @@ pub(super) type Surveys = Mutex<HashMap<Key, Tally>>;
 
 /// A source as a local tree.
 pub struct Surveyed<'a> {
+    /// Its position among the job's sources.
+    pub index: usize,
     pub source: &'a Source,
+    /// Its path in the container.
+    pub dest: String,
     pub opened: Opened,
     /// It is empty for a mount.
     pub tally: Tally,
 }
 
-impl Surveyed<'_> {
+impl<'a> Surveyed<'a> {
+    /// It is not counted yet.
+    pub fn new(index: usize, source: &'a Source, opened: Opened) -> Self {
+        let name =
+            Path::new(opened.tree.label()).file_name().filter(|_| !opened.tree.is_directory());
+        let dest = match name {
+            Some(name) if source.dest.ends_with('/') => {
+                format!("{}{}", source.dest, name.display())
+            }
+            _ => source.dest.trim_end_matches('/').to_owned(),
+        };
+        Self { index, source, dest, opened, tally: Tally::default() }
+    }
+
+    pub(super) fn wanted(&self) -> Wanted<'_> {
+        let Source { dest, into_directory, replace, .. } = self.source;
+        let into_directory = *into_directory && !dest.ends_with('/');
+        Wanted { dest: &self.dest, into_directory, replace: *replace }
+    }
+
     pub(super) fn is_overlay(&self) -> bool {
         self.source.method == Method::Overlay
     }
@@ -106,8 +136,14 @@ impl<'a> Run<'a> {
                         .await?
                 }
             };
+            // A history counts even if it stays out of the tree.
             fetch.limits = fetch.limits.after(&tally);
-            surveyed.push(Surveyed { source, opened, tally });
+            let unfetched = settings.limits.bytes.saturating_sub(progress.fetched_so_far());
+            fetch.limits.bytes = fetch.limits.bytes.min(unfetched.max(1));
+            if !opened.tree.is_directory() && !source.path.is_empty() {
+                self.record.extend_fingerprint(identity::fingerprint(job, Detail::Slashes));
+            }
+            surveyed.push(Surveyed { tally, ..Surveyed::new(index, source, opened) });
         }
         Ok(surveyed)
     }

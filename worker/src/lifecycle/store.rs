@@ -5,6 +5,7 @@
 
 use std::{
     io,
+    path::PathBuf,
     sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc},
 };
 
@@ -23,6 +24,8 @@ type Call = Box<dyn FnOnce(&Ledger) + Send>;
 pub struct Store {
     /// The way to the ledger's thread, if there is a ledger.
     calls: Option<mpsc::Sender<Call>>,
+    /// The directory for the lists of what unfinished jobs have written.
+    lists: Option<PathBuf>,
     /// Without a ledger, this holds the one job that is under way.
     unfinished: Mutex<Option<Record>>,
     /// Each clone is a call that has failed, and is being repeated.
@@ -33,9 +36,10 @@ impl Store {
     /// Moves the ledger to a new thread, which ends with the store.
     pub fn durable(ledger: Ledger) -> io::Result<Self> {
         let (calls, received) = mpsc::channel::<Call>();
+        let lists = Some(ledger.lists_directory());
         let serve = move || received.into_iter().for_each(|call| call(&ledger));
         std::thread::Builder::new().name("ledger".to_owned()).spawn(serve)?;
-        Ok(Self { calls: Some(calls), ..Self::default() })
+        Ok(Self { calls: Some(calls), lists, ..Self::default() })
     }
 
     pub(super) fn is_durable(&self) -> bool {
@@ -177,9 +181,9 @@ impl Store {
         self.call(move |ledger| ledger.is_reserved(&name, &job_id)).await
     }
 
-    pub(super) async fn has_other_writer(&self, job_id: &str, container_id: Option<&str>) -> bool {
-        let (job_id, container_id) = (job_id.to_owned(), container_id.map(str::to_owned));
-        self.call(move |ledger| ledger.has_other_writer(&job_id, container_id.as_deref())).await
+    /// The file for the list of what a job has written of one source. `None` without a ledger.
+    pub(super) fn list_of_written(&self, job_id: &str, source_index: usize) -> Option<PathBuf> {
+        self.lists.as_ref().map(|directory| directory.join(format!("{job_id}.{source_index}")))
     }
 
     /// This is tried once only, since a scrape must not wait for a ledger that is failing.

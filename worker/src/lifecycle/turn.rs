@@ -7,8 +7,12 @@ use longshore_messages::{ContainerRef, Job};
 use tokio::sync::{RwLockReadGuard, RwLockWriteGuard};
 
 use super::{
-    JobError, Ledger, Lifecycle, Record, Wait, holding::Resource, identity, job::Run,
-    policy::MAX_ATTEMPTS, watchdog::Watchdog,
+    JobError, Ledger, Lifecycle, Record, Wait,
+    holding::Resource,
+    identity::{self, Detail},
+    job::Run,
+    policy::MAX_ATTEMPTS,
+    watchdog::Watchdog,
 };
 use crate::{sandbox::SandboxError, telemetry::Phase, transport};
 
@@ -39,7 +43,7 @@ impl Lifecycle {
             && let Some(job_lock) = self.store.lock_job(&job.id).await
             && self.store.load(&job.id).await.is_none()
         {
-            let mut record = Record::new(&job.id, identity::fingerprint(job));
+            let mut record = Record::new(&job.id, identity::fingerprint(job, Detail::Usual));
             record.reserve(&job.container);
             self.store.save(&record, &job_lock).await;
         }

@@ -12,6 +12,8 @@ use crate::{
 pub enum Unavailable {
     #[error("Podman cannot give a container an overlay that goes with it")]
     Podman,
+    #[error("the engine is rootless, so its overlays cannot rename or delete every directory")]
+    Rootless,
     #[error("the profile limits the container's disk space, which an overlay would get around")]
     StorageLimit,
     #[error(

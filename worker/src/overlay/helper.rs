@@ -36,6 +36,15 @@ impl Overlays {
         Ok(Helper { id: self.engine.create_helper(&spec).await? })
     }
 
+    /// One that shows the image as it is.
+    pub async fn create_bare_helper(
+        &self,
+        job_id: &str,
+        image: &Image,
+    ) -> Result<Helper, EngineError> {
+        self.create_helper(job_id, image, None, None).await
+    }
+
     pub async fn remove_helpers(&self, helpers: Vec<Helper>) {
         for helper in helpers {
             if let Err(error) = self.engine.remove(&helper.id).await {

@@ -32,7 +32,7 @@ pub use self::{
     helper::Helper,
     layers::Layers,
     snapshot::Snapshot,
-    upkeep::HelperOwner,
+    upkeep::{HelperOwner, Room},
 };
 use crate::{
     engine::{Engine, Labels, VolumeMount},

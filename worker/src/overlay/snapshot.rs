@@ -62,7 +62,7 @@ pub(super) fn is_tree(volume: &Volume) -> bool {
 
 impl Snapshot {
     /// Where its top lies on the engine's host.
-    pub(super) fn directory(&self) -> String {
+    pub fn directory(&self) -> String {
         format!("{}/{TOP}", self.tree.directory)
     }
 

@@ -9,10 +9,22 @@ use super::{
     snapshot::{self, Description, STAND_IN},
 };
 use crate::{
+    cache,
     engine::{EngineError, Volume},
     sandbox::POOL_LABEL,
     telemetry::metrics,
 };
+
+/// How much of the engine's disk is wanted.
+#[derive(Clone, Copy)]
+pub enum Room {
+    /// The part that is always kept free.
+    Floor,
+    /// These bytes more.
+    For(u64),
+    /// The same, for a job that has found a disk full. If it cannot be seen, every snapshot goes.
+    AfterFailure(u64),
+}
 
 /// Who made a helper, and when.
 pub struct HelperOwner {
@@ -61,7 +73,7 @@ impl Overlays {
                 _ => {}
             }
         }
-        let kept = self.evict(&unused).await;
+        let kept = self.evict(&unused, Room::Floor).await;
         let used: Vec<_> =
             in_use.iter().filter_map(Description::of).map(|each| each.bytes).collect();
         metrics::snapshots(&used, &kept, self.max_unused_bytes);
@@ -85,24 +97,55 @@ impl Overlays {
             .unwrap_or(false)
     }
 
-    /// Gives the sizes of the snapshots that stay.
-    async fn evict(&self, unused: &[Volume]) -> Vec<u64> {
-        let described = unused.iter().filter_map(|each| Some((&each.name, Description::of(each)?)));
+    /// Evicts unused snapshots until their disk has that room. Says whether any went.
+    pub async fn make_room(&self, room: Room) -> Result<bool, EngineError> {
+        let unused = self.engine.volumes(&self.pool_label(), false).await?;
+        let kept = self.evict(&unused, room).await;
+        Ok(kept.len() < unused.iter().filter_map(Description::of).count())
+    }
+
+    /// The least recently used go first. Gives the sizes of the snapshots that stay.
+    async fn evict(&self, unused: &[Volume], room: Room) -> Vec<u64> {
+        let described = unused.iter().filter_map(|each| Some((each, Description::of(each)?)));
         let mut snapshots: Vec<_> = described.collect();
         snapshots.sort_by_cached_key(|(marker, description)| {
-            Reverse(self.last_use.of(marker).unwrap_or(description.made_at))
+            Reverse(self.last_use.of(&marker.name).unwrap_or(description.made_at))
         });
-        let (mut kept, mut room) = (Vec::new(), self.max_unused_bytes);
-        for (marker, Description { tree, bytes, .. }) in snapshots {
-            if bytes <= room {
-                room -= bytes;
-                kept.push(bytes);
-            } else if self.remove(&tree).await {
-                self.remove(marker).await;
-                tracing::info!(snapshot = marker, bytes, "evicted");
+        let (mut within_limit, mut left) = (Vec::new(), self.max_unused_bytes);
+        for (marker, description) in snapshots {
+            match left.checked_sub(description.bytes) {
+                Some(rest) => {
+                    left = rest;
+                    within_limit.push((marker, description));
+                }
+                None => _ = self.evict_one(marker, &description).await,
+            }
+        }
+        let mut kept = Vec::new();
+        for (marker, description) in within_limit.iter().rev() {
+            if !(self.lacks(room, marker) && self.evict_one(marker, description).await) {
+                kept.push(description.bytes);
             }
         }
         kept
+    }
+
+    fn lacks(&self, room: Room, beside: &Volume) -> bool {
+        let disk = self.engine.disk_of(beside.directory.as_ref());
+        match (disk.and_then(|disk| cache::room_at(disk).ok()), room) {
+            (Some(free), Room::Floor) => free == 0,
+            (Some(free), Room::For(bytes) | Room::AfterFailure(bytes)) => free <= bytes,
+            (None, room) => matches!(room, Room::AfterFailure(_)),
+        }
+    }
+
+    async fn evict_one(&self, marker: &Volume, description: &Description) -> bool {
+        let is_gone = self.remove(&description.tree).await;
+        if is_gone {
+            self.remove(&marker.name).await;
+            tracing::info!(snapshot = marker.name, bytes = description.bytes, "evicted");
+        }
+        is_gone
     }
 
     fn pool_label(&self) -> String {

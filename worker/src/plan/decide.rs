@@ -49,9 +49,6 @@ fn plan_emptying(facts: &Facts) -> Result<Option<Emptying>, Cause> {
     if facts.replaces && system_directories::contains(&facts.dest.path) {
         return Err(Cause::SystemDirectory);
     }
-    if facts.replaces && facts.dest.overlaps_source {
-        return Err(Cause::OverlapsSource);
-    }
     Emptying::to_replace(facts).map_err(Cause::CannotEmpty)
 }
 

@@ -5,10 +5,9 @@ use std::{
     sync::Arc,
 };
 
-use longshore_messages::Source;
 use tokio::runtime::Handle;
 
-use super::{Cause, Locator, PlanError, Refusal, locator::text, system_directories};
+use super::{Cause, Locator, PlanError, Refusal, Wanted, locator::text, system_directories};
 use crate::{
     blocking,
     engine::{Mount, MountKind},
@@ -20,13 +19,13 @@ use crate::{
 impl Locator {
     pub async fn locate(
         &self,
-        source: &Source,
+        wanted: Wanted<'_>,
         tree: &Arc<Tree>,
         tally: &Tally,
     ) -> Result<Destination, PlanError> {
-        let mut resolved = self.resolve(Path::new(&source.dest)).await?;
+        let mut resolved = self.resolve(Path::new(wanted.dest)).await?;
         if let Some(name) = Path::new(tree.label()).file_name()
-            && source.into_directory
+            && wanted.into_directory
             && !tree.is_directory()
             && resolved.is_directory()
         {
@@ -35,7 +34,7 @@ impl Locator {
         let path = resolved.path();
         let existing_mode = match (&resolved.node, resolved.missing.is_empty(), tree.is_directory())
         {
-            _ if path.parent().is_none() => Err(Refusal::new(&source.dest, Cause::Root)),
+            _ if path.parent().is_none() => Err(Refusal::new(wanted.dest, Cause::Root)),
             (Node::Directory { mode }, true, true) => Ok(Some(*mode)),
             (Node::Directory { .. }, true, false) => Err(Refusal::new(&path, Cause::IsDirectory)),
             (Node::Directory { .. }, false, _) | (Node::Other, true, false) => Ok(None),
@@ -54,9 +53,8 @@ impl Locator {
             mounts_below: self.mounts_below(&path, tree).await?,
             system_directories: Vec::new(),
             new_system_directories: Vec::new(),
-            existing_repository: None,
+            has_repository: false,
             is_known_empty: false,
-            overlaps_source: false,
             path,
         };
         let missing_parents = dest.path.ancestors().take(dest.missing_names).skip(1);
@@ -67,11 +65,7 @@ impl Locator {
                 .filter(|path| system_directories::is_made_for_root(path))
                 .map(Path::to_owned),
         );
-        if !dest.is_new() {
-            dest.overlaps_source =
-                source.replace && overlaps(&dest.path, &dest.mount, tree.real_path());
-            dest.existing_repository = self.existing_repository(&dest.path, tally).await;
-        }
+        dest.has_repository = !dest.is_new() && self.has_repository(&dest.path, tally).await?;
         Ok(dest)
     }
 
@@ -80,14 +74,10 @@ impl Locator {
         &self,
         rootfs: Arc<Rootfs>,
         dest: &Destination,
-        tree: &Tree,
         may_write_to_host: bool,
     ) -> Result<WritableMounts, NoAccess> {
         let below = dest.reached_mounts().map(|below| dest.path.join(&below.mount.path));
         let wanted: Vec<_> = below.chain([dest.path.clone()]).collect();
-        if wanted.iter().any(|path| overlaps(path, self.mount_of(path), tree.real_path())) {
-            return Err(NoAccess::OverlapsSource);
-        }
         let listed: Vec<_> = self.listed.iter().map(|(mount, _)| mount.clone()).collect();
         blocking::run(move |_| rootfs.writable_mounts(&listed, may_write_to_host, &wanted)).await
     }
@@ -150,22 +140,12 @@ impl Locator {
         .await
     }
 
-    /// This only serves a warning, so a path that cannot be looked at is passed over.
-    async fn existing_repository(&self, dest: &Path, tally: &Tally) -> Option<Vec<u8>> {
+    async fn has_repository(&self, dest: &Path, tally: &Tally) -> Result<bool, PlanError> {
         for relative in &tally.git_directories {
-            if let Ok(Some(Node::Directory { .. })) = self.node(&tree::join(dest, relative)).await {
-                return Some(relative.clone());
+            if self.resolve(&tree::join(dest, relative)).await?.is_directory() {
+                return Ok(true);
             }
         }
-        None
+        Ok(false)
     }
-}
-
-/// Whether a mount shows the source, a part of it, or a directory above it at `dest`.
-fn overlaps(dest: &Path, mount: &Mount, source: &Path) -> bool {
-    let on_host = || {
-        let below_mount = dest.strip_prefix(&mount.path).ok()?;
-        Some(mount.host_path.as_ref()?.canonicalize().ok()?.join(below_mount))
-    };
-    on_host().is_some_and(|on_host| on_host.starts_with(source) || source.starts_with(on_host))
 }

@@ -66,9 +66,10 @@ pub enum Cause {
     )]
     SystemDirectory,
     #[error(
-        "is mounted from where the source lies, so `replace` would delete the source; choose another dest"
+        "is mounted from the same place on the host as {}, so the job would overwrite or delete what it reads; choose another dest",
+        printable::path(.0)
     )]
-    OverlapsSource,
+    OverlapsSource(String),
     #[error(
         "is a mount, holds one or lies in one, so only a command in the container can empty it for `replace`, but {0}"
     )]

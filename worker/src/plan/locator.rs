@@ -18,6 +18,8 @@ use crate::{
 const MAX_SYMLINKS: usize = 40;
 /// The engine mounts these over whatever a stopped container has there, though no inspect shows it.
 const PROVIDED: [&str; 5] = ["/proc", "/sys", "/etc/hosts", "/etc/hostname", "/etc/resolv.conf"];
+/// Docker mounts its init at the first of these, and images link `/sbin` to the others.
+const INIT: [&str; 3] = ["/sbin/docker-init", "/usr/sbin/docker-init", "/usr/bin/docker-init"];
 
 /// A path without symlinks, of which a part may not exist.
 pub(super) struct Resolved {
@@ -49,10 +51,10 @@ pub enum Sight {
 
 #[derive(Clone)]
 pub struct Locator {
-    engine: Engine,
+    pub(super) engine: Engine,
     container_id: String,
     sight: Sight,
-    has_own_kernel: bool,
+    is_hidden: bool,
     pub(super) do_uploads_cross_mounts: bool,
     /// The mounts with their real paths. The first is the root file system.
     pub(super) mounts: Vec<Mount>,
@@ -68,18 +70,19 @@ impl Locator {
         engine: &Engine,
         container: &Container,
         sight: Sight,
-        has_own_kernel: bool,
+        is_hidden: bool,
     ) -> Result<Self, PlanError> {
         let mut mounts = vec![
             Mount::new("/", MountKind::Storage, !container.has_read_only_root),
             Mount::new("/dev", MountKind::Tmpfs, true),
         ];
-        mounts.extend(PROVIDED.map(|path| Mount::new(path, MountKind::Provided, false)));
+        let provided = PROVIDED.iter().chain(INIT.iter().filter(|_| container.has_init));
+        mounts.extend(provided.map(|path| Mount::new(*path, MountKind::Provided, false)));
         let mut locator = Self {
             engine: engine.clone(),
             container_id: container.id.clone(),
             sight,
-            has_own_kernel,
+            is_hidden,
             do_uploads_cross_mounts: container.do_uploads_cross_mounts(),
             mounts,
             mounted_files: Vec::new(),
@@ -159,7 +162,7 @@ impl Locator {
                 let found = blocking::run(move |_| rootfs.look_at(&wanted)).await;
                 return Ok(found.map_err(|error| TransportError::of_write(path, error))?);
             }
-            Sight::EngineAndTar(tar) if on_tmpfs || self.has_own_kernel => {
+            Sight::EngineAndTar(tar) if on_tmpfs || self.is_hidden => {
                 return Ok(tar.look_at(&text(path)).await?);
             }
             Sight::Engine if on_tmpfs => {

@@ -7,6 +7,8 @@ mod emptiness;
 mod error;
 mod locator;
 mod mount_point;
+mod overlap;
+mod own_mounts;
 mod probe;
 mod system_directories;
 #[cfg(test)]
@@ -16,5 +18,7 @@ pub use self::{
     decide::{Plan, decide},
     error::{Cause, PlanError, Refusal},
     locator::{Locator, Sight},
-    probe::Probe,
+    overlap::{Input, InputKind},
+    probe::{Probe, Wanted},
+    system_directories::is_made_for_root,
 };

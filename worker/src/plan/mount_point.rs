@@ -5,7 +5,9 @@ use std::{
     sync::Arc,
 };
 
-use super::{Cause, Locator, PlanError, Refusal, locator::text};
+use super::{
+    Cause, Locator, PlanError, Refusal, is_made_for_root, locator::text, overlap::has_entry_at,
+};
 use crate::{
     engine::{Mount, MountKind},
     rootfs::Node,
@@ -24,6 +26,36 @@ impl Locator {
             path => return Ok(text(&path)),
         };
         Err(Refusal::new(dest, cause).into())
+    }
+
+    /// The directories above a path that do not exist, and that are not the system's.
+    pub async fn missing_parents(&self, path: &Path) -> Result<Vec<PathBuf>, PlanError> {
+        let resolved = self.resolve(path.parent().unwrap_or(path)).await?;
+        let parent = resolved.path();
+        let missing = parent.ancestors().take(resolved.missing.len());
+        Ok(missing.filter(|path| !is_made_for_root(path)).map(Path::to_owned).collect())
+    }
+
+    /// Whether a directory that the image lacks is one that the engine has to make, in storage that
+    /// is this container's alone. Each of the `overlays` comes with its mount point.
+    pub async fn was_made_by_engine(
+        &self,
+        path: &Path,
+        overlays: &[(&Path, &Arc<Tree>)],
+    ) -> Result<bool, PlanError> {
+        let mount = self.mount_of(path);
+        let point = Path::new(&mount.path);
+        if mount.kind != MountKind::Storage
+            || !mount.is_writable
+            || mount.may_be_shared()
+            || path == point
+        {
+            return Ok(false);
+        }
+        match (overlays.iter().find(|(at, _)| *at == point), path.strip_prefix(point)) {
+            (Some((_, tree)), Ok(relative)) => Ok(!has_entry_at(tree, relative.to_owned()).await?),
+            _ => Ok(true),
+        }
     }
 
     /// A mount that may hide some of a tree that is mounted at `dest`. Those at the `intended`

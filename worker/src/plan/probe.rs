@@ -2,16 +2,20 @@
 
 use std::sync::Arc;
 
-use longshore_messages::{Owner, Source, Transport};
+use longshore_messages::{Owner, Transport};
 
 use super::{
-    Plan, PlanError, decide, emptiness,
+    Cause, Input, Plan, PlanError, Refusal, decide, emptiness,
     locator::{Locator, Sight},
+    own_mounts,
 };
 use crate::{
     engine::{Container, State},
+    rootfs::MountTable,
     sandbox::{Access, Sandboxes},
-    transport::{ContainerFacts, Emptying, Facts, ImageTar, Obstacle, TarProbe, TreeFacts},
+    transport::{
+        ContainerFacts, Destination, Emptying, Facts, ImageTar, Obstacle, TarProbe, TreeFacts,
+    },
     tree::{Tally, Tree},
 };
 
@@ -21,12 +25,22 @@ const SPARE_MEMORY_BYTES: u64 = 256 << 20;
 const SPARE_PROCESSES: u64 = 128;
 const SPARE_CORES: f64 = 1.;
 
+/// Where a source is to go, as its job puts it.
+#[derive(Clone, Copy)]
+pub struct Wanted<'a> {
+    pub dest: &'a str,
+    pub into_directory: bool,
+    pub replace: bool,
+}
+
 /// One source, and the container that it is to go into.
 pub struct Probe<'a> {
     pub sandboxes: &'a Sandboxes,
     pub container: &'a Container,
     pub access: &'a Access,
-    pub source: &'a Source,
+    pub wanted: Wanted<'a>,
+    /// All that the job reads on this host.
+    pub inputs: &'a Arc<[Input]>,
     pub tree: &'a Arc<Tree>,
     pub tally: &'a Tally,
     pub owner: Owner,
@@ -34,11 +48,21 @@ pub struct Probe<'a> {
     pub may_write_to_host: bool,
 }
 
+/// Whether the container's processes see the files that the engine sees.
+enum View {
+    Engines,
+    /// They do, except on the mounts that they have made themselves.
+    OwnMounts(MountTable),
+    /// The container has a kernel of its own, or may have mounts that we cannot learn.
+    Hidden,
+}
+
 impl Probe<'_> {
     /// Gathers facts until they settle the plan. The image's tar is asked only if a transport that
     /// needs it would otherwise be chosen.
     pub async fn plan(&self) -> Result<(Facts, Plan), PlanError> {
-        let mut facts = self.cheap_facts().await?;
+        let view = self.view().await?;
+        let mut facts = self.cheap_facts(&view).await?;
         let needs_look = facts.replaces && !facts.dest.is_new() && !facts.is_dest_hidden();
         if needs_look && !facts.goes_direct() && !Emptying::can_engine_replace(&facts) {
             let (engine, id) = (&self.sandboxes.engine, &self.container.id);
@@ -56,15 +80,53 @@ impl Probe<'_> {
         };
         if let (TarProbe::Found(tar), true) = (&facts.tar, facts.is_dest_hidden()) {
             let tar = ImageTar::new(&self.sandboxes.engine, &self.container.id, *tar, self.owner);
-            let locator =
-                self.locator(Sight::EngineAndTar(tar), facts.container.has_own_kernel).await?;
-            facts.dest = locator.locate(self.source, self.tree, self.tally).await?;
+            facts.dest = self.locate(Sight::EngineAndTar(tar), &view).await?.1;
         }
         let plan = decide(&facts)?;
         Ok((facts, plan))
     }
 
-    async fn cheap_facts(&self) -> Result<Facts, PlanError> {
+    /// Fails only if the copy would harm what the job reads. Any other obstacle may be gone once
+    /// the job's earlier sources are in.
+    pub async fn check_overlap(&self) -> Result<(), PlanError> {
+        match self.locate(self.sight(), &self.view().await?).await {
+            Err(PlanError::Refused(Refusal { cause, .. }))
+                if !matches!(cause, Cause::OverlapsSource(_)) =>
+            {
+                Ok(())
+            }
+            located => located.map(drop),
+        }
+    }
+
+    async fn view(&self) -> Result<View, PlanError> {
+        let (engine, container) = (&self.sandboxes.engine, self.container);
+        Ok(if engine.has_own_kernel(container).await? {
+            View::Hidden
+        } else if container.can_mount && container.state != State::Stopped {
+            own_mounts::mounts_of(engine, container).await?.map_or(View::Hidden, View::OwnMounts)
+        } else {
+            View::Engines
+        })
+    }
+
+    fn sight(&self) -> Sight {
+        self.access.clone().map_or(Sight::Engine, Sight::Host)
+    }
+
+    async fn locate(&self, sight: Sight, view: &View) -> Result<(Locator, Destination), PlanError> {
+        let (engine, is_hidden) = (&self.sandboxes.engine, matches!(view, View::Hidden));
+        let mut locator = Locator::new(engine, self.container, sight, is_hidden).await?;
+        if let View::OwnMounts(table) = view {
+            locator.add_own_mounts(table, self.may_write_to_host);
+        }
+        let dest = locator.locate(self.wanted, self.tree, self.tally).await?;
+        let replaces = self.wanted.replace && self.tree.is_directory();
+        locator.check_overlap(self.container, self.inputs, (self.tree, &dest), replaces).await?;
+        Ok((locator, dest))
+    }
+
+    async fn cheap_facts(&self, view: &View) -> Result<Facts, PlanError> {
         let tally = self.tally;
         let tree = TreeFacts {
             is_directory: self.tree.is_directory(),
@@ -75,14 +137,9 @@ impl Probe<'_> {
             links_climb: tally.links_climb,
         };
         let state = self.container.state;
-        let has_own_kernel = self.sandboxes.engine.has_own_kernel(self.container).await?;
-        let sight = self.access.clone().map_or(Sight::Engine, Sight::Host);
-        let locator = self.locator(sight, has_own_kernel).await?;
-        let dest = locator.locate(self.source, self.tree, self.tally).await?;
+        let (locator, dest) = self.locate(self.sight(), view).await?;
         let direct = match self.access.clone() {
-            Ok(rootfs) => {
-                locator.writable_mounts(rootfs, &dest, self.tree, self.may_write_to_host).await
-            }
+            Ok(rootfs) => locator.writable_mounts(rootfs, &dest, self.may_write_to_host).await,
             Err(why) => Err(why),
         };
         let has_headroom = direct.is_err()
@@ -91,14 +148,14 @@ impl Probe<'_> {
             && self.has_headroom().await;
         Ok(Facts {
             requested: self.requested,
-            replaces: self.source.replace && tree.is_directory,
+            replaces: self.wanted.replace && tree.is_directory,
             may_write_to_host: self.may_write_to_host,
             owner: self.owner,
             tree,
             container: ContainerFacts {
                 state,
                 privilege: self.container.privilege(),
-                has_own_kernel,
+                is_hidden: matches!(view, View::Hidden),
                 do_uploads_cross_mounts: self.container.do_uploads_cross_mounts(),
                 has_headroom,
             },
@@ -114,10 +171,6 @@ impl Probe<'_> {
                 && left.processes.is_none_or(|count| count >= SPARE_PROCESSES)
                 && left.cores.is_none_or(|cores| cores >= SPARE_CORES)
         })
-    }
-
-    async fn locator(&self, sight: Sight, has_own_kernel: bool) -> Result<Locator, PlanError> {
-        Locator::new(&self.sandboxes.engine, self.container, sight, has_own_kernel).await
     }
 
     async fn tar(&self) -> Result<TarProbe, PlanError> {

@@ -61,7 +61,7 @@ pub(super) fn contains(path: &Path) -> bool {
 
 /// Whether a directory is made for root if it is missing. The temporary directories are not, since
 /// the container's user could then not use them.
-pub(super) fn is_made_for_root(path: &Path) -> bool {
+pub fn is_made_for_root(path: &Path) -> bool {
     TREES.iter().chain(&PARENTS).any(|each| path == Path::new(each)) && !path.ends_with("tmp")
 }
 

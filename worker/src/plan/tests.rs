@@ -29,7 +29,7 @@ fn ordinary() -> Facts {
         container: ContainerFacts {
             state: State::Running,
             privilege: Privilege::Root,
-            has_own_kernel: false,
+            is_hidden: false,
             do_uploads_cross_mounts: true,
             has_headroom: true,
         },
@@ -42,9 +42,8 @@ fn ordinary() -> Facts {
             mounts_below: Vec::new(),
             system_directories: Vec::new(),
             new_system_directories: Vec::new(),
-            existing_repository: None,
+            has_repository: false,
             is_known_empty: false,
-            overlaps_source: false,
         },
         tar: tar(Flavor::Gnu, ROOT),
         direct: Err(NoAccess::NotGranted),
@@ -112,7 +111,7 @@ fn these_facts_give_these_transports() {
         (&[LARGE, ASK_EXEC], Exec, None),
         (&[LARGE, TMPFS], Exec, None),
         (&[TMPFS, BUSYBOX], Exec, None),
-        (&[|facts| facts.container.has_own_kernel = true], Exec, None),
+        (&[|facts| facts.container.is_hidden = true], Exec, None),
         (
             &[|facts| facts.dest.mounts_below = below(MountKind::Tmpfs, false, Reach::Directory)],
             Exec,
@@ -161,7 +160,6 @@ fn these_facts_are_refused_for_these_reasons() {
         (&[|facts| facts.dest.mount.is_writable = false], Cause::ReadOnly),
         (&[|facts| facts.dest.mount.kind = MountKind::Provided], Cause::Provided),
         (&[REPLACE, |facts| facts.dest.path = "/etc/app".into()], Cause::SystemDirectory),
-        (&[REPLACE, EXISTING, |facts| facts.dest.overlaps_source = true], Cause::OverlapsSource),
         (&[REPLACE, EXISTING, MOUNT_POINT, STOPPED], Cause::CannotEmpty(Obstacle::Stopped)),
         (&[REPLACE, EXISTING, MOUNT_POINT, ASK_ARCHIVE], Cause::CannotEmpty(Obstacle::RunsNothing)),
         (
@@ -275,7 +273,7 @@ prop_compose! {
         dest in any_destination(),
     ) -> Facts {
         let [is_directory, has_symlinks, has_hard_links, has_read_only_directories, rest @ ..] = flags;
-        let [has_own_kernel, has_headroom, may_write_to_host, has_capabilities, has_shell, replaces, is_reached] = rest;
+        let [is_hidden, has_headroom, may_write_to_host, has_capabilities, has_shell, replaces, is_reached] = rest;
         let is_privileged = user == ROOT && has_capabilities;
         Facts {
             requested,
@@ -283,11 +281,11 @@ prop_compose! {
             may_write_to_host,
             owner,
             tree: TreeFacts { is_directory, entries, has_symlinks, has_hard_links, has_read_only_directories, links_climb },
-            container: ContainerFacts { state, has_own_kernel, has_headroom, ..ordinary().container },
+            container: ContainerFacts { state, is_hidden, has_headroom, ..ordinary().container },
             dest,
             direct: match state {
                 State::Stopped => Err(NoAccess::Stopped),
-                _ if is_reached && !has_own_kernel => Ok(WritableMounts::default()),
+                _ if is_reached && !is_hidden => Ok(WritableMounts::default()),
                 _ => Err(NoAccess::NotVisible),
             },
             tar: match probe {
@@ -337,7 +335,7 @@ proptest! {
         }
         prop_assert!(plan.emptying.is_none() || facts.replaces);
         prop_assert!(plan.emptying.is_none_or(|way| matches!(way, Emptying::Direct | Emptying::Find) || facts.dest.mounts_below.is_empty()));
-        prop_assert!(!(facts.container.has_own_kernel && uses(Route::Archive)));
+        prop_assert!(!(facts.container.is_hidden && uses(Route::Archive)));
         prop_assert!(facts.container.state == State::Running || !uses(Route::Exec));
         prop_assert!(facts.tree.is_directory || facts.dest.path != Path::new(&facts.dest.mount.path));
     }

@@ -31,10 +31,6 @@ pub enum NoAccess {
     OtherRoot,
     #[error("the mount that would be written cannot be told from one of the host's")]
     UnprovenMount,
-    #[error(
-        "`dest` is mounted from where the source lies, so writing would replace what is being read"
-    )]
-    OverlapsSource,
     #[error("it has just failed here")]
     HasFailed,
     #[error("the container's process cannot be looked at: {0}")]

@@ -15,7 +15,9 @@ mod error;
 mod ids;
 mod mounts;
 mod process;
+mod settling;
 mod sys;
+mod table;
 
 use std::{
     fs::File,
@@ -33,8 +35,9 @@ use rustix::{
 pub use self::{
     directory::{Attributes, Directory, NewFile, Removal},
     error::{NoAccess, WriteError},
-    mounts::has_mount_below,
     process::is_in_hosts_pid_namespace,
+    settling::has_settled,
+    table::{MountTable, Place},
 };
 use self::{
     ids::IdMaps,

@@ -12,13 +12,14 @@ use std::{
 use crate::engine::{Mount, MountKind};
 
 #[derive(Debug)]
-pub(super) struct LiveMount {
-    pub id: u64,
-    device: String,
+pub struct LiveMount {
+    pub(super) id: u64,
+    pub(super) device: String,
     /// The directory of its file system that appears at its mount point.
-    root: PathBuf,
+    pub(super) root: PathBuf,
     pub point: PathBuf,
-    pub file_system: String,
+    pub is_writable: bool,
+    file_system: String,
 }
 
 /// Takes the text of a `mountinfo` file.
@@ -31,16 +32,11 @@ pub(super) fn parse(table: &[u8]) -> Vec<LiveMount> {
             device: text(fields.nth(1)?),
             root: unescape(fields.next()?),
             point: unescape(fields.next()?),
+            is_writable: fields.next()?.starts_with(b"rw"),
             file_system: text(fields.skip_while(|field| *field != b"-").nth(1)?),
         })
     };
     table.split(|&byte| byte == b'\n').filter_map(mount).collect()
-}
-
-/// Whether this process sees a file system mounted below a directory.
-pub fn has_mount_below(directory: &Path) -> bool {
-    let mounts = parse(&std::fs::read("/proc/self/mountinfo").unwrap_or_default());
-    mounts.iter().any(|mount| mount.is_below(directory))
 }
 
 /// The kernel writes white space and backslashes as a backslash and three octal digits.
@@ -100,12 +96,12 @@ impl Rules<'_> {
 }
 
 impl LiveMount {
-    fn is_below(&self, directory: &Path) -> bool {
+    pub(super) fn is_below(&self, directory: &Path) -> bool {
         self.point != directory && self.point.starts_with(directory)
     }
 
     /// Whether its files are really switches of the kernel, which even opening may set off.
-    pub fn is_the_kernels(&self) -> bool {
+    pub(super) fn is_the_kernels(&self) -> bool {
         const KINDS: [&str; 14] = [
             "binfmt_misc",
             "bpf",

@@ -82,7 +82,7 @@ impl Process {
         Ok(IdMaps::parse([&self.read("uid_map")?, &self.read("gid_map")?]))
     }
 
-    fn read(&self, name: &str) -> Result<Vec<u8>, Errno> {
+    pub fn read(&self, name: &str) -> Result<Vec<u8>, Errno> {
         let mut content = Vec::with_capacity(8 << 10);
         let read = File::from(open_in(&self.0, name, OFlags::RDONLY)?).read_to_end(&mut content);
         read.map(|_| content).map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))

@@ -7,7 +7,7 @@ use crate::{
     engine::{Bind, Container, ContainerSpec, EngineError, Listed, Reason},
     grants::Containers,
     progress::Progress,
-    rootfs,
+    rootfs::MountTable,
     tree::Tree,
 };
 
@@ -46,7 +46,7 @@ impl Sandboxes {
         &self,
         job: &Job,
         create: &Create,
-        mounts: Vec<(&Source, &Tree)>,
+        mounts: Vec<(&Source, &str, &Tree)>,
     ) -> Result<ContainerSpec, SandboxError> {
         let mut labels = Vec::new();
         if let Containers::Labelled(label) = &self.grants.containers {
@@ -55,8 +55,8 @@ impl Sandboxes {
         }
         labels.extend([(MANAGED_LABEL, "true"), (POOL_LABEL, &self.pool), (JOB_LABEL, &job.id)]);
         let mut binds = Vec::new();
-        for (source, tree) in mounts {
-            binds.push(self.bind(source, tree).await?);
+        for (source, dest, tree) in mounts {
+            binds.push(self.bind(source, dest, tree).await?);
         }
         Ok(ContainerSpec {
             name: job.container.clone(),
@@ -69,10 +69,11 @@ impl Sandboxes {
         })
     }
 
-    async fn bind(&self, source: &Source, tree: &Tree) -> Result<Bind, SandboxError> {
+    async fn bind(&self, source: &Source, dest: &str, tree: &Tree) -> Result<Bind, SandboxError> {
         let host_path = tree.real_path().to_str();
         let host_path = host_path.ok_or_else(|| SandboxError::MountNotUtf8(tree.label().into()))?;
-        let has_submounts = rootfs::has_mount_below(tree.real_path());
+        let has_submounts =
+            MountTable::of_this_process().points_below(tree.real_path()).next().is_some();
         if has_submounts
             && !source.writable
             && !self.engine.has_recursive_read_only_mounts().await?
@@ -81,7 +82,7 @@ impl Sandboxes {
         }
         Ok(Bind {
             host_path: host_path.to_owned(),
-            dest: source.dest.clone(),
+            dest: dest.to_owned(),
             is_writable: source.writable,
             is_recursive: source.writable || has_submounts,
         })
@@ -110,6 +111,7 @@ impl Sandboxes {
                     _ => Err(error.into()),
                 }
             }
+            Err(error) if error.is_out_of_space() => Err(error.into()),
             Err(EngineError::Refused(refusal)) => Err(SandboxError::CreateRefused(refusal.message)),
             Err(error) => Err(error.into()),
         }
@@ -130,6 +132,7 @@ impl Sandboxes {
         let pulled = self.engine.pull(image, login, |bytes| progress.fetched(bytes)).await;
         progress.begin(Activity::Preparing);
         pulled.map_err(|error| match (error, login_error) {
+            (error, _) if error.is_out_of_space() => error.into(),
             (EngineError::Refused(refusal), _) if refusal.reason != Reason::ImageUnavailable => {
                 SandboxError::RegistryFailed(refusal.message)
             }

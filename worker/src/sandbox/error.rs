@@ -7,8 +7,8 @@ use std::{
 };
 
 use super::{
-    ProfileError,
-    setup::{NOT_FOUND, NOT_RUNNABLE},
+    ProfileError, Stop,
+    setup::{KILLED, NOT_FOUND, NOT_RUNNABLE},
 };
 use crate::{
     engine::{EngineError, LoginError},
@@ -70,15 +70,19 @@ pub enum SandboxError {
     RegistryFailed(String),
     #[error("the container did not start: {0}; check its command, user and profile")]
     StartRefused(String),
-    #[error(
-        "the container stopped with exit code {0} while it was being filled; with `start_first` its command must keep running without the files"
-    )]
-    ExitedBeforeFilled(i64),
+    #[error("the container stopped{} right after its start; {}", .0.how(), .0)]
+    Exited(Stop),
+    #[error("the container stopped{} while it was being filled, and with `start_first` it must keep running without the files; {}", .0.how(), .0)]
+    ExitedBeforeFilled(Stop),
 
     #[error("{command} exited with code {exit_code}; see its output in `setup`, {}", exit_advice(*.exit_code, *.program_has_spaces))]
     SetupExited { command: String, exit_code: i64, program_has_spaces: bool },
-    #[error("the container stopped{} before {command} was done; give it a command that keeps running, such as `sleep infinity`, and check its memory limit", with_code(*.exit_code))]
-    StoppedInSetup { command: String, exit_code: Option<i64> },
+    #[error(
+        "{command} ran out of memory, and exited with code {exit_code}; make it use less, or raise the limit in the container's profile"
+    )]
+    SetupOutOfMemory { command: String, exit_code: i64 },
+    #[error("the container stopped{} before {command} was done; {stop}", .stop.how())]
+    StoppedInSetup { command: String, stop: Stop },
     #[error("{command} took longer than {}; see its output in `setup`, or raise its `timeout_secs`", humantime::format_duration(*.limit))]
     SetupTimedOut { command: String, limit: Duration },
 
@@ -114,17 +118,24 @@ fn exit_advice(exit_code: i64, program_has_spaces: bool) -> &'static str {
             r#"and give each argument as an item of its own, or use a shell, as in ["sh", "-c", "..."]"#
         }
         NOT_RUNNABLE | NOT_FOUND => {
-            "and check that its program, `user` and `workdir` exist in the image"
+            "and check that its program, `user` and `workdir` exist in the image, that a script's `#!` line names a program there and ends in no CR, and that no argument has more than 128 KiB"
         }
+        KILLED => "and check the container's memory limit, since it was killed",
         _ => "or set `check` to false to go on after it",
     }
 }
 
-fn with_code(exit_code: Option<i64>) -> String {
-    exit_code.map(|code| format!(" with exit code {code}")).unwrap_or_default()
-}
-
 impl SandboxError {
+    /// The exit code of a container that has stopped.
+    pub fn exit_code(&self) -> Option<i64> {
+        match self {
+            Self::Exited(stop)
+            | Self::ExitedBeforeFilled(stop)
+            | Self::StoppedInSetup { stop, .. } => stop.exit_code,
+            _ => None,
+        }
+    }
+
     pub fn path(&self) -> Option<&Path> {
         match self {
             Self::WritableMountNotAllowed(path)

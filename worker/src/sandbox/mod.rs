@@ -3,10 +3,12 @@
 
 mod access;
 mod accounts;
+mod checkout;
 mod create;
 mod error;
 mod profiles;
 mod setup;
+mod start;
 
 use std::time::Duration;
 
@@ -20,17 +22,16 @@ pub use self::{
     error::SandboxError,
     profiles::{ProfileError, Profiles},
     setup::Transcript,
+    start::{Stop, without_log},
 };
 use crate::{
-    engine::{Container, Engine, EngineError, Reason, State},
+    engine::{Container, Engine, EngineError, Reason},
     grants::{Containers, Grants},
 };
 
 /// How often, and how far apart, to ask again while someone else's removal is under way.
 const REMOVAL_TRIES: u32 = 10;
 const REMOVAL_PAUSE: Duration = Duration::from_millis(200);
-/// The engine learns about 10 ms after a start that the container's command has ended at once.
-const START_SETTLE: Duration = Duration::from_millis(25);
 
 /// The containers of one pool.
 pub struct Sandboxes {
@@ -89,31 +90,14 @@ impl Sandboxes {
         earlier: &Container,
     ) -> Result<Container, SandboxError> {
         let now = self.inspect(&earlier.reference()).await?;
-        match now.exit_code.filter(|_| job.start_first && job.create.is_some()) {
-            _ if !now.has_changed_since(earlier) => Ok(now),
+        if !now.has_changed_since(earlier) {
+            Ok(now)
+        } else if now.exit_code.is_some() && job.start_first && job.create.is_some() {
             // Another attempt would start the same command too early again.
-            Some(exit_code) => Err(SandboxError::ExitedBeforeFilled(exit_code)),
-            None => Err(SandboxError::Restarted(earlier.name.clone())),
+            Err(SandboxError::ExitedBeforeFilled(self.stop_of(job, &now).await))
+        } else {
+            Err(SandboxError::Restarted(earlier.name.clone()))
         }
-    }
-
-    /// Gives the container as it is then. This is safe to repeat: a container that the job created
-    /// is started once only.
-    pub async fn start(
-        &self,
-        job: &Job,
-        container: &ContainerRef,
-    ) -> Result<Container, SandboxError> {
-        let now = self.inspect(container).await?;
-        if now.state != State::Stopped || (job.create.is_some() && !now.was_never_started) {
-            return Ok(now);
-        }
-        self.engine.start(&now.id).await.map_err(|error| match error {
-            EngineError::Refused(refusal) => SandboxError::StartRefused(refusal.message),
-            other => other.into(),
-        })?;
-        tokio::time::sleep(START_SETTLE).await;
-        self.inspect(container).await
     }
 
     /// Says whether the container was still there.

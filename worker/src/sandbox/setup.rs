@@ -2,15 +2,19 @@
 
 use std::{
     collections::VecDeque,
+    pin::pin,
     time::{Duration, Instant},
 };
 
-use futures_util::{Stream, StreamExt};
+use futures_util::{Stream, StreamExt, future::maybe_done};
 use longshore_messages::{SetupCommand, SetupReport};
 use tokio::time::{sleep, timeout};
 
 use super::{SandboxError, Sandboxes};
-use crate::engine::{Command, Container, EngineError, Exec, ExecState, Output, Reason, State};
+use crate::engine::{
+    Command, Container, EngineError, Exec, ExecState, NotBegun, Output, Reason, State,
+    why_not_begun,
+};
 
 /// How much is kept of each of a command's two streams.
 const TAIL_BYTES: usize = 32 << 10;
@@ -19,7 +23,7 @@ const POLL: Duration = Duration::from_millis(250);
 /// How long to read on after a command has ended. A daemon that it left may never close the output.
 const DRAIN: Duration = Duration::from_secs(2);
 /// A container that stops kills its commands, and the engine may report their end before its own.
-const KILLED: i64 = 137;
+pub(super) const KILLED: i64 = 137;
 const STOP_SETTLE: Duration = Duration::from_millis(500);
 /// What a shell answers for a program that it cannot run, and for one that it cannot find.
 pub(super) const NOT_RUNNABLE: i64 = 126;
@@ -30,6 +34,7 @@ pub(super) const NOT_FOUND: i64 = 127;
 #[derive(Default)]
 pub struct Transcript {
     exit_code: Option<i64>,
+    pub ran_out_of_memory: bool,
     began: Option<Instant>,
     duration: Option<Duration>,
     stdout: Tail,
@@ -63,6 +68,7 @@ impl Transcript {
     pub fn report(&self) -> Option<SetupReport> {
         let mut report = SetupReport::default();
         report.exit_code = self.exit_code;
+        report.out_of_memory = self.ran_out_of_memory;
         report.duration_ms = self.duration.unwrap_or(self.began?.elapsed()).as_millis() as u64;
         (report.stdout, report.stderr) = (self.stdout.text(), self.stderr.text());
         report.truncated = self.stdout.is_truncated || self.stderr.is_truncated;
@@ -88,6 +94,18 @@ impl Transcript {
 
     fn end(&mut self, exit_code: Option<i64>) {
         (self.exit_code, self.duration) = (exit_code, self.began.map(|began| began.elapsed()));
+    }
+
+    /// Gives a command that never began the exit code that a shell would, with the reason in `stderr`.
+    fn note_if_not_begun(&mut self, program: &str) {
+        let output = self.stdout.text() + &self.stderr.text();
+        let Some(why) = self.exit_code.and_then(|code| why_not_begun(program, code, &output))
+        else {
+            return;
+        };
+        self.exit_code = Some(if why == NotBegun::Missing { NOT_FOUND } else { NOT_RUNNABLE });
+        let said = std::mem::take(&mut self.stdout);
+        self.stderr.bytes.extend(said.bytes);
     }
 
     /// Some engines refuse a command for which Docker 20.10 would give an exit code and output.
@@ -139,6 +157,36 @@ impl Sandboxes {
     /// Says whether the command's own process ended within `limit`. Neither that limit nor dropping
     /// the future ends it.
     pub async fn run_setup(
+        &self,
+        (container, exec_id): (&Container, &str),
+        setup: &SetupCommand,
+        transcript: &mut Transcript,
+    ) -> Result<bool, EngineError> {
+        let limit = setup.timeout_secs.map_or(Duration::MAX, Duration::from_secs);
+        let mut out_of_memory = pin!(maybe_done(async {
+            if container.has_memory_limit() {
+                self.engine.out_of_memory(&container.id).await;
+            } else {
+                std::future::pending::<()>().await;
+            }
+        }));
+        let has_ended = {
+            let mut running = pin!(self.run_command(exec_id, limit, transcript));
+            tokio::select! {
+                biased;
+                () = &mut out_of_memory => running.await?,
+                has_ended = &mut running => has_ended?,
+            }
+        };
+        transcript.note_if_not_begun(setup.command.first().map_or("", String::as_str));
+        // The event may come after the end that it caused.
+        let lag = if transcript.exit_code == Some(KILLED) { STOP_SETTLE } else { Duration::ZERO };
+        transcript.ran_out_of_memory =
+            container.has_memory_limit() && timeout(lag, out_of_memory).await.is_ok();
+        Ok(has_ended)
+    }
+
+    async fn run_command(
         &self,
         exec_id: &str,
         limit: Duration,

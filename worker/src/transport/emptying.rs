@@ -43,15 +43,6 @@ impl Emptying {
         }
     }
 
-    /// For a destination that an earlier attempt made. It is `None` if that has to stay as it is.
-    pub fn of_leftovers(facts: &Facts) -> Option<Self> {
-        facts.dest.is_plain_directory().then_some(match facts {
-            _ if facts.goes_direct() => Self::Direct,
-            _ if facts.is_dest_hidden() => Self::Find,
-            _ => Self::Engine,
-        })
-    }
-
     /// In a bind mount the engine would also delete through the host's mounts, which it does not list.
     pub fn can_engine_replace(facts: &Facts) -> bool {
         facts.dest.is_plain_directory()

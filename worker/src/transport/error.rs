@@ -23,6 +23,12 @@ pub enum TransportError {
     Tree(#[from] TreeError),
     #[error(transparent)]
     Spill(#[from] SpillError),
+    #[error(
+        "cannot keep a list of the entries that are written: {0}; give --state-dir and TMPDIR free space"
+    )]
+    List(std::io::Error),
+    #[error("{} is outdated, and could not be deleted: {}; give the image an `rm` and its user the right to delete there, or choose another dest", printable::path(.0), .1)]
+    NotDeleted(PathBuf, String),
     #[error("{unpacker} could not write {}: {said}; {}", printable::path(.path), .fault.advice())]
     Write { unpacker: &'static str, path: PathBuf, fault: WriteFault, said: String },
     #[error("{} is a directory in only one of the source and the container; exclude it, or choose another dest", printable::path(.0))]
@@ -78,6 +84,7 @@ impl TransportError {
             Self::Write { path, .. }
             | Self::NotEmptied { path, .. }
             | Self::System { path, .. }
+            | Self::NotDeleted(path, _)
             | Self::ForbiddenMount(path)
             | Self::Disturbed(path)
             | Self::TooDeepToEmpty(path)
@@ -92,7 +99,7 @@ impl TransportError {
     /// Whether the fault lies with the source or the worker, so that no other transport would do
     /// better.
     pub fn is_on_our_side(&self) -> bool {
-        matches!(self, Self::Tree(_) | Self::Spill(_) | Self::ReachedMount(_))
+        matches!(self, Self::Tree(_) | Self::Spill(_) | Self::List(_) | Self::ReachedMount(_))
     }
 
     /// Whether the engine or the image's tar might do what has failed from the host. A security
@@ -112,7 +119,7 @@ impl Retryable for TransportError {
         match self {
             Self::Engine(error) => error.retry(),
             Self::Tree(error) => error.retry(),
-            Self::Spill(_) => Retry::Shortage,
+            Self::Spill(_) | Self::List(_) => Retry::Shortage,
             Self::System { errno, .. } if retry::is_shortage(&(*errno).into()) => Retry::Shortage,
             Self::System { errno, .. } if WriteFault::of(*errno).is_none() => Retry::Transient,
             Self::ReachedMount(_)
@@ -126,6 +133,7 @@ impl Retryable for TransportError {
             | Self::ForbiddenMount(_)
             | Self::TooDeepToEmpty(_)
             | Self::NotEmptied { .. }
+            | Self::NotDeleted(..)
             | Self::Conflict(_)
             | Self::DestTooFull(_)
             | Self::OwnerNotSet(..)

@@ -1,10 +1,6 @@
 //! The plain facts from which a copy is planned. Nothing here does any I/O.
 
-use std::{
-    ffi::OsStr,
-    os::unix::ffi::OsStrExt,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
 use longshore_messages::{Owner, Transport};
 
@@ -55,8 +51,8 @@ impl TreeFacts {
 pub struct ContainerFacts {
     pub state: State,
     pub privilege: Privilege,
-    /// Whether it runs on a kernel of its own, as under gVisor.
-    pub has_own_kernel: bool,
+    /// Whether it may miss whatever the engine writes, as under gVisor.
+    pub is_hidden: bool,
     /// Whether the engine's unpacker sees the mounts below the directory where it unpacks.
     pub do_uploads_cross_mounts: bool,
     /// Whether its limits leave room for several tars. It is asked only for a large tree.
@@ -90,12 +86,10 @@ pub struct Destination {
     pub system_directories: Vec<Vec<u8>>,
     /// The missing directories at, above or below `path` that are to be made for root.
     pub new_system_directories: Vec<PathBuf>,
-    /// A `.git` that exists where the tree has one, relative to `path`.
-    pub existing_repository: Option<Vec<u8>>,
+    /// Whether a `.git` exists where the tree has one.
+    pub has_repository: bool,
     /// Whether it holds nothing that `replace` would delete. It is asked only where that matters.
     pub is_known_empty: bool,
-    /// Whether deleting in it would delete in the source. It is asked only for `replace`.
-    pub overlaps_source: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -123,7 +117,7 @@ impl Facts {
 
     /// Whether the container would miss what the engine writes at `dest` itself.
     pub fn is_dest_hidden(&self) -> bool {
-        self.dest.mount.kind == MountKind::Tmpfs || self.container.has_own_kernel
+        self.dest.mount.kind == MountKind::Tmpfs || self.container.is_hidden
     }
 
     /// Notes that `replace` has emptied the destination. It counts as new only if the engine can
@@ -132,9 +126,8 @@ impl Facts {
         if self.dest.is_plain_directory() && !self.is_dest_hidden() {
             self.dest.forget_content();
         }
-        let repository = self.dest.existing_repository.take();
-        let stays = |path: &Vec<u8>| self.dest.is_spared(Path::new(OsStr::from_bytes(path)));
-        self.dest.existing_repository = repository.filter(stays);
+        // One on a mount below it has been spared.
+        self.dest.has_repository &= !self.dest.mounts_below.is_empty();
     }
 }
 
@@ -145,6 +138,11 @@ impl Destination {
 
     pub fn is_mount_point(&self) -> bool {
         self.path == Path::new(&self.mount.path)
+    }
+
+    /// Whether other containers may see some of what is written there.
+    pub fn may_be_shared(&self) -> bool {
+        self.mount.may_be_shared() || self.reached_mounts().any(|below| below.mount.may_be_shared())
     }
 
     /// Whether it is no mount point, and holds none.
@@ -159,16 +157,26 @@ impl Destination {
             || mounts.any(|mount| mount.starts_with(relative) || relative.starts_with(mount))
     }
 
+    /// Whether a mount below it lies at this relative path, or below that.
+    pub(super) fn leads_to_mount(&self, relative: &[u8]) -> bool {
+        let relative = crate::tree::join(Path::new(""), relative);
+        self.mounts_below.iter().any(|below| Path::new(&below.mount.path).starts_with(&relative))
+    }
+
     /// From now on the destination counts as new, because it has been emptied.
-    pub fn forget_content(&mut self) {
-        (self.existing_mode, self.existing_repository) = (None, None);
+    fn forget_content(&mut self) {
+        self.existing_mode = None;
         self.system_directories.clear();
     }
 
-    /// The destination is a new volume in place of an overlay. So its top takes the tree's `mode`,
-    /// and nothing in it is the system's.
+    /// The job has made the destination itself, so it takes the `mode` of the tree's top.
+    pub fn note_made(&mut self, mode: u32) {
+        self.existing_mode = self.existing_mode.and(Some(mode));
+    }
+
+    /// The destination is a new volume in place of an overlay, so nothing in it is the system's.
     pub fn note_in_place_of_overlay(&mut self, mode: u32) {
-        self.existing_mode = Some(mode);
+        self.note_made(mode);
         self.system_directories.clear();
         self.new_system_directories.clear();
     }

@@ -2,11 +2,14 @@
 //! `tar` holds the stream that `archive` and `exec` share.
 
 mod archive;
+mod deleting;
 mod direct;
 mod emptying;
+mod entries;
 mod error;
 mod exec;
 mod facts;
+mod repository;
 mod tar;
 
 use std::{fmt, sync::Arc};
@@ -18,6 +21,7 @@ pub use self::exec::{Flavor, TarFacts};
 use self::{archive::Archive, direct::Direct, exec::Exec};
 pub use self::{
     emptying::Emptying,
+    entries::EntryList,
     error::TransportError,
     exec::{ImageTar, is_writing_command},
     facts::{ContainerFacts, Destination, Facts, MountBelow, Reach, TarProbe, TreeFacts},
@@ -28,7 +32,7 @@ use crate::{
     file_lock::Guard,
     progress::Progress,
     rootfs::{NoAccess, Rootfs},
-    tree::{Limits, SpareStreams, Tally, Tree},
+    tree::{Limits, SpareStreams, Step, Tally, Tree},
 };
 
 const SYSTEM_DIRECTORY_KEPT: &str = "this is a system directory, so it does not go to the owner; what was copied into it has the right owner";
@@ -77,7 +81,7 @@ pub enum Rank {
 pub enum Obstacle {
     #[error(transparent)]
     NoAccess(NoAccess),
-    #[error("it is on a tmpfs")]
+    #[error("it is on a tmpfs, or on a mount that the container made itself")]
     OnTmpfs,
     #[error("it has a tmpfs below it")]
     TmpfsBelow,
@@ -85,8 +89,10 @@ pub enum Obstacle {
         "the tree reaches a mount below it, which this engine sees only while the container runs"
     )]
     UnseenMountBelow,
-    #[error("it is in a running sandbox with a kernel of its own")]
-    OwnKernel,
+    #[error(
+        "it is in a running sandbox that has a kernel of its own, or that can mount and has no `cat` to say what"
+    )]
+    Hidden,
     #[error("a symlink would lead out of its volume on a read-only root")]
     NoUploadDirectory,
     #[error("{}", NoAccess::Stopped)]
@@ -165,6 +171,20 @@ pub struct Transfer<'a> {
     pub limits: Limits,
     pub progress: &'a Arc<Progress>,
     pub spare_streams: &'a SpareStreams,
+    pub written: Written,
+}
+
+/// Where a transfer notes each entry before it writes that, if another transfer may follow it.
+#[derive(Clone, Default)]
+pub struct Written(pub Option<Arc<EntryList>>);
+
+impl Written {
+    fn note(&self, path: &[u8], step: &Step<'_>) -> Result<(), TransportError> {
+        match (&self.0, entries::Kind::of(step)) {
+            (Some(list), Some(kind)) => list.add(path, kind).map_err(TransportError::List),
+            _ => Ok(()),
+        }
+    }
 }
 
 /// A transport tells this of what would outlive it if the worker died now.

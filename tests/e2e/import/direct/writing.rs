@@ -76,17 +76,6 @@ fn a_new_container_is_started_first_for_it() {
 }
 
 #[test]
-fn a_source_that_is_mounted_at_dest_is_left_to_the_engine() {
-    let tree = Tree::small();
-    let bind = format!("{}:/app", tree.path().display());
-    let sandbox = Sandbox::run(BUSYBOX, &["--volume", &bind]);
-    import(&tree, &sandbox, "/app", DIRECT).assert_failed("dest_not_writable", "kept");
-    import(tree.place("README.md"), &sandbox, "/app/README.md", DIRECT)
-        .assert_failed("dest_not_writable", "kept");
-    assert_eq!(tree.sh("cat README.md src/main.rs"), "hello\nfn main() {}");
-}
-
-#[test]
 fn auto_goes_on_without_it_where_it_fails() {
     let (tree, sandbox) = (Tree::small(), Sandbox::run(BUSYBOX, &[]));
     sandbox.sh(&format!("mkdir -p /app/{}", "d/".repeat(300)));

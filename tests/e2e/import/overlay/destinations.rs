@@ -128,3 +128,39 @@ fn a_profiles_named_volume_at_dest_keeps_its_mode() {
     engine.docker(&["volume", "rm", &volume]).ok();
     assert_eq!((warnings.as_str(), mode.as_str()), ("overlay_unavailable", "755"));
 }
+
+#[test]
+fn missing_parents_are_the_owners_as_for_a_copy() {
+    let tree = Tree::small();
+    for method in ["overlay", "mount"] {
+        let dest = "/home/agent/.cache/hub/models";
+        let overlaid =
+            Overlaid::new(&tree, dest, json!({}), |job| job.with_source("method", method));
+        overlaid.event.assert_succeeded();
+        overlaid.sandbox.sh_as("agent", "mkdir /home/agent/.cache/pip /home/agent/.cache/hub/data");
+        assert_eq!(overlaid.sandbox.stat("/home"), "0:0 755");
+    }
+}
+
+#[test]
+fn a_mounted_passwd_decides_the_owner_of_the_files_and_in_the_verdict() {
+    let (tree, host) = (Tree::small(), Tree::empty());
+    host.file("passwd", "root:x:0:0::/:/bin/sh\nagent:x:1500:1600::/:/bin/sh\n");
+    let binds = [format!("{}:/etc/passwd:ro", host.place("passwd").display())];
+    let overlaid = Overlaid::new(&tree, "/work", json!({"Binds": binds}), |job| job);
+    assert_eq!(overlaid.event["data"]["owner"], json!({"uid": 1500, "gid": 1600}));
+    overlaid.sandbox.listing("/work").assert_is(&tree.expected(1500, 1600));
+}
+
+#[test]
+fn on_a_rootless_engine_the_tree_is_copied_at_once() {
+    let (tree, sandbox, proxy) =
+        (Tree::small(), Sandbox::reserve(), Proxy::to_engine(&Engine::default()));
+    proxy.inject("/info", Fault::Answer(r#"{"SecurityOptions": ["name=rootless"]}"#));
+    let mut import = longshore(&["import", "--json", "--job", "-"]);
+    let job = super::overlay_job(&sandbox, &tree, "/work");
+    let verdict = import.env("DOCKER_HOST", &proxy.address).run_with(job.to_string()).json();
+    assert_eq!(verdict.warning_codes(), ["overlay_unavailable"]);
+    assert_eq!(proxy.requests("/containers/create").len(), 1);
+    sandbox.listing("/work").assert_is(&tree.expected(1000, 1000));
+}

@@ -17,7 +17,7 @@ use crate::{
     lifecycle::{JobError, Lifecycle, Surveyed},
     origin::{Fault, Fetch, Opened, OriginError, Origins, Patience},
     printable,
-    tree::{self, Flow, Limits, Omission, Step, Tally, Tree, TreeError, Walk},
+    tree::{self, Flow, Limits, Omission, Step, Tally, TreeError, Walk},
 };
 
 const BUSY_POLL: Duration = Duration::from_millis(100);
@@ -64,17 +64,19 @@ impl DryRun {
 
     async fn show(&self, job: &Job, stop: &CancellationToken) -> Result<(), ListError> {
         let (mut sources, mut reports, mut limits) = (Vec::new(), Vec::new(), self.limits);
-        for source in &job.sources {
+        for (index, source) in job.sources.iter().enumerate() {
             let opened =
                 self.open(source, limits).await.map_err(|error| ListError::Job(error.into()))?;
-            let tally = list_source(source, &opened.tree, limits, self.as_json, stop)?;
+            let mut each = Surveyed::new(index, source, opened);
+            each.tally = list_source(&each, limits, self.as_json, stop)?;
+            let Surveyed { dest, opened, tally, .. } = &each;
             if source.method != Method::Mount {
                 let warnings = opened.warnings.iter().cloned().chain(tally.warnings(&opened.tree));
                 warnings.for_each(|warning| output::note(summary::warning(&warning)));
             }
-            limits = limits.after(&tally);
-            reports.push(tally.report(&opened.tree, &source.dest, Route::Archive));
-            sources.push(Surveyed { source, opened, tally });
+            limits = limits.after(tally);
+            reports.push(tally.report(&opened.tree, dest, Route::Archive));
+            sources.push(each);
         }
         output::note(format_args!("would send {}", summary::totals(&reports)));
 
@@ -113,14 +115,14 @@ impl DryRun {
 }
 
 fn list_source(
-    source: &Source,
-    tree: &Tree,
+    each: &Surveyed<'_>,
     limits: Limits,
     as_json: bool,
     stop: &CancellationToken,
 ) -> Result<Tally, ListError> {
+    let (source, tree) = (each.source, &each.opened.tree);
     let show = |action: &str, path: &[u8], suffix: &str, reason: Option<&str>| {
-        let dest = printable::path(tree::join(source.dest.as_ref(), path));
+        let dest = printable::path(tree::join(each.dest.as_ref(), path));
         let why = reason.map(|reason| format!("  ({reason})")).unwrap_or_default();
         let json = json!({"action": action, "path": printable::path(tree.shown_path(path)), "dest": dest, "reason": reason});
         output::either(as_json, &json, format_args!("{action:5} {dest}{suffix}{why}"))

@@ -62,23 +62,6 @@ impl Ledger {
         Ok(known.into_iter().find(|container| self.is_container_locked(&container.id)))
     }
 
-    /// Whether another job may have written to the container since this one first did. Without a
-    /// container, a job for any counts.
-    pub fn has_other_writer(
-        &self,
-        job_id: &str,
-        container_id: Option<&str>,
-    ) -> Result<bool, LedgerError> {
-        let select = "
-            SELECT 1 FROM holdings CROSS JOIN jobs ON jobs.pool = holdings.pool AND jobs.id = job_id
-            WHERE kind = 'container' AND key = coalesce(?3, key)
-              AND (jobs.pool, jobs.id) != (?1, ?2) AND attempts > 0
-              AND updated_at >= (SELECT min(since) FROM holdings
-                                 WHERE pool = ?1 AND job_id = ?2 AND kind = 'directory')
-            LIMIT 1";
-        Ok(!self.rows(select, (&self.pool, job_id, container_id), |_| Ok(()))?.is_empty())
-    }
-
     /// The jobs that have holdings due, owed ones first. Each holding is put off, whatever comes of
     /// this sweep: by 3 s if it is owed, and otherwise by its age, between 1 s and 10 minutes.
     pub fn take_due(&self) -> Result<Vec<String>, LedgerError> {

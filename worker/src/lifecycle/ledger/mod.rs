@@ -32,6 +32,7 @@ pub use self::{
 use crate::{cache::BOOT_ID, printable};
 
 const FILE_NAME: &str = "ledger.db";
+const LISTS: &str = "written";
 
 #[derive(Debug, thiserror::Error)]
 pub enum LedgerError {
@@ -73,11 +74,11 @@ pub struct Ledger {
 impl Ledger {
     /// Creates or migrates the ledger as needed.
     pub fn open(directory: &Path, pool: &Pool) -> Result<Self, LedgerError> {
-        let made = fs::DirBuilder::new()
-            .recursive(true)
-            .mode(0o750)
-            .create(directory.join(locks::DIRECTORY));
-        made.map_err(|error| LedgerError::from_io(directory, &error))?;
+        let mut builder = fs::DirBuilder::new();
+        for part in [Path::new(locks::DIRECTORY), &Path::new(LISTS).join(pool.to_string())] {
+            let made = builder.recursive(true).mode(0o750).create(directory.join(part));
+            made.map_err(|error| LedgerError::from_io(directory, &error))?;
+        }
         Ok(Self::with(schema::open_for_writing(directory)?, directory, pool))
     }
 
@@ -98,6 +99,11 @@ impl Ledger {
     fn with(connection: Connection, directory: &Path, pool: &Pool) -> Self {
         connection.set_prepared_statement_cache_capacity(64);
         Self { directory: directory.to_owned(), pool: pool.to_string(), connection }
+    }
+
+    /// Where the pool's unfinished jobs keep the lists of what they have written.
+    pub fn lists_directory(&self) -> PathBuf {
+        self.directory.join(LISTS).join(&self.pool)
     }
 
     fn query<T>(
@@ -175,6 +181,13 @@ impl Ledger {
     /// Forgets the cancels, and the renewals and sandboxes that have ended, once they are this old.
     pub fn forget_old_requests(&self, age: Duration) -> Result<(), LedgerError> {
         let values = (&self.pool, before(age));
+        // A job deletes its own lists, unless its message is lost.
+        for list in fs::read_dir(self.lists_directory()).into_iter().flatten().flatten() {
+            let changed_at = list.metadata().and_then(|found| found.modified());
+            if changed_at.is_ok_and(|time| milliseconds(time) < values.1) {
+                let _ = fs::remove_file(list.path());
+            }
+        }
         self.execute("DELETE FROM cancels WHERE pool = ? AND updated_at < ?", values)?;
         self.execute("DELETE FROM renewals WHERE pool = ? AND expires_at < ?", values)?;
         self.execute("DELETE FROM sandboxes WHERE pool = ? AND ended_at < ?", values).map(drop)

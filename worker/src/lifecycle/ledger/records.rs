@@ -162,8 +162,9 @@ fn write_job(db: &Connection, pool: &str, record: &Record) -> rusqlite::Result<(
                  :outages, :saw_running, :waiting_for, :waiting_since, :first_attempt_at, :pins,
                  :updated_at)
          ON CONFLICT DO UPDATE SET
-            stage = :stage, report = :report, transition = :transition, attempts = :attempts,
-            open_attempts = :open_attempts, outages = :outages, saw_running = :saw_running,
+            fingerprint = :fingerprint, stage = :stage, report = :report, transition = :transition,
+            attempts = :attempts, open_attempts = :open_attempts, outages = :outages,
+            saw_running = :saw_running,
             waiting_for = :waiting_for, waiting_since = :waiting_since,
             first_attempt_at = :first_attempt_at, pins = :pins, updated_at = :updated_at",
     )?;

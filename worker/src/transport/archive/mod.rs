@@ -1,10 +1,12 @@
 //! The transport `archive`: the engine unpacks the stream, and nothing runs in the container.
 
+mod deleting;
+
 use std::{fmt, path::Path};
 
-use futures_util::stream;
 use longshore_messages::{Warning, WarningCode};
 
+pub(super) use self::deleting::{delete, empty_dest};
 use super::{
     Arrived, Facts, Journal, Obstacle, Rank, Transfer, Transport, TransportError,
     tar::{self, Existing, Packed, Packing, Placement},
@@ -42,8 +44,8 @@ impl Transport for Archive {
         if facts.dest.mount.kind == MountKind::Tmpfs {
             return Err(Obstacle::OnTmpfs);
         }
-        if facts.container.has_own_kernel {
-            return Err(Obstacle::OwnKernel);
+        if facts.container.is_hidden {
+            return Err(Obstacle::Hidden);
         }
         if facts.dest.reached_mounts().any(|below| below.mount.kind == MountKind::Tmpfs) {
             return Err(Obstacle::TmpfsBelow);
@@ -130,20 +132,4 @@ async fn belongs_to_owner(transfer: &Transfer<'_>, path: &str) -> Result<bool, T
         ::tar::Archive::new(archive.as_slice()).entries().ok()?.next()?.ok()?.header().uid().ok()
     };
     Ok(uid() == Some(transfer.facts.owner.uid.into()))
-}
-
-/// The engine has no call that deletes. But a file that is unpacked over a directory deletes it,
-/// and a directory can then take the file's place.
-pub(super) async fn empty_dest(transfer: &Transfer<'_>) -> Result<(), TransportError> {
-    let placement = transfer.facts.dest.place_inside(false);
-    let archive = tar::file_then_directory(&placement.dest, transfer.facts.owner);
-    let (engine, id) = (transfer.engine, transfer.container_id);
-    let body = stream::iter([Ok(archive)]);
-    match engine.upload(id, &placement.directory, OnConflict::Replace, body).await {
-        Err(EngineError::Refused(refusal)) if matches!(refusal.reason, Reason::Write(..)) => {
-            let path = transfer.facts.dest.path.clone();
-            Err(TransportError::NotEmptied { by: "the engine", path, said: refusal.message })
-        }
-        result => Ok(result?),
-    }
 }

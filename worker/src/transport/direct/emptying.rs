@@ -1,6 +1,11 @@
-//! Empties a destination from the host. It never enters a mount below that, nor deletes its mount point.
+//! Deletes from the host. Emptying never enters a mount below `dest`, and no mount point is deleted.
 
-use std::{ffi::OsStr, os::unix::ffi::OsStrExt, path::Path, sync::Arc};
+use std::{
+    ffi::OsStr,
+    os::unix::ffi::OsStrExt,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use rustix::io::Errno;
 use tokio_util::sync::CancellationToken;
@@ -9,7 +14,7 @@ use super::Target;
 use crate::{
     blocking,
     rootfs::{Directory, Removal, WriteError},
-    transport::{Transfer, TransportError},
+    transport::{Transfer, TransportError, entries::Kind},
     tree::MAX_DEPTH,
 };
 
@@ -28,6 +33,35 @@ pub(in crate::transport) async fn empty_dest(
         Emptier { target: &shared, stop }.empty(&dest, path, 0).map(drop)
     });
     target.unless_ended(emptied.await)
+}
+
+/// What is gone, is of another kind, or is a directory that is not empty, is passed over.
+pub(in crate::transport) async fn delete(
+    transfer: &Transfer<'_>,
+    paths: Vec<PathBuf>,
+    kind: Kind,
+) -> Result<(), TransportError> {
+    let (target, _container_lock) = Target::of(transfer)?;
+    let shared = Arc::clone(&target);
+    let deleted = blocking::run(move |stop| {
+        for path in paths {
+            let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else { continue };
+            let _lock = shared.keep_lock(stop)?;
+            let deleted = shared.open(parent).and_then(|parent| match kind {
+                Kind::Other => parent.remove(name).map(drop),
+                Kind::Directory => {
+                    parent.enter_on_this_mount(name).and_then(|_| parent.remove_directory(name))
+                }
+            });
+            if let Err(error @ WriteError::System(errno)) = deleted
+                && errno != Errno::NOTEMPTY
+            {
+                return Err(TransportError::of_write(path, error));
+            }
+        }
+        Ok(())
+    });
+    target.unless_ended(deleted.await)
 }
 
 struct Emptier<'a> {

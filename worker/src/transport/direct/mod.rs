@@ -16,9 +16,10 @@ use futures_util::future::join_all;
 use longshore_messages::Owner;
 use tokio_util::sync::CancellationToken;
 
-pub(super) use self::emptying::empty_dest;
+pub(super) use self::emptying::{delete, empty_dest};
 use super::{
     Arrived, Destination, Facts, Journal, Obstacle, Rank, Transfer, Transport, TransportError,
+    Written,
 };
 use crate::{
     blocking, printable,
@@ -120,6 +121,7 @@ struct Target {
     /// For each file with several names, its inode in the container and its first path there.
     first_names: Mutex<SpillMap>,
     progress: Arc<Progress>,
+    written: Written,
     container_lock: Weak<dyn Send + Sync>,
 }
 
@@ -146,6 +148,7 @@ impl Target {
             root: on_host(Owner { uid: 0, gid: 0 })?,
             first_names: Mutex::default(),
             progress: Arc::clone(transfer.progress),
+            written: transfer.written.clone(),
             container_lock: Arc::downgrade(&container_lock),
         };
         Ok((Arc::new(target), container_lock))

@@ -85,6 +85,9 @@ impl<'a> Writer<'a> {
     fn step(&mut self, path: &[u8], step: Step<'_>) -> Result<(), TransportError> {
         let (target, lock) = (self.target, self.target.keep_lock(self.walk.stop)?);
         let failed = |error| TransportError::of_write(tree::join(&target.dest.path, path), error);
+        if !matches!(step, Step::Enter(_)) || self.walk.share.has_directory(path) {
+            target.written.note(path, &step)?;
+        }
         let name = match path.rsplit(|&byte| byte == b'/').next() {
             Some(name) if !path.is_empty() => OsStr::from_bytes(name),
             _ => target.dest.path.file_name().unwrap_or_default(),

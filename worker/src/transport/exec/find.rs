@@ -1,6 +1,6 @@
-//! Empties a destination with the image's `find`.
+//! Deletes with the image's `find`, `rm` and `rmdir`.
 //!
-//! Like tar, it gets no more privilege than the container's user has, and paths only as arguments.
+//! Like tar, they get no more privilege than the container's user has, and paths only as arguments.
 
 use std::path::{Path, PathBuf};
 
@@ -10,7 +10,7 @@ use longshore_messages::Owner;
 use super::{diagnostics, image_tar, output::Transcript};
 use crate::{
     engine::{EngineError, Privilege, Reason},
-    transport::{Destination, Journal, Transfer, TransportError},
+    transport::{Destination, Journal, Transfer, TransportError, entries::Kind},
 };
 
 /// A search for what is left ends with this path, so that output which was cut does not pass for none.
@@ -34,11 +34,8 @@ pub(in crate::transport) async fn empty_dest(
 ) -> Result<(), TransportError> {
     let (facts, commands) = (transfer.facts, Commands::for_dest(&transfer.facts.dest));
     let privilege = facts.container.privilege;
-    // A root without capabilities can delete only its own files, so the owner has a turn too.
-    let as_owner = (privilege == Privilege::RootWithoutCapabilities && facts.owner.uid != 0)
-        .then_some(Some(facts.owner));
     let mut said = String::new();
-    for user in as_owner.into_iter().chain([None]) {
+    for user in users(transfer) {
         let mut find = Find { transfer, user, journal: &mut *journal };
         if privilege != Privilege::Root {
             find.run(&commands.open_directories).await?;
@@ -64,6 +61,34 @@ pub(in crate::transport) async fn empty_dest(
         path: facts.dest.path.clone(),
         said,
     })
+}
+
+/// A directory that is not empty stays, and that is no error.
+pub(in crate::transport) async fn delete(
+    transfer: &Transfer<'_>,
+    paths: &[String],
+    kind: Kind,
+    journal: &mut impl Journal,
+) -> Result<(), TransportError> {
+    let program: &[&str] = if kind == Kind::Directory { &["rmdir"] } else { &["rm", "-f"] };
+    let words = program.iter().map(|word| (*word).to_owned()).chain(paths.iter().cloned());
+    let (words, mut said) = (Vec::from_iter(words), String::new());
+    for user in users(transfer) {
+        let (transcript, status) =
+            Find { transfer, user, journal: &mut *journal }.run(&words).await?;
+        if status == Some(0) || (status == Some(1) && kind == Kind::Directory && user.is_none()) {
+            return Ok(());
+        }
+        said = transcript.excerpt();
+    }
+    Err(TransportError::NotDeleted(paths.first().cloned().unwrap_or_default().into(), said))
+}
+
+/// A root without capabilities can delete only its own files, so the owner has a turn too.
+fn users(transfer: &Transfer<'_>) -> impl Iterator<Item = Option<Owner>> + use<> {
+    let (privilege, owner) = (transfer.facts.container.privilege, transfer.facts.owner);
+    let as_owner = privilege == Privilege::RootWithoutCapabilities && owner.uid != 0;
+    as_owner.then_some(Some(owner)).into_iter().chain([None])
 }
 
 struct Find<'a, J> {

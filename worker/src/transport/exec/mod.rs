@@ -11,7 +11,7 @@ mod unpack;
 use futures_util::future::try_join_all;
 use longshore_messages::{Owner, Warning, WarningCode};
 
-pub(super) use self::find::empty_dest;
+pub(super) use self::find::{delete, empty_dest};
 pub use self::{
     image_tar::{Flavor, ImageTar, TarFacts},
     layout::Layout,

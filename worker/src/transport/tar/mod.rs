@@ -12,7 +12,7 @@ pub(super) use self::{
     existing::{Existing, ExistingEntry},
     pack::{Packed, Packing, Placement, Unpacker},
     stream::TarStream,
-    writer::{BLOCK_BYTES, file_then_directory},
+    writer::{BLOCK_BYTES, file_then_directory, link_to_itself},
 };
 use super::{Transfer, TransportError};
 use crate::{
@@ -30,12 +30,12 @@ pub(super) async fn pipe<T, F: Future<Output = Result<T, TransportError>>>(
 ) -> Result<(Packed, T), TransportError> {
     let (writer, stream) = stream::channel();
     let (tree, progress) = (Arc::clone(transfer.tree), Arc::clone(transfer.progress));
-    let limits = transfer.limits;
+    let (limits, written) = (transfer.limits, transfer.written.clone());
     let pack = blocking::run(move |stop| {
         let walk = Walk { tree: &tree, limits, opens_files: true, share, stop };
         // When one side fails, so does the other, and we want the first cause. A fault on this
         // side ends the transfer at once. An unpacker that hung up gets to give its own reason.
-        match packing.write(&walk, existing, writer, &progress) {
+        match packing.write(&walk, existing, writer, &progress, &written) {
             Err(TransportError::HungUp) => Ok(None),
             packed => packed.map(Some),
         }

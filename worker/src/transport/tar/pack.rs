@@ -14,7 +14,7 @@ use crate::{
     printable,
     progress::Progress,
     spill_map::SpillMap,
-    transport::{Destination, Facts, Reach, SYSTEM_DIRECTORY_KEPT, TransportError},
+    transport::{Destination, Facts, Reach, SYSTEM_DIRECTORY_KEPT, TransportError, Written},
     tree::{self, Content, Flow, Stat, Step, Tally, Walk},
 };
 
@@ -91,6 +91,7 @@ impl Packing {
         existing: Existing,
         out: ChunkWriter,
         progress: &Progress,
+        written: &Written,
     ) -> Result<Packed, TransportError> {
         let mut packer = Packer {
             tar: TarWriter::new(out),
@@ -102,7 +103,10 @@ impl Packing {
             progress,
         };
         packer.parents()?;
-        let tally = walk.run(|path, step| packer.step(path, step))?;
+        let tally = walk.run(|path, step| {
+            written.note(path, &step)?;
+            packer.step(path, step)
+        })?;
         let length = packer.tar.finish().map_err(hung_up)?;
         Ok(Packed { tally, length, ..packer.packed })
     }

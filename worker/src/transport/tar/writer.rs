@@ -57,6 +57,11 @@ pub fn file_then_directory(name: &str, owner: Owner) -> Bytes {
     of_empty_entries(kinds.into_iter().map(|kind| (name, kind, 0o700, 0)), owner)
 }
 
+/// A whole archive of one hard link, whose target is its own name.
+pub fn link_to_itself(name: &str, owner: Owner) -> Bytes {
+    of_empty_entries([(name, EntryType::Link, 0o600, 0)].into_iter(), owner)
+}
+
 /// A whole archive of empty directories, each with its name, its mode and its mtime.
 pub fn directories(directories: &[(String, u32, i64)], owner: Owner) -> Bytes {
     let entries = directories
@@ -71,8 +76,9 @@ fn of_empty_entries<'a>(
 ) -> Bytes {
     let mut builder = Builder::new(Vec::new());
     for (name, kind, mode, mtime) in entries {
-        let entry =
-            Entry { name: name.as_bytes(), kind, mode, mtime, size: 0, link_target: b"", owner };
+        let name = name.as_bytes();
+        let link_target = if kind == EntryType::Link { name } else { b"" };
+        let entry = Entry { name, kind, mode, mtime, size: 0, link_target, owner };
         // Writing to a vector cannot fail.
         let _ = write_header(&mut builder, &entry);
     }
