@@ -86,3 +86,36 @@ fn what_is_no_archive_or_too_large_is_refused_and_not_kept() {
     }
     wait_until("the cache to be empty", || rig.pool.state.sh("find cache -mindepth 3").is_empty());
 }
+
+#[test]
+fn files_that_are_stripped_away_count_as_skipped() {
+    let rig = Rig::new();
+    let _worker = rig.worker(&[]);
+    let (url, sha256) = (rig.web.at("app.tgz"), rig.web.root.sha256("app.tgz"));
+    let bytes = std::fs::read(rig.web.root.place("app.tgz")).unwrap();
+    for (fields, label, was_cached) in [
+        (json!({"url": url, "sha256": sha256}), &*url, false),
+        (json!({"url": url, "sha256": sha256}), &url, true),
+        (json!({"base64": base64(bytes)}), "inline", false),
+    ] {
+        let verdict = rig.run("archive", fields.with("strip_components", 1));
+        let report = verdict.assert_succeeded();
+        let skipped = |name| json!({"path": format!("{label}/{name}"), "reason": "stripped"});
+        assert_eq!(report["skipped_paths"], json!([skipped("run"), skipped("link")]));
+        assert_eq!((&report["skipped"], &report["cached"]), (&json!(2), &json!(was_cached)));
+    }
+}
+
+#[test]
+fn the_owner_can_enter_every_directory_of_an_archive() {
+    let (tree, sandbox) = (Tree::small(), Sandbox::run(GNU, &["--user", "agent"]));
+    for mode in ["666", "0"] {
+        tree.sh(&format!(
+            "tar -cf closed.tar --no-recursion --mode {mode} . src; tar -rf closed.tar src/*"
+        ));
+        let verdict =
+            import(tree.place("closed.tar"), &sandbox, &format!("/{mode}"), &["--unpack"]);
+        assert_eq!(verdict.warning_codes(), ["mode_not_kept"]);
+        assert_eq!(sandbox.sh_as("agent", &format!("cat /{mode}/src/*")), "fn main() {}");
+    }
+}

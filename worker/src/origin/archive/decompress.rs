@@ -28,6 +28,17 @@ impl Compression {
             _ => None,
         }
     }
+
+    /// Whether these bytes after a member are no part of the stream. The programs gzip and bzip2
+    /// ignore such bytes, and the others refuse them.
+    fn ignores(self, rest: &[u8]) -> bool {
+        let magic: &[u8] = match self {
+            Self::Gzip => b"\x1f\x8b",
+            Self::Bzip2 => b"BZh",
+            Self::Zstd | Self::Xz => return false,
+        };
+        rest.iter().zip(magic).any(|(found, expected)| found != expected)
+    }
 }
 
 /// Parallel compressors write several members in a row, and bsdtar pads the last with zeros. The
@@ -36,6 +47,8 @@ pub(super) struct Decompressed<R: BufRead> {
     compression: Compression,
     /// `None` after the last member.
     member: Option<Member<R>>,
+    /// Whether the first member is the only one.
+    is_single: bool,
 }
 
 enum Member<R: BufRead> {
@@ -56,7 +69,13 @@ impl<R: BufRead> Decompressed<R> {
             }
             Compression::Bzip2 => Member::Bzip2(BzDecoder::new(packed)),
         };
-        Ok(Self { compression, member: Some(member) })
+        Ok(Self { compression, member: Some(member), is_single: true })
+    }
+
+    /// Ask this at the end. A member shows where it ends, but not whether it is the last. So a
+    /// stream of several may have been cut between two.
+    pub fn is_known_to_be_whole(&self) -> bool {
+        self.is_single
     }
 
     fn next_member(&mut self) -> io::Result<()> {
@@ -71,7 +90,12 @@ impl<R: BufRead> Decompressed<R> {
             let rest = packed.fill_buf()?;
             match rest.iter().take_while(|&&byte| byte == 0).count() {
                 0 if rest.is_empty() => return Ok(()),
-                0 => return Self::new(self.compression, packed).map(|next| *self = next),
+                0 if self.compression.ignores(rest) => return Ok(()),
+                0 => {
+                    self.member = Self::new(self.compression, packed)?.member;
+                    self.is_single = false;
+                    return Ok(());
+                }
                 zeros => packed.consume(zeros),
             }
         }

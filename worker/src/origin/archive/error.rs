@@ -28,7 +28,7 @@ pub enum ArchiveError {
 
 #[derive(Debug, thiserror::Error)]
 pub enum EntryProblem {
-    #[error("would leave the tree; make the archive with relative names and without `..`")]
+    #[error("would leave the tree; make the archive without `..` and drive letters")]
     LeavesTree,
     #[error("lies behind a symlink or a file, and may leave the tree; make the archive without it")]
     BehindLink,

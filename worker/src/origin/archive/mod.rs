@@ -3,6 +3,7 @@
 
 mod decompress;
 mod error;
+mod header;
 mod pax;
 mod sparse;
 mod tar;
@@ -18,14 +19,16 @@ use std::{
     path::Path,
 };
 
-use longshore_messages::{ArchiveOrigin, Source, Warning};
+use longshore_messages::{ArchiveOrigin, Source};
 use tokio_util::sync::CancellationToken;
 
 pub use self::error::ArchiveError;
 use self::{
     decompress::{Compression, Decompressed},
     error::unreadable,
+    tar::Ending,
     unpacker::Unpacker,
+    zip::Zip,
 };
 use super::{
     Authority, Fault, Fetch, Opened, Origins,
@@ -34,12 +37,15 @@ use super::{
 };
 use crate::{
     blocking,
-    cache::Key,
+    cache::{Findings, InUse, Key},
     tree::{self, Limits, Rules, Tree, TreeErrorKind},
 };
 
 /// As an archive's `path`, this is the standard input of `longshore import`.
 pub const STDIN: &str = "/dev/stdin";
+
+/// Raise this when some archive gives another tree than before, so that no older tree is served.
+pub(super) const RULES: u32 = 2;
 
 const BUFFER_BYTES: usize = 128 << 10;
 
@@ -71,8 +77,7 @@ pub(super) async fn open(
     };
     let tree = Tree::fetched(label(source), &content.path(), Rules::of(source))?;
     let mut opened = content.opened_as(tree);
-    let strip_components = archive.strip_components.unwrap_or(0);
-    opened.identity = opened.sha256.as_ref().map(|sha256| Key::of(&[sha256, &strip_components]));
+    opened.identity = opened.sha256.as_ref().map(|sha256| Key::of(&[sha256, &wanted.form.name()]));
     Ok(opened)
 }
 
@@ -87,34 +92,56 @@ fn wanted(archive: &ArchiveOrigin) -> Wanted<'_> {
     Wanted { form, sha256: archive.sha256.as_deref() }
 }
 
-/// Makes the directory `top`, and fills it. The format is told by the content alone.
+/// Makes the content of `scratch`. The format is told by the content alone.
 pub(super) fn unpack(
     mut file: &File,
-    top: &Path,
+    scratch: &InUse,
     label: &str,
     strip_components: u32,
     limits: Limits,
     stop: &CancellationToken,
-) -> Result<Vec<Warning>, Fault> {
-    let mut unpacker = Unpacker::new(top, strip_components, limits, stop)?;
+) -> Result<Findings, Fault> {
+    let mut unpacker = Unpacker::new(scratch, label, strip_components, limits, stop)?;
     file.rewind().map_err(unreadable)?;
     let (start, stream) = peek(BufReader::with_capacity(BUFFER_BYTES, file))?;
     // A tar is asked first, since it begins with a name, and a name can look like anything.
-    if tar::begins_with(&start) {
-        tar::read(stream, &mut unpacker)?;
-    } else if zip::begins_with(&start) {
-        zip::read(file, &mut unpacker)?;
+    if header::is_valid(&start) {
+        read_plain_tar(stream, &mut unpacker)?;
     } else if let Some(compression) = Compression::of(&start) {
-        let plain = Decompressed::new(compression, stream).map_err(unreadable)?;
-        let (start, stream) = peek(BufReader::with_capacity(BUFFER_BYTES, plain))?;
-        if !tar::begins_with(&start) {
-            return Err(ArchiveError::NoTarInside.into());
-        }
-        tar::read(stream, &mut unpacker)?;
+        read_packed_tar(
+            Decompressed::new(compression, stream).map_err(unreadable)?,
+            &mut unpacker,
+        )?;
+    } else if let Some(zip) = Zip::find(file, &start)? {
+        zip.read(&mut unpacker)?;
+    } else if tar::begins_with(&start) {
+        read_plain_tar(stream, &mut unpacker)?;
     } else {
         return Err(ArchiveError::unrecognised(&start).into());
     }
-    unpacker.finish(label)
+    unpacker.finish()
+}
+
+/// Only its end blocks show that a plain tar was not cut between two entries.
+fn read_plain_tar(stream: impl Read, unpacker: &mut Unpacker<'_>) -> Result<(), Fault> {
+    match tar::read(stream, unpacker)? {
+        Ending::Marked => Ok(()),
+        Ending::Unmarked => Err(ArchiveError::Cut.into()),
+    }
+}
+
+fn read_packed_tar(
+    mut plain: Decompressed<impl io::BufRead>,
+    unpacker: &mut Unpacker<'_>,
+) -> Result<(), Fault> {
+    let (start, stream) = peek(BufReader::with_capacity(BUFFER_BYTES, &mut plain))?;
+    if !tar::begins_with(&start) {
+        return Err(ArchiveError::NoTarInside.into());
+    }
+    match tar::read(stream, unpacker)? {
+        Ending::Unmarked if !plain.is_known_to_be_whole() => Err(ArchiveError::Cut.into()),
+        _ => Ok(()),
+    }
 }
 
 /// The first block of a stream, and the whole stream again.

@@ -6,6 +6,9 @@ use super::{Fault, error::damaged, sparse::SparseRecords};
 pub(super) struct Overrides {
     pub name: Option<Vec<u8>>,
     pub link_target: Option<Vec<u8>>,
+    /// GNU's own extensions give these two. They yield to the two above.
+    pub long_name: Option<Vec<u8>>,
+    pub long_link_target: Option<Vec<u8>>,
     pub size: Option<u64>,
     pub mtime: Option<i64>,
     pub sparse: SparseRecords,

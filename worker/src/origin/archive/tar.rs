@@ -1,13 +1,14 @@
-//! Reads a tar. The tar crate decodes each header, but the stream is followed here: the crate
-//! reads long names without a bound, and takes a stream that was cut between entries for a whole one.
+//! Reads a tar. The tar crate's own reader will not do: it reads long names without a bound, and
+//! takes a stream that was cut between entries for a whole one.
 
-use std::io::{self, Read};
+use std::io::Read;
 
 use tar::Header;
 
 use super::{
     ArchiveError, Fault,
     error::{EntryProblem, damaged, unreadable},
+    header,
     pax::Overrides,
     sparse,
     unpacker::{Member, MemberKind, Unpacker},
@@ -17,28 +18,39 @@ pub(super) const BLOCK_BYTES: usize = 512;
 /// Extended attributes are the largest thing that real tools put into an extended header.
 const MAX_EXTENSION_BYTES: u64 = 1 << 20;
 const MAX_EXTENSIONS_IN_A_ROW: usize = 16;
-const CHECKSUM_FIELD: std::ops::Range<usize> = 148..156;
+
+/// How a tar ends, after its last whole entry.
+pub(super) enum Ending {
+    /// With a block of zeros.
+    Marked,
+    Unmarked,
+}
 
 /// An archive with no entries begins with its end.
 pub(super) fn begins_with(start: &[u8]) -> bool {
-    start.len() == BLOCK_BYTES && (is_zero(start) || is_header(Header::from_byte_slice(start)))
+    start.len() == BLOCK_BYTES && is_zero(start) || header::is_valid(start)
 }
 
-pub(super) fn read(mut stream: impl Read, unpacker: &mut Unpacker<'_>) -> Result<(), Fault> {
+pub(super) fn read(mut stream: impl Read, unpacker: &mut Unpacker<'_>) -> Result<Ending, Fault> {
     let (mut overrides, mut extensions, mut is_empty) = (Overrides::default(), 0, true);
-    while let Some(header) = next_header(&mut stream)? {
+    let mut block = Vec::with_capacity(BLOCK_BYTES);
+    while !is_zero(read_block(&mut stream, &mut block)?) {
+        if block.len() < BLOCK_BYTES {
+            return Err(ArchiveError::Cut.into());
+        } else if !header::is_valid(&block) {
+            return Err(damaged("a header has a wrong checksum"));
+        }
         is_empty = false;
-        // GNU tar leaves the size of a label blank.
-        let is_blank = is_zero(&header.as_old().size);
-        let size = if is_blank { 0 } else { header.entry_size().map_err(unreadable)? };
+        let header = Header::from_byte_slice(&block);
+        let mut content = || extension(&mut stream, header::size(header)?);
         match header.entry_type().as_byte() {
-            b'L' => overrides.name = Some(until_nul(extension(&mut stream, size)?)),
-            b'K' => overrides.link_target = Some(until_nul(extension(&mut stream, size)?)),
-            b'x' | b'X' => overrides.add_pax(&extension(&mut stream, size)?)?,
+            b'L' => overrides.long_name = Some(header::until_nul(&content()?).to_vec()),
+            b'K' => overrides.long_link_target = Some(header::until_nul(&content()?).to_vec()),
+            b'x' | b'X' => overrides.add_pax(&content()?)?,
             // A global header, as `git archive` writes it, and a volume's label describe no entry.
-            b'g' | b'V' => drop(extension(&mut stream, size)?),
+            b'g' | b'V' => drop(content()?),
             _ => {
-                entry(&header, size, std::mem::take(&mut overrides), &mut stream, unpacker)?;
+                entry(header, std::mem::take(&mut overrides), &mut stream, unpacker)?;
                 extensions = 0;
                 continue;
             }
@@ -48,33 +60,24 @@ pub(super) fn read(mut stream: impl Read, unpacker: &mut Unpacker<'_>) -> Result
             return Err(damaged("it has too many extended headers in a row"));
         }
     }
-    if overrides.name.is_some() {
+    let is_marked = block.len() == BLOCK_BYTES;
+    let lacks_entry = overrides.name.is_some() || overrides.long_name.is_some();
+    if lacks_entry || !is_marked && extensions > 0 {
         return Err(ArchiveError::Cut.into());
     }
-    check_rest(stream, is_empty, unpacker)
+    check_rest(stream, is_empty, unpacker)?;
+    Ok(if is_marked { Ending::Marked } else { Ending::Unmarked })
 }
 
-/// `None` at the block of zeros that ends an archive.
-fn next_header(stream: &mut impl Read) -> Result<Option<Header>, Fault> {
-    let mut header = Header::new_old();
-    stream.read_exact(header.as_mut_bytes()).map_err(unreadable)?;
-    match is_zero(header.as_bytes()) {
-        true => Ok(None),
-        false if is_header(&header) => Ok(Some(header)),
-        false => Err(damaged("a header has a wrong checksum")),
-    }
+/// The block is short at the end of the stream.
+fn read_block<'b>(stream: &mut impl Read, block: &'b mut Vec<u8>) -> Result<&'b [u8], Fault> {
+    block.clear();
+    stream.take(BLOCK_BYTES as u64).read_to_end(block).map_err(unreadable)?;
+    Ok(block)
 }
 
 fn is_zero(block: &[u8]) -> bool {
     block.iter().all(|&byte| byte == 0)
-}
-
-/// Some old tars add the bytes up as signed numbers.
-fn is_header(header: &Header) -> bool {
-    let bytes = header.as_bytes().iter().enumerate();
-    let bytes = bytes.map(|(at, &byte)| if CHECKSUM_FIELD.contains(&at) { b' ' } else { byte });
-    let sums = [bytes.clone().map(i64::from).sum(), bytes.map(|byte| i64::from(byte as i8)).sum()];
-    header.cksum().is_ok_and(|stated| sums.contains(&i64::from(stated)))
 }
 
 fn extension(stream: &mut impl Read, size: u64) -> Result<Vec<u8>, Fault> {
@@ -87,44 +90,43 @@ fn extension(stream: &mut impl Read, size: u64) -> Result<Vec<u8>, Fault> {
     Ok(content)
 }
 
-fn until_nul(mut text: Vec<u8>) -> Vec<u8> {
-    text.truncate(text.iter().position(|&byte| byte == 0).unwrap_or(text.len()));
-    text
-}
-
 fn entry(
     header: &Header,
-    size: u64,
     overrides: Overrides,
     stream: &mut impl Read,
     unpacker: &mut Unpacker<'_>,
 ) -> Result<(), Fault> {
-    let Overrides { name, link_target, size: real_size, mtime, sparse } = overrides;
-    let name = sparse.name.clone().or(name).unwrap_or_else(|| header.path_bytes().into_owned());
-    let target = link_target.or_else(|| header.link_name_bytes().map(Vec::from));
+    let Overrides { name, link_target, long_name, long_link_target, size, mtime, sparse } =
+        overrides;
+    let name = sparse.name.clone().or(name).or(long_name).unwrap_or_else(|| header::name(header));
+    let target = link_target.or(long_link_target).or(header.link_name_bytes().map(Vec::from));
     let type_flag = header.entry_type().as_byte();
-    // Links, devices and directories have no content, whatever their header says.
-    let size = if (b'1'..=b'6').contains(&type_flag) { 0 } else { real_size.unwrap_or(size) };
+    let size = match (type_flag, size) {
+        // Links, devices and directories have no content, whatever their header says.
+        (b'1'..=b'6', _) => 0,
+        (_, Some(size)) => size,
+        (_, None) => header::size(header)?,
+    };
     let old_map = (type_flag == b'S').then(|| sparse::read_old(header, stream)).transpose()?;
     let mut content = stream.by_ref().take(size);
     let kind = match type_flag {
         b'5' | b'D' => MemberKind::Directory,
-        b'0' | b'7' | b'S' if name.ends_with(b"/") => MemberKind::Directory,
-        b'0' | b'7' | b'S' => MemberKind::File(match old_map {
-            Some(map) => map,
-            None => sparse.into_layout(&mut content)?,
-        }),
         b'1' => MemberKind::HardLink(target.unwrap_or_default()),
         b'2' => MemberKind::Symlink(target.unwrap_or_default()),
         b'3' | b'4' | b'6' => MemberKind::Special,
-        other => {
-            let what = format!("the entry type `{}`", other.escape_ascii());
+        // These are no files of their own: part of one from another volume, or notes on others.
+        b'A' | b'E' | b'I' | b'M' | b'N' => {
+            let what = format!("the entry type `{}`", type_flag.escape_ascii());
             return Err(EntryProblem::Unsupported(what).of(&name));
         }
+        _ if name.ends_with(b"/") => MemberKind::Directory,
+        // POSIX has a reader take a type that it does not know for a file.
+        _ => MemberKind::File(match old_map {
+            Some(map) => map,
+            None => sparse.into_layout(&mut content)?,
+        }),
     };
-    // A time before 1970 is stored in two's complement.
-    let mtime = mtime.unwrap_or_else(|| header.mtime().unwrap_or(0).cast_signed());
-    let mode = header.mode().map_err(unreadable)?;
+    let (mode, mtime) = (header::mode(header)?, mtime.unwrap_or(header::mtime(header)));
     unpacker.add(Member { name, kind, mode, mtime }, &mut content)?;
     if content.limit() > 0 {
         return Err(ArchiveError::Cut.into());
@@ -141,19 +143,22 @@ fn check_rest(
 ) -> Result<(), Fault> {
     /// Tars pad an archive to a whole record. More than this counts against the limit on bytes.
     const FREE_BLOCKS: u64 = 8192;
-    let mut block = Vec::with_capacity(BLOCK_BYTES);
+    let (mut block, mut is_end_single) = (Vec::with_capacity(BLOCK_BYTES), false);
     for count in 0.. {
-        block.clear();
-        io::copy(&mut stream.by_ref().take(BLOCK_BYTES as u64), &mut block).map_err(unreadable)?;
-        // Two blocks of zeros end an archive. Old tars leave rubbish after them, but one alone is a
-        // header that was lost, and a file that merely begins with zeros is no tar at all.
-        if !is_zero(&block) && is_empty {
+        let has_data = !is_zero(read_block(&mut stream, &mut block)?);
+        is_end_single |= has_data && count == 0;
+        if has_data && is_empty {
+            // A file that merely begins with zeros is no tar at all.
             return Err(ArchiveError::unrecognised(&[0]).into());
-        } else if !is_zero(&block) && count == 0 {
-            return Err(damaged("a header is all zeros"));
         } else if block.len() < BLOCK_BYTES {
             break;
-        } else if !is_zero(&block) && is_header(Header::from_byte_slice(&block)) {
+        }
+        // Old tars leave rubbish after the end. But if the archive goes on after a single block
+        // of zeros, that block is a header that was lost.
+        let is_header = has_data && header::is_valid(&block);
+        if is_end_single && (is_header || !has_data) {
+            return Err(damaged("a header is all zeros"));
+        } else if is_header {
             return Err(damaged("more entries follow its end, as when archives are joined"));
         }
         unpacker.count_bytes(if count < FREE_BLOCKS { 0 } else { BLOCK_BYTES as u64 })?;

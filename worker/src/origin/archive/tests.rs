@@ -7,7 +7,7 @@ use proptest::{prelude::*, test_runner::RngSeed};
 use tempfile::TempDir;
 
 use super::*;
-use crate::cache::remove_tree;
+use crate::cache::{Cache, remove_tree};
 
 const LIMITS: Limits = Limits { files: 100, bytes: 1 << 20 };
 
@@ -65,19 +65,20 @@ fn gzip(bytes: &[u8]) -> Vec<u8> {
     encoder.write_all(bytes).and_then(|()| encoder.finish()).unwrap()
 }
 
-/// Unpacks into `tree`, and checks that nothing beside it was touched. `look` sees the tree.
+/// Unpacks an archive, and checks that nothing beside it was touched. `look` sees the tree.
 fn unpacked<T>(archive: &[u8], strip: u32, look: impl FnOnce(&Path) -> T) -> Result<T, Fault> {
     let (around, mut file) = (TempDir::new().unwrap(), tempfile::tempfile().unwrap());
-    let (top, victim) = (around.path().join("tree"), around.path().join("victim"));
+    let scratch = Cache::new(around.path(), 0).scratch().unwrap();
+    let (top, victim) = (scratch.content(), scratch.path().join("victim"));
     fs::write(&victim, "intact").unwrap();
     let state = || {
         victim.metadata().map(|found| (found.nlink(), found.ctime(), found.ctime_nsec())).unwrap()
     };
     let before = state();
     file.write_all(archive).unwrap();
-    let result =
-        unpack(&file, &top, "label", strip, LIMITS, &CancellationToken::new()).map(|_| look(&top));
-    assert_eq!((state(), fs::read_dir(&around).unwrap().count()), (before, 2));
+    let result = unpack(&file, &scratch, "label", strip, LIMITS, &CancellationToken::new())
+        .map(|_| look(&top));
+    assert_eq!((state(), fs::read_dir(scratch.path()).unwrap().count()), (before, 2));
     remove_tree(&top).unwrap();
     result
 }
@@ -97,14 +98,14 @@ fn no_entry_leaves_the_tree() {
     let escape = pax(&[("path", "../victim")]);
     let cases: [(&[Entry<'_>], &str); 11] = [
         (&[(b'0', "../victim", b"x")], "would leave"),
-        (&[(b'0', "/victim", b"x")], "would leave"),
+        (&[(b'0', "/../victim", b"x")], "would leave"),
         (&[(b'x', "pax", &escape), (b'0', "plain", b"x")], "would leave"),
         (&[(b'L', "long", b"a/../../victim\0"), (b'0', "plain", b"x")], "would leave"),
         (&[(b'1', "link", b"../victim")], "would leave"),
         (&[(b'2', "up", b".."), (b'0', "up/victim", b"x")], "behind a symlink"),
         (&[(b'2', "up", b".."), (b'5', "up/new", b"")], "behind a symlink"),
         (&[(b'2', "up", b".."), (b'1', "link", b"up/victim")], "behind a symlink"),
-        (&[(b'5', "up", b""), (b'2', "up", b"..")], "replace a directory"),
+        (&[(b'5', "up/in", b""), (b'2', "up", b"..")], "replace a directory"),
         (&[(b'2', ".", b"..")], "replace a directory"),
         (&[(b'1', "link", b"missing")], "hard link"),
     ];
@@ -155,6 +156,9 @@ fn an_archive_that_is_cut_anywhere_is_refused() {
         zstd::encode_all(&plain[..], 1).unwrap(),
         liblzma::encode_all(&plain[..], 0).unwrap(),
         zip_of(&[("a.zip", 0, &inner), ("b", 0, b"two")]),
+        zip_of(&[("empty.zip", 0, &zip_of(&[]))]),
+        [b"#!/bin/sh\n", &zip_of(&[("a.zip", 0, &inner), ("b", 0, b"two")])[..]].concat(),
+        gzip(&plain[..plain.len() - 1024]),
     ];
     for archive in archives {
         unpacked(&archive, 0, ignore).unwrap();
@@ -170,6 +174,9 @@ fn damage_that_would_hide_entries_is_refused() {
     assert_refused(&[&one[..], &one].concat(), "follow its end");
     assert_refused(&[&one[..1024], &[0; 512], &one[512..]].concat(), "all zeros");
     assert_refused(&[&[0; 32768][..], b"a disk image"].concat(), "unknown format");
+    let mut holder = tar_of(&[(b'0', "a.zip", &packed)]);
+    holder[0] ^= 1;
+    assert_refused(&holder, "unknown format");
     assert_refused(&gzip(b"no tar"), "holds no tar");
     assert_refused(&tar_of(&[(b'x', "pax", &vec![b' '; (1 << 20) + 1])]), "larger than 1 MiB");
     assert_refused(&tar_of(&[(b'g', "pax", &b""[..]); 17]), "too many");

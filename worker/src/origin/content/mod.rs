@@ -8,7 +8,6 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use longshore_messages::Warning;
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -17,7 +16,7 @@ use super::{
 };
 use crate::{
     blocking,
-    cache::{Entry, InUse, Key, Kind, Manifest},
+    cache::{Entry, Findings, InUse, Key, Kind, Manifest},
     telemetry::metrics,
     tree::{Limits, Stat, Tree, TreeErrorKind},
 };
@@ -42,14 +41,15 @@ pub(super) struct Wanted<'a> {
 pub(super) struct Content {
     in_use: InUse,
     sha256: Option<String>,
-    warnings: Vec<Warning>,
+    findings: Findings,
     was_cached: bool,
 }
 
 impl Content {
     fn of(Entry { in_use, manifest }: Entry, was_cached: bool) -> Self {
         metrics::looked_in_cache(was_cached);
-        Self { in_use, sha256: manifest.version, warnings: manifest.warnings, was_cached }
+        let findings = Findings { warnings: manifest.warnings, skipped: manifest.skipped };
+        Self { in_use, sha256: manifest.version, findings, was_cached }
     }
 
     pub fn path(&self) -> PathBuf {
@@ -57,8 +57,14 @@ impl Content {
     }
 
     pub fn opened_as(self, tree: Tree) -> Opened {
-        let Self { in_use, sha256, warnings, was_cached } = self;
-        Opened { sha256, warnings, cached: Some(was_cached), ..Opened::new(tree, Some(in_use)) }
+        let Self { in_use, sha256, findings: Findings { warnings, skipped }, was_cached } = self;
+        Opened {
+            sha256,
+            warnings,
+            skipped,
+            cached: Some(was_cached),
+            ..Opened::new(tree, Some(in_use))
+        }
     }
 }
 
@@ -73,10 +79,11 @@ impl Wanted<'_> {
         let (form, expected) = (self.form, self.sha256.map(str::to_owned));
         blocking::run(move |stop| {
             let file = File::create(in_use.path().join(SPOOLED))?;
-            let sha256 = Spool::new(Some(file), limits.bytes).drain(reader, stop)?;
+            let sha256 =
+                Spool::new(Some(file), limits.bytes).within(in_use.cache()).drain(reader, stop)?;
             check_sha256(expected.as_deref(), &sha256)?;
-            let warnings = form.make_of_spooled(&in_use, INLINE, limits, stop)?;
-            Ok(Content { in_use, sha256: Some(sha256), warnings, was_cached: false })
+            let findings = form.make_of_spooled(&in_use, INLINE, limits, stop)?;
+            Ok(Content { in_use, sha256: Some(sha256), findings, was_cached: false })
         })
         .await
     }
@@ -98,15 +105,17 @@ impl Wanted<'_> {
                 now if now.version == opened_as.version => result,
                 _ => Err(Fault::from(TreeErrorKind::Changed)),
             };
-            unless_changed(check_sha256(expected.as_deref(), &sha256).map(|()| Vec::new()))?;
+            unless_changed(
+                check_sha256(expected.as_deref(), &sha256).map(|()| Findings::default()),
+            )?;
             let key = Key::of(&[&lock_key, &sha256]);
             let lock = cache.try_lock(&lock_key)?;
             if let Some(entry) = cache.get(&key)? {
                 return Ok(Content::of(entry, true));
             }
             let (_lock, in_use) = (lock.ok_or(Fault::Busy)?, cache.scratch()?);
-            let warnings = unless_changed(form.unpack(&file, &in_use, &path, limits, stop))?;
-            let manifest = Manifest::new(Kind::Archive, &path, Some(&sha256), warnings);
+            let findings = unless_changed(form.unpack(&file, &in_use, &path, limits, stop))?;
+            let manifest = Manifest::new(Kind::Archive, &path, Some(&sha256), findings);
             Ok(Content::of(cache.insert(&key, in_use, manifest)?, false))
         })
         .await
@@ -122,10 +131,13 @@ impl Wanted<'_> {
 }
 
 impl Form {
-    fn name(self) -> String {
+    /// This is part of the key of an entry, and of a snapshot.
+    pub fn name(self) -> String {
         match self {
             Self::File => "file".to_owned(),
-            Self::Unpacked { strip_components } => format!("archive {strip_components}"),
+            Self::Unpacked { strip_components } => {
+                format!("archive {strip_components} by rules {}", archive::RULES)
+            }
         }
     }
 
@@ -143,15 +155,15 @@ impl Form {
         label: &str,
         limits: Limits,
         stop: &CancellationToken,
-    ) -> Result<Vec<Warning>, Fault> {
+    ) -> Result<Findings, Fault> {
         let spooled = in_use.path().join(SPOOLED);
         if let Self::File = self {
             fs::rename(spooled, in_use.content())?;
-            return Ok(Vec::new());
+            return Ok(Findings::default());
         }
-        let file = File::open(&spooled)?;
+        let findings = self.unpack(&File::open(&spooled)?, in_use, label, limits, stop)?;
         fs::remove_file(spooled)?;
-        self.unpack(&file, in_use, label, limits, stop)
+        Ok(findings)
     }
 
     fn unpack(
@@ -161,9 +173,9 @@ impl Form {
         label: &str,
         limits: Limits,
         stop: &CancellationToken,
-    ) -> Result<Vec<Warning>, Fault> {
+    ) -> Result<Findings, Fault> {
         let strip =
             if let Self::Unpacked { strip_components } = self { strip_components } else { 0 };
-        archive::unpack(file, &in_use.content(), label, strip, limits, stop)
+        archive::unpack(file, in_use, label, strip, limits, stop)
     }
 }

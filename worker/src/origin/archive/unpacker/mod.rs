@@ -1,31 +1,37 @@
 //! Writes the entries of an archive below one directory. Each is reached from its parent's
 //! descriptor and no symlink is followed, so no entry can lead outside.
 
+mod place;
+
 use std::{
     fs::{self, File},
     io::{self, BufRead, BufReader, BufWriter, Read, Seek, Write},
     os::{fd::OwnedFd, unix::fs::FileExt},
-    path::Path,
 };
 
-use longshore_messages::{Warning, WarningCode};
+use longshore_messages::{SkipReason, SkippedPath, Warning, WarningCode};
 use rustix::{
-    fs::{self as unix, AtFlags, Mode, OFlags, Timespec, Timestamps},
+    fs::{self as unix, AtFlags, Mode, OFlags},
     io::Errno,
 };
 use tokio_util::sync::CancellationToken;
 
+use self::place::{Failure, make_fifo, permissions, stamp, times};
 use super::{
     ArchiveError, BUFFER_BYTES, Fault,
     error::{EntryProblem, damaged, unreadable},
     sparse::Layout,
 };
 use crate::{
+    cache::{Findings, InUse, Meter, Skipped, Space},
+    origin::SKIPPED_SAMPLE,
     printable,
     tree::{self, Limit, Limits, MAX_DEPTH, MAX_PATH_BYTES, TreeErrorKind},
 };
 
 const MAX_NAME_BYTES: usize = 255;
+/// About what an entry takes of the disk, apart from its content.
+const ENTRY: Space = Space { bytes: 4096, inodes: 1 };
 const DIRECTORY: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 const NEW_FILE: OFlags =
     OFlags::WRONLY.union(OFlags::CREATE).union(OFlags::EXCL).union(OFlags::CLOEXEC);
@@ -48,6 +54,7 @@ pub(super) enum MemberKind {
 }
 
 pub(super) struct Unpacker<'a> {
+    label: &'a str,
     top: OwnedFd,
     /// The directory that was opened last, with its path. Most entries follow their siblings.
     current: (Vec<u8>, OwnedFd),
@@ -55,6 +62,10 @@ pub(super) struct Unpacker<'a> {
     /// What is left of the limits.
     left: Limits,
     directories_left: u64,
+    meter: Meter,
+    /// The holes in its files so far. They take no room here, but a copy writes them out.
+    hole_bytes: u64,
+    stripped: Skipped,
     /// The directories' modes and times, which are set last. They wait on disk, since they are many.
     pending: BufWriter<File>,
     may_read_anything: bool,
@@ -66,29 +77,45 @@ pub(super) struct Unpacker<'a> {
 
 impl<'a> Unpacker<'a> {
     pub fn new(
-        top: &Path,
+        scratch: &InUse,
+        label: &'a str,
         strip_components: u32,
         limits: Limits,
         stop: &'a CancellationToken,
     ) -> io::Result<Self> {
-        let pending = BufWriter::new(tempfile::tempfile_in(top.parent().unwrap_or(top))?);
+        let pending = BufWriter::new(tempfile::tempfile_in(scratch.path())?);
+        let top = &scratch.content();
         unix::mkdir(top, Mode::empty())?;
         let may_read_anything = fs::read_dir(top).is_ok();
         unix::chmod(top, permissions(0o755))?;
         let top = unix::open(top, DIRECTORY, Mode::empty())?;
         Ok(Self {
             current: (Vec::new(), top.try_clone()?),
+            label,
             top,
             strip_components: strip_components as usize,
             left: limits,
             // The top is not one of the directories that the limit counts.
             directories_left: limits.files.saturating_add(1 + u64::from(strip_components)),
+            meter: Meter::new(scratch.cache()),
+            hole_bytes: 0,
+            stripped: Skipped::default(),
             pending,
             may_read_anything,
             widened: None,
             buffer: vec![0; BUFFER_BYTES],
             stop,
         })
+    }
+
+    /// Refuses at once an archive whose index declares more than can be taken.
+    pub fn expect(&self, entries: u64, bytes: u64) -> Result<(), Fault> {
+        if bytes > self.left.bytes {
+            return Err(Limit::Bytes.into());
+        } else if entries > self.left.files.saturating_add(self.directories_left) {
+            return Err(Limit::Files.into());
+        }
+        Ok(self.meter.expect(Space { bytes, inodes: entries })?)
     }
 
     /// Writes one entry, and reads `content` to its end.
@@ -98,6 +125,9 @@ impl<'a> Unpacker<'a> {
         let left = if is_directory { &mut self.directories_left } else { &mut self.left.files };
         *left = left.checked_sub(1).ok_or(Limit::Files)?;
         let Some(path) = self.path_of(&name).map_err(|problem| problem.of(&name))? else {
+            if !is_directory {
+                self.note_stripped(&name);
+            }
             return self.discard(content);
         };
         if path.len() > MAX_PATH_BYTES {
@@ -105,6 +135,7 @@ impl<'a> Unpacker<'a> {
         } else if path.split(|&byte| byte == b'/').count() > MAX_DEPTH {
             return Err(Limit::Depth(MAX_DEPTH).into());
         }
+        self.meter.take(ENTRY)?;
         match self.write(&path, kind, (mode, mtime), content) {
             Err(Failure::Entry(problem)) => Err(problem.of(&name)),
             Err(Failure::Other(fault)) => Err(fault),
@@ -121,7 +152,7 @@ impl<'a> Unpacker<'a> {
     }
 
     /// Gives the directories their modes and times.
-    pub fn finish(mut self, label: &str) -> Result<Vec<Warning>, Fault> {
+    pub fn finish(mut self) -> Result<Findings, Fault> {
         self.pending.rewind()?;
         let mut pending = BufReader::new(self.pending.get_ref().try_clone()?);
         let (mut path, mut mode, mut mtime) = (Vec::new(), [0; 4], [0; 8]);
@@ -129,23 +160,43 @@ impl<'a> Unpacker<'a> {
             path.pop();
             pending.read_exact(&mut mode).and_then(|()| pending.read_exact(&mut mtime))?;
             self.count_bytes(0)?;
-            self.enter(&path, false).map_err(|failure| match failure {
-                Failure::Entry(problem) => problem.of(&path),
-                Failure::Other(fault) => fault,
-            })?;
-            stamp(&self.current.1, u32::from_ne_bytes(mode), i64::from_ne_bytes(mtime))?;
+            match self.enter(&path, false) {
+                Ok(()) => {
+                    stamp(&self.current.1, u32::from_ne_bytes(mode), i64::from_ne_bytes(mtime))?
+                }
+                // A later entry has taken its place.
+                Err(Failure::Entry(_)) => {}
+                Err(Failure::Other(fault)) => return Err(fault),
+            }
             path.clear();
         }
-        let message = "the archive closes this entry to its own owner, which only a privileged worker can keep; the owner may now read it";
-        let shown = self.widened.map(|path| printable::path(tree::join(label.as_ref(), &path)));
-        Ok(Vec::from_iter(shown.map(|path| Warning::new(WarningCode::ModeNotKept, message, path))))
+        let message = "the archive closes this entry to its own owner, who may now read it, and enter it if it is a directory; so it is with any others like it";
+        let warning = |path| Warning::new(WarningCode::ModeNotKept, message, self.shown(path));
+        let warnings = Vec::from_iter(self.widened.as_deref().map(warning));
+        Ok(Findings { warnings, skipped: self.stripped })
     }
 
-    /// The path below the top. `None` if `strip_components` leaves nothing of it.
+    fn shown(&self, path: &[u8]) -> String {
+        printable::path(tree::join(self.label.as_ref(), path))
+    }
+
+    fn note_stripped(&mut self, name: &[u8]) {
+        self.stripped.count += 1;
+        if self.stripped.sample.len() < SKIPPED_SAMPLE {
+            let names =
+                name.split(|&byte| byte == b'/').filter(|name| !matches!(name, [] | [b'.']));
+            let mut path = names.collect::<Vec<_>>().join(&b'/');
+            path.truncate(MAX_PATH_BYTES);
+            self.stripped.sample.push(SkippedPath::new(self.shown(&path), SkipReason::Stripped));
+        }
+    }
+
+    /// The path below the top. `None` if `strip_components` leaves nothing of it. As in every
+    /// tar and unzip, an absolute name starts at the top.
     fn path_of(&self, name: &[u8]) -> Result<Option<Vec<u8>>, EntryProblem> {
         let names: Vec<_> =
             name.split(|&byte| byte == b'/').filter(|name| !name.is_empty()).collect();
-        if name.starts_with(b"/") || names.contains(&&b".."[..]) {
+        if names.contains(&&b".."[..]) {
             return Err(EntryProblem::LeavesTree);
         } else if name.contains(&0) || names.iter().any(|name| name.len() > MAX_NAME_BYTES) {
             return Err(EntryProblem::ImpossibleName);
@@ -178,18 +229,20 @@ impl<'a> Unpacker<'a> {
                         }
                     })?;
                 }
-                let mode = self.readable(path, mode & 0o7777, 0o500);
+                let mode = self.widen(path, mode & 0o7777, 0o500);
                 let record = [path, &[0], &mode.to_ne_bytes(), &mtime.to_ne_bytes()].concat();
                 Ok(self.pending.write_all(&record)?)
             }
             MemberKind::File(layout) => {
-                self.count_bytes(layout.size)?;
+                self.admit(&layout)?;
                 let file = self
                     .make(path, |parent, name| unix::openat(parent, name, NEW_FILE, Mode::RUSR))?;
                 let file = File::from(file);
                 self.fill(&file, &layout, content)?;
+                // This process has to read the file again.
+                let needed = if self.may_read_anything { 0 } else { 0o400 };
                 // Set-uid and set-gid never travel, and must not lie on this host either.
-                Ok(stamp(&file, self.readable(path, mode & 0o1777, 0o400), mtime)?)
+                Ok(stamp(&file, self.widen(path, mode & 0o1777, needed), mtime)?)
             }
             MemberKind::Symlink(target) => {
                 if target.is_empty() || target.len() > MAX_PATH_BYTES || target.contains(&0) {
@@ -206,64 +259,12 @@ impl<'a> Unpacker<'a> {
         }
     }
 
-    fn link(&mut self, path: &[u8], target: &[u8]) -> Result<(), Failure> {
-        let target = self.path_of(target)?.ok_or(EntryProblem::DanglingHardLink)?;
-        let (target_directory, target_name) = split(&target);
-        self.enter(target_directory, false)?;
-        let directory = self.current.1.try_clone()?;
-        match unix::statat(&directory, target_name, AtFlags::SYMLINK_NOFOLLOW) {
-            Ok(found) if !unix::FileType::from_raw_mode(found.st_mode).is_dir() => {}
-            _ => return Err(EntryProblem::DanglingHardLink.into()),
-        }
-        // GNU tar writes a file that was named twice as a link to itself.
-        if target == path {
-            return Ok(());
-        }
-        self.make(path, |parent, name| {
-            unix::linkat(&directory, target_name, parent, name, AtFlags::empty())
-        })
-    }
-
-    /// Runs `create` in the entry's parent. A later entry replaces an earlier one, as in tar.
-    fn make<T>(
-        &mut self,
-        path: &[u8],
-        create: impl Fn(&OwnedFd, &[u8]) -> Result<T, Errno>,
-    ) -> Result<T, Failure> {
-        let (directory, name) = split(path);
-        self.enter(directory, true)?;
-        let parent = &self.current.1;
-        match create(parent, name) {
-            _ if name.is_empty() => Err(EntryProblem::ReplacesDirectory.into()),
-            Err(Errno::EXIST) => match unix::unlinkat(parent, name, AtFlags::empty()) {
-                Err(Errno::ISDIR | Errno::PERM) => Err(EntryProblem::ReplacesDirectory.into()),
-                removed => Ok(removed.and_then(|()| create(parent, name))?),
-            },
-            created => Ok(created?),
-        }
-    }
-
-    /// Makes this directory the current one. No directory is ever removed, so it stays valid.
-    fn enter(&mut self, path: &[u8], makes_missing: bool) -> Result<(), Failure> {
-        if self.current.0 == path {
-            return Ok(());
-        }
-        let mut directory = self.top.try_clone()?;
-        for name in path.split(|&byte| byte == b'/').filter(|name| !name.is_empty()) {
-            directory = match unix::openat(&directory, name, DIRECTORY, Mode::empty()) {
-                Err(Errno::NOENT) if makes_missing => {
-                    let left = self.directories_left.checked_sub(1);
-                    self.directories_left = left.ok_or(Fault::from(Limit::Files))?;
-                    unix::mkdirat(&directory, name, Mode::RWXU)?;
-                    let made = unix::openat(&directory, name, DIRECTORY, Mode::empty())?;
-                    unix::fchmod(&made, permissions(0o755)).map(|()| made)?
-                }
-                Err(Errno::NOENT) => return Err(EntryProblem::DanglingHardLink.into()),
-                Err(Errno::LOOP | Errno::NOTDIR) => return Err(EntryProblem::BehindLink.into()),
-                opened => opened?,
-            };
-        }
-        self.current = (path.to_vec(), directory);
+    /// Refuses a file by the size that it declares, before any of it is written.
+    fn admit(&mut self, layout: &Layout) -> Result<(), Fault> {
+        self.count_bytes(layout.size)?;
+        self.meter.expect(Space::of_bytes(layout.size.saturating_add(self.hole_bytes)))?;
+        self.hole_bytes +=
+            layout.size - layout.extents.iter().map(|(_, length)| length).sum::<u64>();
         Ok(())
     }
 
@@ -275,6 +276,7 @@ impl<'a> Unpacker<'a> {
                 match self.read(content, offset + length - position)? {
                     0 => return Err(ArchiveError::Cut.into()),
                     read => {
+                        self.meter.take(Space::of_bytes(read as u64))?;
                         file.write_all_at(&self.buffer[..read], position)?;
                         position += read as u64;
                     }
@@ -297,72 +299,12 @@ impl<'a> Unpacker<'a> {
         content.read(&mut self.buffer[..wanted]).map_err(unreadable)
     }
 
-    /// The mode, with the bits that this process needs in order to read the entry again.
-    fn readable(&mut self, path: &[u8], mode: u32, needed: u32) -> u32 {
-        if self.may_read_anything || mode & needed == needed {
+    /// The mode with the `needed` bits.
+    fn widen(&mut self, path: &[u8], mode: u32, needed: u32) -> u32 {
+        if mode & needed == needed {
             return mode;
         }
         self.widened.get_or_insert_with(|| path.to_vec());
         mode | needed
     }
-}
-
-/// Why an entry was not written. A problem with the entry itself still lacks the entry's name.
-enum Failure {
-    Entry(EntryProblem),
-    Other(Fault),
-}
-
-impl From<EntryProblem> for Failure {
-    fn from(problem: EntryProblem) -> Self {
-        Self::Entry(problem)
-    }
-}
-
-impl From<Fault> for Failure {
-    fn from(fault: Fault) -> Self {
-        Self::Other(fault)
-    }
-}
-
-impl From<io::Error> for Failure {
-    fn from(error: io::Error) -> Self {
-        Self::Other(error.into())
-    }
-}
-
-impl From<Errno> for Failure {
-    fn from(error: Errno) -> Self {
-        io::Error::from(error).into()
-    }
-}
-
-/// A path's directory, and its last name.
-fn split(path: &[u8]) -> (&[u8], &[u8]) {
-    let slash = path.iter().rposition(|&byte| byte == b'/');
-    slash.map_or((&[], path), |at| (&path[..at], &path[at + 1..]))
-}
-
-fn permissions(mode: u32) -> Mode {
-    Mode::from_raw_mode(mode as _)
-}
-
-fn times(mtime: i64) -> Timestamps {
-    let time = Timespec { tv_sec: mtime.max(0), tv_nsec: 0 };
-    Timestamps { last_access: time, last_modification: time }
-}
-
-fn stamp(entry: &impl std::os::fd::AsFd, mode: u32, mtime: i64) -> io::Result<()> {
-    unix::futimens(entry, &times(mtime))?;
-    Ok(unix::fchmod(entry, permissions(mode))?)
-}
-
-#[cfg(target_os = "linux")]
-fn make_fifo(parent: &OwnedFd, name: &[u8]) -> Result<(), Errno> {
-    unix::mknodat(parent, name, unix::FileType::Fifo, Mode::empty(), 0)
-}
-
-#[cfg(not(target_os = "linux"))]
-fn make_fifo(_: &OwnedFd, _: &[u8]) -> Result<(), Errno> {
-    Err(Errno::NOTSUP)
 }

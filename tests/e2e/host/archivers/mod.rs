@@ -1,5 +1,9 @@
 //! Archives as real tools write them.
 
+mod comparison;
+mod odd_tars;
+mod odd_zips;
+
 use longshore_tests::*;
 
 /// Loads every file of `archives` into a directory of its name, in one job.
@@ -78,7 +82,7 @@ fn zips_from_windows_and_python_get_slashes_and_usable_modes() {
     archives.sh(
         r#"python3 - <<'END'
 import zipfile
-for name, method, system in [("windows", zipfile.ZIP_DEFLATED, 0), ("lzma", zipfile.ZIP_LZMA, 0), ("unix", zipfile.ZIP_STORED, 3)]:
+for name, method, system in [("windows", zipfile.ZIP_DEFLATED, 0), ("lzma", zipfile.ZIP_LZMA, 0), ("ntfs", zipfile.ZIP_STORED, 11)]:
     with zipfile.ZipFile(name, "w") as archive:
         for entry, content in [("dir\\", ""), ("dir\\sub\\cafX.txt", "text")]:
             info = zipfile.ZipInfo(entry, (2020, 1, 2, 3, 4, 6))
