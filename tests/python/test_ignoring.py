@@ -71,3 +71,11 @@ def test_a_rule_that_git_cannot_read_is_an_error(home, tmp_path):
     (tree / ".gitignore").symlink_to(home / "rules")
     with pytest.raises(OSError, match=r"\.gitignore"):
         longshore.pack(tree, "/w", gitignore=True)
+
+
+async def test_the_worker_names_a_rule_of_a_path_that_cannot_be_read(pool, client, home):
+    run("sh", "-ec", SETTINGS["condition"], cwd=home)
+    tree = write_files(pool.sources / "tree", {".env": ""})
+    (tree / ".gitignore").symlink_to(home / "rules")
+    with pytest.raises(longshore.JobFailed, match=r"source_unreadable.*tree/\.gitignore"):
+        await client.run(creating(sources=[longshore.from_path(tree, "/w", gitignore=True)]))

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,20 +23,19 @@ class Selection:
         # What git ignores in the top, and in each nested repository that `walk` has entered.
         self.ignored: dict[Path, set[str]] = {}
 
-    def walk(self) -> Iterator[str]:
-        """Unlike `os.walk`, this raises for a directory that it cannot read."""
+    def walk(self, tolerated: tuple[type[OSError], ...] = ()) -> Iterator[str]:
+        """Raises for a directory that it or git cannot read, unless that error is `tolerated`."""
         yield "."
         unread = [("", set[str]())]
         while unread:
             parent, ignored = unread.pop()
-            directory = self._top / parent
-            with os.scandir(directory) as listing:
-                entries = sorted(
-                    (each.name, each.is_dir(follow_symlinks=False)) for each in listing
-                )
-            if self._gitignore and (not parent or _git.begins_repository(directory)):
-                ignored = {parent + name for name in _git.ignored_in(directory)}
-                self.ignored[directory] = ignored
+            directory, entries = self._top / parent, []
+            with suppress(*tolerated):
+                with os.scandir(directory) as found:
+                    entries = sorted((e.name, e.is_dir(follow_symlinks=False)) for e in found)
+                if self._gitignore and (not parent or _git.begins_repository(directory)):
+                    ignored = {parent + name for name in _git.ignored_in(directory)}
+                    self.ignored[directory] = ignored
             patterns = self._patterns_for_git if ".git" in parent.split("/") else self._patterns
             for name, is_directory in entries:
                 spelling = f"{parent}{name}/" if is_directory else parent + name
@@ -70,7 +70,8 @@ def add_global_rules(source: dict[str, Any]) -> None:
 def _ignored_by_git_alone(top: Path, exclude: list[str], ignore_file: Path) -> list[str]:
     """A job has one global file and no `core.ignoreCase`. Where that falls short, it gets names."""
     selection = Selection(top, exclude, gitignore=True)
-    for _ in selection.walk():
+    # A worker may be able to read what this user cannot, and fails the job if it cannot either.
+    for _ in selection.walk(tolerated=(OSError,)):
         pass
     names: list[str] = []
     for repository, ignored in selection.ignored.items():

@@ -84,3 +84,11 @@ fn global_settings_that_cannot_be_read_stop_the_command() {
             .assert_exit(2, culprit);
     }
 }
+
+#[test]
+fn a_rule_out_of_reach_gives_a_verdict_whatever_the_global_settings_are() {
+    let home = home();
+    home.sh("git config -f .gitconfig core.ignoreCase true; ln -s ../../../rules work/app/sub/.gitignore");
+    let ran = as_user(&home, &mut dry_run("import", home.place("work/app"))).run();
+    ran.assert_exit(1, "sub/.gitignore");
+}

@@ -12,13 +12,15 @@ use std::{
     process::{Command, Output},
 };
 
-use longshore_messages::Source;
+use longshore_messages::{Source, Unreadable};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
     cli::exit::CliError,
     printable,
-    tree::{self, Flow, Limits, Omission, Roots, Rules, Step, Tree, TreeError, Walk},
+    tree::{
+        self, Flow, Limits, Omission, Roots, Rules, Step, Tree, TreeError, TreeErrorKind, Walk,
+    },
 };
 
 /// It asks git once for each directory, however many jobs a batch has.
@@ -129,10 +131,24 @@ fn ignored_by_git_alone(source: &Source, top: PathBuf) -> Result<Vec<String>, Cl
         }
         Ok::<_, TreeError>(if place.ends_with(".git") { Flow::Prune } else { Flow::Continue })
     };
-    let tree = Tree::open(source.path.clone(), top.clone(), Roots::anywhere(), Rules::of(source));
+    // A worker may be able to read what the caller, and so the caller's git, cannot.
+    let mut source = source.clone();
+    source.unreadable = Unreadable::Skip;
+    let tree = Tree::open(source.path.clone(), top.clone(), Roots::anywhere(), Rules::of(&source));
     let stop = CancellationToken::new();
     let walked = tree.and_then(|tree| Walk::counting(&tree, Limits::NONE, &stop).run(visit));
-    walked.map(|_| missed).map_err(CliError::usage)
+    match walked {
+        // The job's own walk fails in the same way, and gives a verdict.
+        Err(TreeError {
+            kind:
+                TreeErrorKind::RulesOutOfReach(_)
+                | TreeErrorKind::DamagedIndex(_)
+                | TreeErrorKind::Limit(_),
+            ..
+        })
+        | Ok(_) => Ok(missed),
+        Err(error) => Err(CliError::usage(error)),
+    }
 }
 
 /// Nothing, if git does not take `directory` for part of a repository, or ignores it as a whole.
