@@ -24,12 +24,15 @@ fn an_answer_without_a_length_is_not_taken_for_whole() {
     let (whole, data) = (web.root.sha256("data"), json!({"url": web.at("data")}));
     let settings = || Settings { has_etags: true, hides_lengths: true, ..Settings::default() };
     web.set(settings());
-    // Nothing can tell this job that it lacks a half, but the next one must not inherit that.
     web.inject("data", 1, Answer::Cut);
+    assert_eq!(load(&rig, data.clone()), whole);
+    // Nothing can tell this job that it lacks a half, but the next one must not inherit that.
+    web.inject("data", 2, Answer::Cut);
     load(&rig, data.clone());
     assert_eq!((load(&rig, data.clone()), rig.cached().len()), (whole.clone(), 0));
 
     // A checksum tells, and so does an archive.
+    web.set(Settings { has_etags: false, ..settings() });
     web.inject("data", 1, Answer::Cut);
     assert_eq!(load(&rig, data.clone().with("sha256", &*whole)), whole);
     let wrong = data.clone().with("sha256", "0".repeat(64));

@@ -40,7 +40,7 @@ pub struct Download {
     part: Option<Part>,
     /// The most bytes that such a part has had.
     furthest: u64,
-    /// The hash of an earlier answer that had the wrong content, and may have been cut.
+    /// The hash of the last answer, if that may have been cut.
     doubted: Option<String>,
 }
 
@@ -225,7 +225,7 @@ impl Download {
     ) -> Result<Saved, Fault> {
         let etag = version.etag.clone().map(|value| Etag { value, url: key_of(&version.url) });
         let (sent, expected) = (spool.sha256(), self.sha256.as_deref());
-        let mut sha256 = sent.clone();
+        let (mut sha256, is_repeatable) = (sent.clone(), version.validator.is_some());
         // A checksum may be that of the bytes as they were sent.
         if !version.codings.is_empty() && expected != Some(&sent) {
             let (path, max_bytes, wanted) =
@@ -247,10 +247,11 @@ impl Download {
             return Err(Limit::Bytes.into());
         }
         let checked = check_sha256(expected, &sha256);
-        // The same wrong bytes twice are the file itself.
-        if checked.is_err() && !is_whole && self.doubted.as_ref() != Some(&sha256) {
+        // A connection seldom breaks twice at the same byte, so a doubt is worth another download.
+        let is_in_doubt = checked.is_err() || (expected.is_none() && is_repeatable);
+        if !is_whole && is_in_doubt && self.doubted.as_ref() != Some(&sha256) {
             self.doubted = Some(sha256);
-            return Err(Fault::unavailable("its answer has no length, and seems to be cut"));
+            return Err(Fault::unavailable("its answer has no length, and may be cut"));
         }
         checked?;
         Ok(Saved { sha256, etag, is_known_whole: is_whole || expected.is_some() })
