@@ -182,3 +182,19 @@ fn is_url(text: &str, schemes: &[&str]) -> bool {
         && !text.contains(char::is_control)
         && Url::parse(text).is_ok_and(is_usable)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn gits_short_forms_are_taken_and_their_lookalikes_are_not() {
+        let is_taken = |url| repository(&GitOrigin::new(url), &str::to_owned).is_ok();
+        for url in ["host:a/b", "me@corp@host:a@b", "[me@host:2222]:a", "me@[::1]:a", "[host]:a"] {
+            assert!(is_taken(url), "{url}");
+        }
+        for url in ["https:/h/a", r"C:\a", "bot:word@h/a", "ftp://h/a", "https://bot:/word@h/a"] {
+            assert!(!is_taken(url), "{url}");
+        }
+    }
+}

@@ -29,7 +29,7 @@ impl Wanted<'_> {
 
         let in_use = cache.scratch()?;
         let mut download =
-            Download::new(in_use.path().join(SPOOLED), fetch.limits.bytes, self.sha256);
+            Download::new(cache, in_use.path().join(SPOOLED), fetch.limits.bytes, self.sha256);
         let saved = download.save(fetch, &Request::get(url)).await?;
         let key = self.entry_key(fetch.origins, url, &saved.sha256);
         let (cache, limits, label) = (cache.clone(), fetch.limits, url.to_string());

@@ -140,3 +140,32 @@ pub(super) fn undecodable(error: io::Error) -> Fault {
         )),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use flate2::{Compression, read};
+
+    use super::*;
+
+    fn all_of(mut stream: impl Read) -> io::Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        stream.read_to_end(&mut bytes).map(|_| bytes)
+    }
+
+    #[test]
+    fn each_coding_is_undone_and_shows_a_cut() {
+        let (plain, level) = (&b"some words, and some more words"[..], Compression::fast());
+        let gzip = || read::GzEncoder::new(plain, level);
+        for (codings, sent) in [
+            (vec![Coding::Gzip], all_of(gzip())),
+            (vec![Coding::Deflate], all_of(read::ZlibEncoder::new(plain, level))),
+            (vec![Coding::Deflate], all_of(read::DeflateEncoder::new(plain, level))),
+            (vec![Coding::Zstd], zstd::encode_all(plain, 1)),
+            (vec![Coding::Gzip, Coding::Zstd], zstd::encode_all(gzip(), 1)),
+        ] {
+            let (codings, sent) = (Codings(codings), sent.unwrap());
+            assert_eq!(codings.decode(&sent[..]).and_then(all_of).unwrap(), plain);
+            assert!(codings.decode(&sent[..sent.len() - 3]).and_then(all_of).is_err());
+        }
+    }
+}

@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     blocking,
-    cache::Etag,
+    cache::{Cache, Etag, Meter, Space},
     origin::{
         Fault, Fetch,
         spool::{Spool, check_sha256},
@@ -33,6 +33,7 @@ use crate::{
 const CODING_OVERHEAD_BYTES: u64 = 1 << 10;
 
 pub struct Download {
+    cache: Cache,
     path: PathBuf,
     max_bytes: u64,
     sha256: Option<String>,
@@ -59,9 +60,18 @@ struct Part {
 }
 
 impl Download {
-    pub fn new(path: PathBuf, max_bytes: u64, sha256: Option<&str>) -> Self {
+    /// `path` is on the disk of the cache.
+    pub fn new(cache: &Cache, path: PathBuf, max_bytes: u64, sha256: Option<&str>) -> Self {
         let sha256 = sha256.map(str::to_owned);
-        Self { path, max_bytes, sha256, part: None, furthest: 0, doubted: None }
+        Self {
+            cache: cache.clone(),
+            path,
+            max_bytes,
+            sha256,
+            part: None,
+            furthest: 0,
+            doubted: None,
+        }
     }
 
     pub fn path(&self) -> &Path {
@@ -159,7 +169,7 @@ impl Download {
         if let Some(mut part) = self.part.take() {
             match self.ask_for_rest(fetch, request, &part).await {
                 Ok((url, response)) if response.status() == StatusCode::OK => {
-                    return self.begin(request, url, response);
+                    return self.begin(request, url, response).await;
                 }
                 Ok((url, response)) if self.sha256.is_some() || url == part.version.url => {
                     match part.version.continued_by(part.bytes, &response) {
@@ -180,7 +190,7 @@ impl Download {
             }
         }
         let (url, response) = request.send(fetch).await?;
-        self.begin(request, url, response)
+        self.begin(request, url, response).await
     }
 
     async fn ask_for_rest(
@@ -200,7 +210,7 @@ impl Download {
         rest.send(fetch).await
     }
 
-    fn begin(
+    async fn begin(
         &self,
         request: &Request<'_>,
         url: RemoteUrl,
@@ -214,7 +224,9 @@ impl Download {
         if version.length > Some(max_bytes) {
             return Err(Limit::Bytes.into());
         }
-        let spool = Spool::new(Some(File::create(&self.path)?), max_bytes);
+        let spool = Spool::new(Some(File::create(&self.path)?), max_bytes).within(&self.cache);
+        let (meter, coming) = (Meter::new(&self.cache), version.length.unwrap_or_default());
+        blocking::run(move |_| meter.expect(Space::of_bytes(coming))).await?;
         Ok((Part { version, spool, bytes: 0 }, Some(response)))
     }
 
@@ -230,11 +242,11 @@ impl Download {
         if !version.codings.is_empty() && expected != Some(&sent) {
             let (path, max_bytes, wanted) =
                 (self.path.clone(), self.max_bytes, self.sha256.clone());
-            let sent = sent.clone();
+            let (sent, cache) = (sent.clone(), self.cache.clone());
             sha256 = blocking::run(move |stop| {
                 let is_merely_labelled = version.is_coding_its_format
                     && !version.codings.is_applied_twice(File::open(&path)?);
-                let decoded = || decode(&path, &version.codings, max_bytes, stop);
+                let decoded = || decode(&cache, &path, &version.codings, max_bytes, stop);
                 match wanted {
                     _ if !is_merely_labelled => decoded(),
                     Some(wanted) if decoded().is_ok_and(|found| found == wanted) => Ok(wanted),
@@ -260,6 +272,7 @@ impl Download {
 
 /// Replaces the file with what it decodes to, and gives the hash of that.
 fn decode(
+    cache: &Cache,
     path: &Path,
     codings: &Codings,
     max_bytes: u64,
@@ -268,7 +281,7 @@ fn decode(
     let sent = File::open(path)?;
     fs::remove_file(path)?;
     let plain = codings.decode(sent).map_err(coding::undecodable)?;
-    let spool = Spool::new(Some(File::create(path)?), max_bytes);
+    let spool = Spool::new(Some(File::create(path)?), max_bytes).within(cache);
     spool.drain(plain, stop).map_err(|fault| match fault {
         Fault::Tree(TreeErrorKind::Io(error)) => coding::undecodable(error),
         other => other,

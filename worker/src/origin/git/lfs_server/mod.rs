@@ -71,7 +71,8 @@ pub(super) async fn download(
         let mut wanted = Vec::new();
         for &pointer in batch {
             let file = scratch.path().join(&pointer.sha256);
-            let download = Download::new(file, pointer.size, Some(&pointer.sha256));
+            let download =
+                Download::new(&fetch.origins.cache, file, pointer.size, Some(&pointer.sha256));
             wanted.push(Wanted { pointer, download, refusal: None });
         }
         let mut fruitless = 0;
