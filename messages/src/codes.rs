@@ -240,8 +240,6 @@ open_enum! {
         Leftovers = "leftovers",
         /// The container stopped during an earlier attempt, or the job's own command has ended with 0.
         ContainerExited = "container_exited",
-        /// Some of git's rules could not be applied, so files that git ignores may have travelled.
-        GitignoreIncomplete = "gitignore_incomplete",
         /// The commit has submodules that were not fetched, so their directories are empty.
         SubmodulesSkipped = "submodules_skipped",
         /// The commit has files in Git LFS that were not fetched, so they hold only pointers.

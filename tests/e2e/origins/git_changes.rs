@@ -139,3 +139,21 @@ fn files_from_lfs_are_unchanged_until_they_change_and_come_back_without_git_lfs(
         echo moved; mv big.bin other.bin; git add -A; git status -s";
     assert_eq!(sandbox.sh(script), "edited\n M big.bin\nstashed\nmoved\nR  big.bin -> other.bin");
 }
+
+#[test]
+fn a_patch_applies_to_the_index_at_once() {
+    let (rig, profiles, created) = (Rig::new(), Tree::empty(), Sandbox::reserve());
+    let host = json!({"NetworkMode": "none", "Binds": git_mounts(&rig)});
+    profiles.file("default.json", json!({"HostConfig": host}).to_string());
+    let mut creating = longshore(&["import", "--image", BUSYBOX, "--profiles"]);
+    let target = format!("{}:/work", created.name);
+    creating.arg(profiles.path()).args([rig.web.at("app"), target]).run().ok();
+    let existing = sandbox_with_git(&rig, &[]);
+    import(rig.web.at("app"), &existing, "/work", &[]).assert_succeeded();
+
+    let patch = r#"printf -- '--- a/src/n\n+++ b/src/n\n@@ -1 +1 @@\n-%s\n+new\n' "$(cat src/n)""#;
+    for sandbox in [created, existing] {
+        let script = format!("cd /work; {patch} | git apply --index; git status -s");
+        assert_eq!(sandbox.sh(&script), "M  src/n");
+    }
+}

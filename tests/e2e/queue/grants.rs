@@ -33,21 +33,6 @@ fn only_the_source_roots_are_read() {
 }
 
 #[test]
-fn gits_rules_outside_the_roots_are_not_read_but_warned_of() {
-    let (pool, host, sandbox) = (Pool::declared(), Tree::empty(), Sandbox::run(BUSYBOX, &[]));
-    host.file(".gitignore", ".env")
-        .file("root/.gitignore", "*.o")
-        .file("root/app/.env", "")
-        .file("root/app/a.o", "");
-    host.sh("git init -q");
-    let _worker = pool.worker(&["--source-root", host.place("root").to_str().unwrap()]);
-    let event = pool
-        .run(&job(&sandbox.name, host.place("root/app"), "/app").with_source("gitignore", true));
-    assert_eq!(event.warning_codes(), ["gitignore_incomplete"]);
-    assert_eq!(sandbox.sh("ls -A /app"), ".env");
-}
-
-#[test]
 fn only_containers_that_opted_in_are_touched() {
     let (pool, tree) = (Pool::declared(), Tree::small());
     let (stranger, member) = (

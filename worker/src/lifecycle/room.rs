@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::{JobError, Lifecycle, Surveyed};
-use crate::{cache, overlay::Room};
+use crate::{blocking, cache, overlay::Room};
 
 impl Lifecycle {
     /// Fails if a new copy of the tree cannot fit in this directory of the engine's host.
@@ -16,7 +16,8 @@ impl Lifecycle {
         let (wanted, room) = (each.tally.disk_bytes(), || cache::room_at(disk).unwrap_or(u64::MAX));
         if room() < wanted {
             self.overlays.make_room(Room::For(wanted)).await?;
-            self.free_cache(disk, wanted).await;
+            let (cache, disk) = (self.settings.cache.clone(), disk.to_owned());
+            let _ = blocking::run(move |_| cache.free_at(&disk, wanted)).await;
         }
         match room() {
             room if room < wanted => {
@@ -30,6 +31,4 @@ impl Lifecycle {
     pub(super) async fn make_room_after_failure(&self, bytes: u64) -> bool {
         self.overlays.make_room(Room::AfterFailure(bytes)).await.unwrap_or(false)
     }
-
-    async fn free_cache(&self, _disk: &Path, _wanted: u64) {}
 }

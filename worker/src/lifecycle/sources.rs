@@ -96,7 +96,7 @@ impl<'a> Run<'a> {
     ) -> Result<Vec<Surveyed<'a>>, JobError> {
         let (lifecycle, job, timings, now) =
             (self.lifecycle, self.job, self.timings, SystemTime::now());
-        let (origins, settings) = (&lifecycle.origins, &lifecycle.settings);
+        let (origins, settings) = (&lifecycle.origins.for_one_job(), &lifecycle.settings);
         job.sources.iter().try_for_each(|source| origins.check_url(source))?;
         let time_limit = Watchdog::start(lifecycle, job).time_limit();
         let first_attempt_at = self.record.first_attempt_at.unwrap_or(now);

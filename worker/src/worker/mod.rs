@@ -94,8 +94,9 @@ pub async fn run(settings: Settings, shutdown: Shutdown) -> Result<(), StartErro
         listen,
         shutdown_grace,
     } = settings;
-    let ledger = Ledger::open(&state_dir, &pool)?;
     let cache = lifecycle.cache.clone();
+    cache.keep_floor();
+    let ledger = Ledger::open(&state_dir, &pool)?;
     cache.prepare().map_err(|error| StartError::Cache(cache.directory().to_owned(), error))?;
     let (identity, grants) = (ledger.identity()?, lifecycle.as_flags());
     let max_sandboxes = lifecycle.max_sandboxes;
