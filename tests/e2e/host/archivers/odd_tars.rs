@@ -188,6 +188,7 @@ fn extensions() -> Vec<Case> {
         ("pax-time", AsBoth, extended(&[&time], file("a"))),
         ("pax-path", AsBoth, extended(&["path=x", "path=é\n=b"], file("a").set(PREFIX, "pre"))),
         ("pax-path-with-slash", AsBoth, extended(&["path=d/"], entry(b'0', "a", b""))),
+        ("pax-path-with-nul", AsBoth, extended(&["path=b\0"], file("a"))),
         ("pax-link", AsBoth, extended(&["linkpath=last"], link(b'2', "a", "other"))),
         ("pax-unknown-keys", AsBoth, extended(&["ACME.key=", "comment=path=b"], file("a"))),
         ("pax-without-records", AsBoth, extended(&[], file("a"))),
@@ -224,6 +225,7 @@ fn ends() -> Vec<Case> {
         ("gzip-then-text", As(BSDTAR), then(&packed, b"signature")),
         ("gzip-then-newline", As(BSDTAR), then(&packed, b"\n")),
         ("gzip-then-zeros-and-text", As(BSDTAR), then(&packed, b"\0\0signature")),
+        ("bzip2-then-near-magic", AsBoth, then(&packed_by("bzip2", &whole), b"BZhello")),
         ("bzip2-then-text", AsBoth, then(&packed_by("bzip2", &whole), b"Bye")),
         (
             "xz-then-text",

@@ -223,6 +223,8 @@ fn layouts() -> Vec<Case> {
         ("zip64-descriptor", AsBoth, one(Entry { flags: HAS_DESCRIPTOR, ..large.clone() })),
         ("comment", AsBoth, zip_after(b"", &pair, &[b'c'; 60000])),
         ("comment-cut-off", cut, zip_after(b"", &pair, b"c").split_last().unwrap().1.to_vec()),
+        ("signature-in-comment", AsBoth, zip_after(b"", &pair, b"a PK\x05\x06 b")),
+        ("script-and-zeros", AsBoth, [SCRIPT, &zip(&pair), &[0; 2000]].concat()),
         ("zeros-after", AsBoth, then(&zip(&pair), &[0; 5000])),
         ("text-after", AsBoth, then(&zip(&pair), b"signature")),
         ("script-counted", AsBoth, zip_after(SCRIPT, &pair, b"")),

@@ -32,12 +32,14 @@ impl Compression {
     /// Whether these bytes after a member are no part of the stream. The programs gzip and bzip2
     /// ignore such bytes, and the others refuse them.
     fn ignores(self, rest: &[u8]) -> bool {
-        let magic: &[u8] = match self {
-            Self::Gzip => b"\x1f\x8b",
-            Self::Bzip2 => b"BZh",
-            Self::Zstd | Self::Xz => return false,
-        };
-        rest.iter().zip(magic).any(|(found, expected)| found != expected)
+        // What could be the start of a member that was cut is not ignored.
+        match self {
+            Self::Gzip => !matches!(rest, [0x1f] | [0x1f, 0x8b, ..]),
+            Self::Bzip2 => {
+                !b"BZh".starts_with(rest) && !matches!(Self::of(rest), Some(Self::Bzip2))
+            }
+            Self::Zstd | Self::Xz => false,
+        }
     }
 }
 

@@ -22,6 +22,11 @@ pub(super) fn is_valid(block: &[u8]) -> bool {
     number(&block[CHECKSUM]).is_some_and(|stated| stated > 0 && sums.contains(&stated))
 }
 
+/// Whether a block says that it is a header, valid or not. The oldest tars do not say so.
+pub(super) fn has_magic(block: &[u8]) -> bool {
+    block.get(MAGIC).is_some_and(|magic| magic.starts_with(b"ustar"))
+}
+
 pub(super) fn name(header: &Header) -> Vec<u8> {
     let (block, name) = (header.as_bytes(), until_nul(&header.as_old().name));
     match until_nul(&block[PREFIX]) {

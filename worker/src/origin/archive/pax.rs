@@ -1,6 +1,6 @@
 //! The extended headers of a tar, which replace fields of the next entry.
 
-use super::{Fault, error::damaged, sparse::SparseRecords};
+use super::{Fault, error::damaged, header::until_nul, sparse::SparseRecords};
 
 #[derive(Default)]
 pub(super) struct Overrides {
@@ -24,8 +24,8 @@ impl Overrides {
             // An empty value takes the override back.
             let text = (!value.is_empty()).then_some(value);
             match key {
-                b"path" => self.name = text.map(Vec::from),
-                b"linkpath" => self.link_target = text.map(Vec::from),
+                b"path" => self.name = text.map(until_nul).map(Vec::from),
+                b"linkpath" => self.link_target = text.map(until_nul).map(Vec::from),
                 b"size" => self.size = text.map(number).transpose()?,
                 b"mtime" => self.mtime = text.and_then(whole_seconds),
                 _ => self.sparse.add(key, value)?,

@@ -5,10 +5,10 @@
 
 use std::{fs::File, os::unix::fs::FileExt};
 
-use rawzip::{FileReader, ZipArchive};
+use rawzip::{FileReader, ZipArchive, ZipLocator};
 
 use super::{ArchiveError, Fault, damaged, fault_of, unreadable};
-use crate::origin::archive::{BUFFER_BYTES, tar::BLOCK_BYTES};
+use crate::origin::archive::{BUFFER_BYTES, header, tar::BLOCK_BYTES};
 
 /// Where in a zip's last record the offset of its index lies.
 const INDEX_OFFSET_FIELD: u64 = 16;
@@ -31,10 +31,12 @@ impl Zip {
             Ok((_, first_entry)) if has_entry_before(file, first_entry)? => {
                 Err(ArchiveError::Cut.into())
             }
-            // With a whole block after it, it is rather a file in a tar that is damaged.
-            Ok((zip, _)) => {
+            // If it lies as a file in a tar does, this is rather a tar that is damaged.
+            Ok((zip, first_entry)) => {
                 let after = file.metadata()?.len().saturating_sub(zip.archive.end_offset());
-                Ok((after < BLOCK_BYTES as u64).then_some(zip))
+                let is_in_tar = after >= BLOCK_BYTES as u64
+                    && (first_entry % BLOCK_BYTES as u64 == 0 || header::has_magic(start));
+                Ok((!is_in_tar).then_some(zip))
             }
             Err(fault) => Err(fault),
         }
@@ -43,7 +45,7 @@ impl Zip {
     /// Also gives the offset of the first entry.
     fn open(file: &File) -> Result<(Self, u64), Fault> {
         let mut buffer = vec![0; rawzip::MAX_CENTRAL_DIRECTORY_RECORD_SIZE];
-        let archive = ZipArchive::from_file(file.try_clone()?, &mut buffer).map_err(fault_of)?;
+        let archive = locate(file, &mut buffer)?;
         let (mut count, mut plain_bytes) = (0, 0_u64);
         let mut first_entry = archive.directory_offset();
         let mut records = archive.entries(&mut buffer);
@@ -68,6 +70,21 @@ impl Zip {
         let stated = u32::from_le_bytes(field);
         Ok(stated == u32::MAX || u64::from(stated) == self.archive.directory_offset())
     }
+}
+
+/// The search goes backwards, so it meets a signature in the zip's comment first. A zip further
+/// back counts only if its comment reaches past that signature.
+fn locate(file: &File, buffer: &mut [u8]) -> Result<ZipArchive<FileReader>, Fault> {
+    let (locator, reader) = (ZipLocator::new(), FileReader::from(file.try_clone()?));
+    let (reader, error) = match locator.locate_in_reader(reader, buffer, file.metadata()?.len()) {
+        Ok(archive) => return Ok(archive),
+        Err(failed) => failed,
+    };
+    let earlier = error.eocd_offset().and_then(|signature| {
+        let archive = locator.locate_in_reader(reader, buffer, signature).ok()?;
+        (archive.end_offset() > signature).then_some(archive)
+    });
+    earlier.ok_or_else(|| fault_of(error))
 }
 
 /// Whether the header of an entry begins before `end`. A program that unpacks zips has the
