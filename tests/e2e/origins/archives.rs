@@ -119,3 +119,21 @@ fn the_owner_can_enter_every_directory_of_an_archive() {
         assert_eq!(sandbox.sh_as("agent", &format!("cat /{mode}/src/*")), "fn main() {}");
     }
 }
+
+#[test]
+fn other_global_ignore_rules_get_another_snapshot() {
+    let rig = Rig::new();
+    let _worker = rig.worker(&["--allow-image", BUSYBOX]);
+    for (ignored, left) in [("run", "link\nsrc"), ("link", "run\nsrc")] {
+        let sandbox = Sandbox::reserve();
+        let job = job_from(&sandbox.name, "archive", json!({"url": rig.web.at("app.tgz")}), "/app")
+            .with("create", json!({"image": BUSYBOX}))
+            .with_source("method", "overlay")
+            .with_source("gitignore", true)
+            .with_source("global_ignore", json!([ignored]));
+        assert_eq!(rig.pool.run(&job).assert_succeeded()["transport"], "overlay");
+        assert_eq!(sandbox.sh("ls /app"), left);
+    }
+    let engine = Engine::default();
+    engine.command(&["volume", "rm", "-f"]).args(engine.volumes_of(&rig.pool.name)).run();
+}
