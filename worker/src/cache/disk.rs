@@ -22,7 +22,7 @@ pub(super) fn measure(path: &Path) -> Space {
     let mut taken = Space::default();
     visit(path, &mut |_, _, stat| {
         // The names of one file share its space.
-        let names = if is_directory(stat) { 1 } else { stat.st_nlink.max(1) as u64 };
+        let names: u64 = if is_directory(stat) { 1 } else { stat.st_nlink.max(1) as _ };
         taken = taken + Space { bytes: stat.st_blocks as u64 * 512 / names, inodes: 1 };
     });
     taken
