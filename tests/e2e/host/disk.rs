@@ -84,7 +84,8 @@ fn what_cannot_fit_is_refused_once() {
          mkdir holes parts names; truncate -s 6M holes/1 holes/2 holes/3; tar -cSzf holes.tgz holes
          split -b 100K large parts/; tar -czf parts.tgz parts; zip -qr parts.zip parts
          (cd names; seq 4000 | xargs touch); tar -czf names.tgz names
-         git init -q big; cp large big; git -C big add .; git -C big commit -qm 1",
+         git init -q big; cp large big; git -C big add .; git -C big commit -qm 1
+         git init -q packed; cd packed; git config core.compression 0; cp ../large .; git add .; git commit -qm 1",
     );
     rig.web.inject("endless", usize::MAX, Answer::Endless);
     let _worker = rig.worker(&[]);
@@ -103,7 +104,8 @@ fn what_cannot_fit_is_refused_once() {
     assert_refused_at_once(&rig.run("archive", url("parts.tgz")), "MiB");
     assert_refused_at_once(&rig.run("archive", url("names.tgz")), "inodes");
     assert_refused_at_once(&rig.run("file", url("endless")), "MiB");
-    assert_refused_at_once(&rig.run("git", url("big")), "MiB");
+    assert_refused_at_once(&rig.run("git", url("big")), "room");
+    assert_refused_at_once(&rig.run("git", url("packed")), "room");
     assert_done_at_once(&rig.run("git", url("app")));
 }
 
@@ -165,5 +167,28 @@ fn the_cache_gives_way_when_something_else_fills_its_disk() {
 
     // With nothing left to delete, a small source still gets through.
     fill();
+    assert_done_at_once(&rig.run("file", json!({"text": "small"})));
+}
+
+#[test]
+fn a_job_does_not_wait_for_the_room_that_its_own_sources_take() {
+    let (rig, _mounted) = small_disk();
+    rig.web.root.sh("head -c 9M /dev/zero > bulk; tar -czf bulk.tgz bulk");
+    let archive = json!({"base64": base64(std::fs::read(rig.web.root.place("bulk.tgz")).unwrap())});
+    let sources = json!([{"archive": archive, "dest": "/a"}, {"archive": archive, "dest": "/b"}]);
+    let _worker = rig.worker(&[]);
+    let job = rig.job("archive", json!({})).with("sources", sources);
+    assert_refused_at_once(&rig.pool.run(&job), "at least 18.");
+}
+
+#[test]
+fn a_worker_starts_on_a_disk_that_is_full_beside_unused_entries() {
+    let (rig, _mounted) = small_disk();
+    rig.web.root.sh("head -c 2M /dev/zero > bulk; tar -czf bulk.tgz bulk");
+    let mut import = longshore(&["import", "--unpack", "--cache-dir"]);
+    import.arg(rig.pool.state.place("cache")).arg(rig.web.root.place("bulk.tgz"));
+    import.arg(format!("{}:/app", rig.sandbox.name)).run().ok();
+    rig.pool.state.sh(&format!("head -c {} /dev/zero > other", free_bytes(rig.pool.state.path())));
+    let _worker = rig.worker(&[]);
     assert_done_at_once(&rig.run("file", json!({"text": "small"})));
 }
