@@ -124,3 +124,18 @@ def test_what_cannot_be_packed_is_an_error(tmp_path, monkeypatch):
         patched.setattr(os, "scandir", scandir)
         with pytest.raises(PermissionError, match="closed"):
             longshore.pack(tmp_path, "/w")
+
+
+async def test_a_named_file_goes_inside_a_dest_that_ends_in_a_slash(new_pool, web, tmp_path):
+    pool = new_pool().start_worker("--allow-url", web)
+    write_files(pool.sources, {"a.txt": "A"})
+    write_files(tmp_path, {"b.txt": "B"})
+    sources = [
+        longshore.from_path(pool.sources / "a.txt", "/in/"),
+        longshore.from_url(f"{web}/b.txt", "/in/"),
+    ]
+    async with pool.connect() as client:
+        verdict = await client.run(creating("cat /in/a.txt /in/b.txt", sources=sources))
+        assert verdict.setup[0].stdout == "AB"
+        with pytest.raises(longshore.JobFailed, match="no name of its own"):
+            await client.run(creating(sources=[longshore.from_content("C", "/in/")]))
