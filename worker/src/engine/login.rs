@@ -82,7 +82,8 @@ fn look_up(config: &[u8], registry: &str) -> Result<Option<Login>, String> {
     let fields = serde_json::from_slice(config).unwrap_or_default();
     let token = entry_for(&fields, registry).and_then(|entry| entry["registrytoken"].as_str());
     login.registrytoken = token.filter(|token| !token.is_empty()).map(str::to_owned);
-    let only_token = |login: DockerCredentials| login.registrytoken.is_some().then(|| Login(login));
+    let only_token =
+        |login: DockerCredentials| login.registrytoken.is_some().then_some(Login(login));
     match docker_credential::get_credential_from_reader(
         as_docker_reads(config).as_slice(),
         registry,
