@@ -101,10 +101,10 @@ fn what_cannot_fit_is_refused_once() {
         assert_refused_at_once(&rig.run("archive", fields), size);
         assert_eq!(rig.cached().len(), 1, "an entry was deleted in vain");
     }
+    assert_refused_at_once(&rig.run("git", url("big")), "at least 30.");
     assert_refused_at_once(&rig.run("archive", url("parts.tgz")), "MiB");
     assert_refused_at_once(&rig.run("archive", url("names.tgz")), "inodes");
     assert_refused_at_once(&rig.run("file", url("endless")), "MiB");
-    assert_refused_at_once(&rig.run("git", url("big")), "room");
     assert_refused_at_once(&rig.run("git", url("packed")), "room");
     assert_done_at_once(&rig.run("git", url("app")));
 }

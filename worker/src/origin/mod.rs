@@ -30,7 +30,7 @@ pub use self::{
 };
 use crate::{
     blocking,
-    cache::{Cache, InUse, Key, Skipped},
+    cache::{Cache, InUse, Key, Meter, Skipped, Space},
     grants::Grants,
     remote_url::RemoteUrl,
     tree::Tree,
@@ -174,6 +174,12 @@ impl Fetch<'_> {
             false => path::open(self, source).await,
         };
         opened.map_err(|fault| fault.about(label(source)))
+    }
+
+    /// Refuses what is known to come before any of it is written, if it cannot fit.
+    async fn make_room(&self, coming: Space) -> Result<(), Fault> {
+        let meter = Meter::new(&self.origins.cache);
+        Ok(blocking::run(move |_| meter.expect(coming)).await?)
     }
 
     async fn open_in_cache(&self, source: &Source, pin: Option<&Pin>) -> Result<Opened, Fault> {

@@ -39,17 +39,17 @@ impl Wanted<'_> {
             if !saved.is_known_whole {
                 // No other job gets what may have been cut.
                 let made = form.make_of_spooled(&in_use, &label, limits, stop);
-                let warnings = made.map_err(blame_connection)?;
+                let findings = made.map_err(blame_connection)?;
                 metrics::looked_in_cache(false);
                 let sha256 = Some(saved.sha256);
-                return Ok(Content { in_use, sha256, warnings, was_cached: false });
+                return Ok(Content { in_use, sha256, findings, was_cached: false });
             }
             let entry = match cache.get(&key)? {
                 Some(unchanged) => unchanged,
                 None => {
-                    let warnings = form.make_of_spooled(&in_use, &label, limits, stop)?;
+                    let findings = form.make_of_spooled(&in_use, &label, limits, stop)?;
                     let manifest =
-                        Manifest::new(form.kind(), &label, Some(&saved.sha256), warnings);
+                        Manifest::new(form.kind(), &label, Some(&saved.sha256), findings);
                     cache.insert(&key, in_use, manifest)?
                 }
             };

@@ -41,7 +41,7 @@ pub(super) struct Wanted<'a> {
 pub(super) struct Content {
     in_use: InUse,
     sha256: Option<String>,
-    warnings: Findings,
+    findings: Findings,
     was_cached: bool,
 }
 
@@ -49,7 +49,7 @@ impl Content {
     fn of(Entry { in_use, manifest }: Entry, was_cached: bool) -> Self {
         metrics::looked_in_cache(was_cached);
         let findings = Findings { warnings: manifest.warnings, skipped: manifest.skipped };
-        Self { in_use, sha256: manifest.version, warnings: findings, was_cached }
+        Self { in_use, sha256: manifest.version, findings, was_cached }
     }
 
     pub fn path(&self) -> PathBuf {
@@ -57,7 +57,7 @@ impl Content {
     }
 
     pub fn opened_as(self, tree: Tree) -> Opened {
-        let Self { in_use, sha256, warnings: Findings { warnings, skipped }, was_cached } = self;
+        let Self { in_use, sha256, findings: Findings { warnings, skipped }, was_cached } = self;
         Opened {
             sha256,
             warnings,
@@ -83,7 +83,7 @@ impl Wanted<'_> {
                 Spool::new(Some(file), limits.bytes).within(in_use.cache()).drain(reader, stop)?;
             check_sha256(expected.as_deref(), &sha256)?;
             let findings = form.make_of_spooled(&in_use, INLINE, limits, stop)?;
-            Ok(Content { in_use, sha256: Some(sha256), warnings: findings, was_cached: false })
+            Ok(Content { in_use, sha256: Some(sha256), findings, was_cached: false })
         })
         .await
     }

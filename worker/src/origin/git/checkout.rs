@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     blocking,
-    cache::{Entry, Key, Kind, Manifest, remove_tree},
+    cache::{Entry, Key, Kind, Manifest, Space, remove_tree},
     printable,
     tree::{self, Limit, Limits},
 };
@@ -130,7 +130,7 @@ impl<'a> Checkout<'a> {
             let Some(tags) = &tags else { return Ok(0) };
             dot_git::write_history(&git_dir, pin, tags).await
         };
-        let files = work_tree::write(work_tree, pin, &mut self.left, self.fetch.limits.files);
+        let files = work_tree::write(&self.fetch, work_tree, pin, &mut self.left);
         let (extras, history_bytes) = match tokio::try_join!(files, history) {
             Ok(written) => written,
             Err(fault) => return Err(discard_if_damaged(store, diagnostics::blame_store(fault))),
@@ -167,7 +167,9 @@ impl<'a> Checkout<'a> {
             self.warn(WarningCode::LfsSkipped, message, &tree::join(&work_tree, &first.path));
             return Ok(config);
         }
-        spend(&mut self.left, pointers.total_size().await?)?;
+        let bytes = pointers.total_size().await?;
+        spend(&mut self.left, bytes)?;
+        self.fetch.make_room(Space::of_bytes(bytes)).await?;
         let filled = async {
             while let Some(batch) = pointers.next_batch().await? {
                 lfs::fill(&self.fetch, store, location, pin, &work_tree, batch.clone()).await?;

@@ -3,11 +3,14 @@
 use std::{path::Path, sync::atomic::AtomicU64};
 
 use super::{
-    Fault, Pin,
+    Fault, Fetch, Pin,
     program::Program,
     submodules::{Gitlink, MAX_SUBMODULES},
 };
-use crate::tree::{Limit, Limits};
+use crate::{
+    cache::Space,
+    tree::{Limit, Limits},
+};
 
 /// Linux's `PATH_MAX`. Git cannot check out a longer path.
 const MAX_PATH_BYTES: usize = 4096;
@@ -22,12 +25,13 @@ pub(super) struct Extras {
 
 /// Takes the files from what is `left` of the limits first, since a tiny pack can hold a vast tree.
 pub(super) async fn write(
+    fetch: &Fetch<'_>,
     work_tree: &Path,
     pin: &Pin,
     left: &mut Limits,
-    max_directories: u64,
 ) -> Result<Extras, Fault> {
     let git = || Program::git(&work_tree.join(".git")).work_tree(work_tree);
+    let (before, max_directories) = (*left, fetch.limits.files);
     let (mut extras, mut directories_left) = (Extras::default(), max_directories);
     let count = |record: &[u8]| {
         // A record is `MODE TYPE ID SIZE\tPATH`.
@@ -51,6 +55,8 @@ pub(super) async fn write(
     };
     let listing = git().args(["ls-tree", "-r", "-t", "-l", "-z", &pin.commit]);
     listing.records(0, &AtomicU64::default(), count).await?;
+    let inodes = (before.files - left.files) + (max_directories - directories_left);
+    fetch.make_room(Space { bytes: before.bytes - left.bytes, inodes }).await?;
     git().args(["read-tree", "--reset", "-u", &pin.commit]).run().await?;
     Ok(extras)
 }
