@@ -27,7 +27,7 @@ fn every_way_of_saving_gives_the_clean_job() {
         utf16(&windows, u16::to_be_bytes),
         utf16(&text, u16::to_le_bytes),
         utf16(&text, u16::to_be_bytes),
-        with("/sources/0/dest", json!("//app/./")).into_bytes(),
+        with("/sources/0/dest", json!("//./app")).into_bytes(),
         with("/sources/0/path", json!("/srv//café/")).into_bytes(),
         with("/on_failure", Value::Null).into_bytes(),
         with("/sources/0/exclude", Value::Null).into_bytes(),
