@@ -65,7 +65,10 @@ fn if_the_faster_way_fails_the_plain_one_is_tried() {
     );
     assert_eq!(sandbox.sh("find /private/app -type f -user agent | wc -l"), "4000");
 
-    sandbox.plant_tar(r#"[ "$1" = -x ] || exec real "$@"; touch /tmp/app/junk; exit 2"#);
+    sandbox.plant_tar(
+        r#"[ "$1" = -x ] || exec real "$@"; real "$@"
+           echo cut > "$(find /tmp/app -type f | head -1)"; exit 2"#,
+    );
     assert_eq!(import(&tree, &sandbox, "/tmp/app", &[]).assert_succeeded()["transport"], "archive");
     sandbox.listing("/tmp/app").assert_is(&tree.expected(1000, 1000));
 }
