@@ -6,8 +6,10 @@ use gix_ignore::glob::wildmatch;
 
 use crate::{
     printable,
-    remote_url::{RemoteUrl, UrlPrefix},
-    tree::Roots,
+    source::{
+        tree::Roots,
+        url::{RemoteUrl, UrlPrefix},
+    },
 };
 
 #[derive(Clone, Default)]

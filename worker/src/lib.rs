@@ -8,29 +8,23 @@
 //! ```
 
 // The commands, and the way of a job.
-mod broker;
 mod cli;
+mod fill;
 mod lifecycle;
-mod origin;
-mod overlay;
-mod plan;
 mod sandbox;
-mod transport;
-mod tree;
+mod serve;
+mod source;
 mod worker;
 
 // What those are built on.
 mod backoff;
 mod blocking;
-mod cache;
 mod engine;
 mod file_lock;
 mod grants;
 mod printable;
 mod progress;
-mod remote_url;
 mod retry;
-mod rootfs;
 mod spill_map;
 mod telemetry;
 mod write_fault;

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::cache::remove_tree;
+use crate::source::cache::remove_tree;
 
 /// A name in `TMPDIR`. The cache makes the directory if it needs it, and this deletes it.
 pub(super) struct TemporaryCache(PathBuf);

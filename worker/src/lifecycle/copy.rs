@@ -11,13 +11,17 @@ use longshore_messages::{Owner, Route, SourceReport, Transport, Warning, Warning
 use super::{JobError, Lifecycle, Surveyed, holding::Resource, job::Run};
 use crate::{
     engine::{Container, State},
-    plan::{self, Input, Plan, PlanError, Probe},
+    fill::{
+        plan::{self, Input, Plan, PlanError, Probe},
+        rootfs::NoAccess,
+        transport::{
+            Arrived, EntryList, Facts, Journal, Obstacle, Transfer, TransportError, Written,
+        },
+    },
     printable,
     progress::Progress,
-    rootfs::NoAccess,
     sandbox::Access,
-    transport::{Arrived, EntryList, Facts, Journal, Obstacle, Transfer, TransportError, Written},
-    tree::Limits,
+    source::tree::Limits,
 };
 
 /// The container that a job's sources go into.

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     engine::{Container, ContainerSpec, Image},
-    overlay::{OverlayError, Unavailable},
+    fill::overlay::{OverlayError, Unavailable},
     progress::Progress,
     sandbox::SandboxError,
     telemetry::Phase,

@@ -9,14 +9,18 @@ use longshore_messages::{ErrorCode, ErrorInfo, Timestamp};
 use super::Wait;
 use crate::{
     engine::EngineError,
-    origin::{Fault, GitCause, OriginError},
-    overlay::{OverlayError, Unavailable},
-    plan::{Cause, PlanError, Refusal},
+    fill::{
+        overlay::{OverlayError, Unavailable},
+        plan::{Cause, PlanError, Refusal},
+        transport::TransportError,
+    },
     printable,
     retry::{Retry, Retryable},
     sandbox::{ProfileError, SandboxError},
-    transport::TransportError,
-    tree::{TreeError, TreeErrorKind},
+    source::{
+        origin::{Fault, GitCause, OriginError},
+        tree::{TreeError, TreeErrorKind},
+    },
     write_fault::WriteFault,
 };
 

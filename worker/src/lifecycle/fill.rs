@@ -14,12 +14,12 @@ use super::{
 };
 use crate::{
     engine::{Container, State},
-    overlay::Unavailable,
-    plan, printable,
+    fill::{overlay::Unavailable, plan},
+    printable,
     progress::Progress,
     sandbox::{Passwd, SandboxError},
+    source::tree::Tally,
     telemetry::{Phase, metrics},
-    tree::Tally,
 };
 
 pub(super) struct Filled {

@@ -11,8 +11,8 @@ use longshore_messages::Method;
 use super::Surveyed;
 use crate::{
     blocking,
-    origin::STDIN,
-    plan::{Input, InputKind},
+    fill::plan::{Input, InputKind},
+    source::origin::STDIN,
 };
 
 /// Git follows no more levels of alternates than this.

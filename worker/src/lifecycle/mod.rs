@@ -47,13 +47,15 @@ pub use self::{
     store::Store,
 };
 use crate::{
-    cache::Cache,
     engine::Engine,
+    fill::overlay::Overlays,
     grants::Grants,
-    origin::{Authority, Credentials, Origins},
-    overlay::Overlays,
     sandbox::{Profiles, Sandboxes},
-    tree::{Limits, SpareStreams},
+    source::{
+        cache::Cache,
+        origin::{Authority, Credentials, Origins},
+        tree::{Limits, SpareStreams},
+    },
 };
 
 pub struct Settings {

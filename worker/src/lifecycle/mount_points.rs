@@ -9,9 +9,11 @@ use longshore_messages::{Method, Owner};
 use super::{JobError, Surveyed, job::Run};
 use crate::{
     engine::{Container, OnConflict},
-    overlay::OverlayError,
-    plan::{self, Locator, PlanError, Sight},
-    transport,
+    fill::{
+        overlay::OverlayError,
+        plan::{self, Locator, PlanError, Sight},
+        transport,
+    },
 };
 
 #[derive(Default)]

@@ -10,17 +10,21 @@ use super::{
     mount_points::MountPoints,
 };
 use crate::{
-    cache::Key,
     engine::{Container, ContainerSpec, EngineError, Image, Profile, Reason},
-    origin,
-    overlay::{Helper, Layers, OverlayError, Snapshot, Unavailable},
-    plan::{Locator, PlanError, Probe, Sight, Wanted},
+    fill::{
+        overlay::{Helper, Layers, OverlayError, Snapshot, Unavailable},
+        plan::{Locator, PlanError, Probe, Sight, Wanted},
+        rootfs::NoAccess,
+        transport::{Transfer, Written},
+    },
     progress::Progress,
-    rootfs::NoAccess,
     sandbox::{Passwd, SandboxError},
+    source::{
+        cache::Key,
+        origin,
+        tree::{TreeError, TreeErrorKind},
+    },
     telemetry::Phase,
-    transport::{Transfer, Written},
-    tree::{TreeError, TreeErrorKind},
 };
 
 /// How often an attempt begins again because a snapshot or a helper was removed under it.

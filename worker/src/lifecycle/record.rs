@@ -14,7 +14,7 @@ use super::{
     holding::{Duty, Holding, Resource},
     transition::Transition,
 };
-use crate::origin::Pin;
+use crate::source::origin::Pin;
 
 /// A job's state, which can be read freely but changed only by a transition.
 #[derive(Clone, Debug)]

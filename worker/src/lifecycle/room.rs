@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::{JobError, Lifecycle, Surveyed};
-use crate::{blocking, cache, overlay::Room};
+use crate::{blocking, fill::overlay::Room, source::cache};
 
 impl Lifecycle {
     /// Fails if a new copy of the tree cannot fit in this directory of the engine's host.

@@ -16,12 +16,14 @@ use super::{
     watchdog::Watchdog,
 };
 use crate::{
-    cache::Key,
-    origin::{Fetch, Opened, Patience},
-    plan::Wanted,
+    fill::plan::Wanted,
     progress::Progress,
+    source::{
+        cache::Key,
+        origin::{Fetch, Opened, Patience},
+        tree::{Limits, Tally, TreeError, TreeErrorKind},
+    },
     telemetry::Phase,
-    tree::{Limits, Tally, TreeError, TreeErrorKind},
 };
 
 const MAX_KEPT_SURVEYS: usize = 256;

@@ -8,7 +8,7 @@ use tokio::time::{sleep, timeout};
 use super::{Ledger, Lifecycle};
 use crate::{
     engine::{EngineError, Reason},
-    overlay::{Helper, HelperOwner},
+    fill::overlay::{Helper, HelperOwner},
 };
 
 /// The shortest and the longest pause while the pool has volumes.

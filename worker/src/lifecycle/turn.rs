@@ -14,7 +14,7 @@ use super::{
     policy::MAX_ATTEMPTS,
     watchdog::Watchdog,
 };
-use crate::{sandbox::SandboxError, telemetry::Phase, transport};
+use crate::{fill::transport, sandbox::SandboxError, telemetry::Phase};
 
 /// How long a job gives a `create` job for its container to show up. Two jobs that are published
 /// together may reach different workers, in either order.

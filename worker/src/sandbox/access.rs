@@ -8,7 +8,7 @@ use super::Sandboxes;
 use crate::{
     blocking,
     engine::{Container, Engine, EngineError, State},
-    rootfs::{self, NoAccess, Rootfs},
+    fill::rootfs::{self, NoAccess, Rootfs},
 };
 
 pub type Access = Result<Arc<Rootfs>, NoAccess>;

@@ -12,7 +12,7 @@ use super::{Access, SandboxError, Sandboxes};
 use crate::{
     blocking,
     engine::{Container, MountKind, PathStat},
-    rootfs::Rootfs,
+    fill::rootfs::Rootfs,
 };
 
 const PASSWD: &str = "/etc/passwd";

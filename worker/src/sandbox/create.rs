@@ -5,10 +5,10 @@ use longshore_messages::{Activity, ContainerRef, Create, Job, Source, Transport}
 use super::{ProfileError, SandboxError, Sandboxes};
 use crate::{
     engine::{Bind, Container, ContainerSpec, EngineError, Listed, Reason},
+    fill::rootfs::MountTable,
     grants::Containers,
     progress::Progress,
-    rootfs::MountTable,
-    tree::Tree,
+    source::tree::Tree,
 };
 
 pub const MANAGED_LABEL: &str = "longshore.managed";

@@ -12,10 +12,10 @@ use super::{
 };
 use crate::{
     engine::{EngineError, LoginError},
+    fill::rootfs::NoAccess,
     grants::RequiredLabel,
     printable,
     retry::{self, Retry, Retryable},
-    rootfs::NoAccess,
 };
 
 #[derive(Debug, thiserror::Error)]

@@ -9,7 +9,8 @@ use super::{SandboxError, Sandboxes};
 use crate::{
     blocking,
     engine::{Container, EngineError, State},
-    printable, rootfs,
+    fill::rootfs,
+    printable,
 };
 
 /// The engine learns about 10 ms after a start that the container's command has ended at once.

@@ -6,8 +6,8 @@ use longshore_messages::{Control, ErrorCode, ErrorInfo, Event, EventKind};
 
 use super::Worker;
 use crate::{
-    broker::Delivery,
     lifecycle::{Observer, Renewal},
+    serve::broker::Delivery,
 };
 
 /// A broker that has an alarm takes no reply, and the message must still be acknowledged.

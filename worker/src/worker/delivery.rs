@@ -10,8 +10,8 @@ use tracing::Instrument;
 
 use super::{Worker, waiting::Spot};
 use crate::{
-    broker::{Delay, Delivery, Publisher},
     lifecycle::{Observer, Outcome, Wait},
+    serve::broker::{Delay, Delivery, Publisher},
     telemetry::{Phase, Timings, metrics},
 };
 

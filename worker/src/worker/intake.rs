@@ -15,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 use super::{Worker, control, delivery, parking};
 use crate::{
     backoff::Backoff,
-    broker::{Address, BrokerError, Delivery, Incoming, Session},
+    serve::broker::{Address, BrokerError, Delivery, Incoming, Session},
 };
 
 /// While waiting jobs use up the prefetch, an empty queue is asked again after this long.

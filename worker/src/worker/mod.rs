@@ -16,10 +16,10 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use self::{health::BrokerHealth, waiting::WaitingRoom};
 use crate::{
-    broker::{Address, BrokerError, Publisher},
     engine::Engine,
     lifecycle::{self, Ledger, LedgerError, Lifecycle, Store},
     printable,
+    serve::broker::{Address, BrokerError, Publisher},
     telemetry::metrics,
 };
 

@@ -17,8 +17,8 @@ use tracing::Instrument;
 
 use super::{Worker, delivery::SLOT_WAIT, intake};
 use crate::{
-    broker::{BrokerError, Delivery, ParkingQueue, Sender},
     lifecycle::Parked,
+    serve::broker::{BrokerError, Delivery, ParkingQueue, Sender},
 };
 
 /// How often to look in the ledger for a free place while jobs are parked, and otherwise.

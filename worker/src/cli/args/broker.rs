@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use longshore_messages::Pool;
 
-use crate::broker::{Address, BrokerError, Client, TlsFiles};
+use crate::serve::broker::{Address, BrokerError, Client, TlsFiles};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Broker")]

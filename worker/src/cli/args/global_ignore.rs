@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     cli::exit::CliError,
     printable,
-    tree::{
+    source::tree::{
         self, Flow, Limits, Omission, Roots, Rules, Step, Tree, TreeError, TreeErrorKind, Walk,
     },
 };

@@ -10,7 +10,7 @@ use std::{
 
 use longshore_messages::{ArchiveOrigin, FileOrigin, GitOrigin, Job, Source};
 
-use crate::{cli::exit::CliError, origin::STDIN, printable};
+use crate::{cli::exit::CliError, printable, source::origin::STDIN};
 
 /// Base64 takes a third more room, and the rest of the job needs some too.
 const MAX_INLINE_BYTES: u64 = (Job::MAX_BYTES as u64 - 4096) / 4 * 3;

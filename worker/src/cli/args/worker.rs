@@ -15,14 +15,16 @@ use tracing::level_filters::LevelFilter;
 
 use super::{BrokerArgs, duration, time_limit, ttl};
 use crate::{
-    cache::Cache,
     grants::{Containers, Grants, RequiredLabel, Urls},
     lifecycle::{Settings, Terms},
-    origin::{Authority, Credentials},
-    remote_url::UrlPrefix,
     sandbox::Profiles,
+    source::{
+        cache::Cache,
+        origin::{Authority, Credentials},
+        tree::{Limits, Roots, UnusableRoot},
+        url::UrlPrefix,
+    },
     telemetry::logs,
-    tree::{Limits, Roots, UnusableRoot},
 };
 
 #[derive(clap::Args)]

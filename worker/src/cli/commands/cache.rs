@@ -7,13 +7,13 @@ use longshore_messages::Timestamp;
 use serde_json::{Value, json};
 
 use crate::{
-    cache::{Cache, Listed},
     cli::{
         args::{CacheArgs, StateArgs, size},
         exit::{CliError, CommandResult, Exit},
         output,
     },
     printable,
+    source::cache::{Cache, Listed},
 };
 
 pub const EXAMPLES: &str = "\

@@ -3,14 +3,14 @@
 use serde_json::{Value, json};
 
 use crate::{
-    broker::DeadLetter,
     cli::{
         args::BrokerArgs,
         exit::{CommandResult, Exit},
         output, summary,
     },
     printable,
-    remote_url::RemoteUrl,
+    serve::broker::DeadLetter,
+    source::url::RemoteUrl,
 };
 
 pub const EXAMPLES: &str = "\

@@ -4,12 +4,12 @@ use longshore_messages::EVENTS_EXCHANGE;
 use serde_json::json;
 
 use crate::{
-    broker,
     cli::{
         args::BrokerArgs,
         exit::{CommandResult, Exit},
         output,
     },
+    serve::broker,
 };
 
 #[derive(clap::Args)]

@@ -8,18 +8,17 @@ use serde_json::json;
 use tokio::time::timeout;
 
 use crate::{
-    broker::BrokerError,
     cli::{
         args::WorkerArgs,
         exit::{CommandResult, Exit},
         output, summary,
     },
     engine::{Engine, EngineError},
+    fill::rootfs::{self, NoAccess},
     lifecycle::{Ledger, LedgerError},
-    origin::git_version,
-    printable,
-    rootfs::{self, NoAccess},
-    sandbox,
+    printable, sandbox,
+    serve::broker::BrokerError,
+    source::origin::git_version,
 };
 
 const MIN_FREE_BYTES: u64 = 16 << 20;

@@ -15,9 +15,11 @@ use crate::{
         output, signals, summary,
     },
     lifecycle::{JobError, Lifecycle, Surveyed},
-    origin::{Fault, Fetch, Opened, OriginError, Origins, Patience},
     printable,
-    tree::{self, Flow, Limits, Omission, Step, Tally, TreeError, Walk},
+    source::{
+        origin::{Fault, Fetch, Opened, OriginError, Origins, Patience},
+        tree::{self, Flow, Limits, Omission, Step, Tally, TreeError, Walk},
+    },
 };
 
 const BUSY_POLL: Duration = Duration::from_millis(100);

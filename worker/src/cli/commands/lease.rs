@@ -6,13 +6,13 @@ use longshore_messages::{Control, Event, EventKind, Release, Renew};
 use serde_json::json;
 
 use crate::{
-    broker::Client,
     cli::{
         args::{BrokerArgs, time_limit, ttl},
         exit::{CliError, CommandResult, Exit},
         output, summary,
     },
     printable,
+    serve::broker::Client,
 };
 
 #[derive(clap::Args)]

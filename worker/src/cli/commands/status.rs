@@ -4,7 +4,6 @@ use longshore_messages::{Pool, Timestamp};
 use serde_json::{Map, Value, json};
 
 use crate::{
-    broker::{self, BrokerError},
     cli::{
         args::{BrokerArgs, StateArgs},
         exit::{CliError, CommandResult, Exit},
@@ -12,6 +11,7 @@ use crate::{
     },
     lifecycle::{Ledger, LedgerError, Record, Stage, Wait},
     printable,
+    serve::broker::{self, BrokerError},
 };
 
 const RECENT_JOBS: u32 = 10;

@@ -7,8 +7,6 @@ use serde_json::json;
 
 use super::dry_run::DryRun;
 use crate::{
-    broker::{Client, Inbox},
-    cache::Cache,
     cli::{
         args::{BrokerArgs, JobArgs, Reader, time_limit},
         exit::{CliError, CommandResult, Exit},
@@ -17,8 +15,12 @@ use crate::{
         temporary_cache::TemporaryCache,
     },
     grants::Grants,
-    origin::{Authority, Credentials, Origins},
-    tree::Limits,
+    serve::broker::{Client, Inbox},
+    source::{
+        cache::Cache,
+        origin::{Authority, Credentials, Origins},
+        tree::Limits,
+    },
 };
 
 pub const EXAMPLES: &str = "\

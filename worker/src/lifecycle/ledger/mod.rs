@@ -29,7 +29,7 @@ pub use self::{
     leases::{Lease, Terms},
     parked::Parked,
 };
-use crate::{cache::BOOT_ID, printable};
+use crate::{printable, source::cache::BOOT_ID};
 
 const FILE_NAME: &str = "ledger.db";
 const LISTS: &str = "written";

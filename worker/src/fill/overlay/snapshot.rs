@@ -1,0 +1,165 @@
+//! Finding a snapshot, and making one known once it is whole.
+//!
+//! If a container asks for a volume that has just been removed, the engine makes an empty one of
+//! that name. Such a stand-in lacks the labels that only the maker of a snapshot gives.
+
+use std::{fmt::Display, sync::Arc, time::SystemTime};
+
+use longshore_messages::Owner;
+use serde::{Deserialize, Serialize};
+
+use super::{Helper, KIND_LABEL, Overlays, random_name};
+use crate::{
+    engine::{Container, EngineError, Image, UNSEEN, Volume, VolumeMount},
+    fill::rootfs::Rootfs,
+    source::cache::{BOOT_ID, Key},
+};
+
+const TREE: &str = "tree";
+const MARKER: &str = "marker";
+pub(super) const STAND_IN: &str = "stand-in";
+/// A marker's label with its [`Description`].
+const DESCRIPTION_LABEL: &str = "longshore.snapshot";
+/// Raise this when a snapshot of the same tree would come out differently.
+const FORMAT: u32 = 1;
+/// The directory in a tree volume that holds the snapshot.
+const TOP: &str = "tree";
+
+pub struct Snapshot {
+    tree: Volume,
+    /// `None` until it is published, and for good if another one got there first.
+    marker: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Description {
+    /// The name of the tree volume.
+    pub tree: String,
+    /// What events call its source.
+    source: String,
+    pub bytes: u64,
+    pub made_at: SystemTime,
+}
+
+/// Where a new snapshot is to be written.
+pub struct Target {
+    pub container: Container,
+    pub dest: String,
+    /// If this is there, `dest` lies in it, and not in the container.
+    pub rootfs: Option<Arc<Rootfs>>,
+}
+
+impl Description {
+    /// `None` unless the volume is a marker.
+    pub(super) fn of(volume: &Volume) -> Option<Self> {
+        serde_json::from_str(volume.label(DESCRIPTION_LABEL)?).ok()
+    }
+}
+
+pub(super) fn is_tree(volume: &Volume) -> bool {
+    volume.label(KIND_LABEL) == Some(TREE)
+}
+
+impl Snapshot {
+    /// Where its top lies on the engine's host.
+    pub fn directory(&self) -> String {
+        format!("{}/{TOP}", self.tree.directory)
+    }
+
+    fn volume_names(&self) -> impl Iterator<Item = &String> {
+        [&self.tree.name].into_iter().chain(&self.marker)
+    }
+}
+
+impl Overlays {
+    /// The name of the marker for this content. Nothing flushes a snapshot to the disk, so one from
+    /// before the last boot is not trusted, and is never found.
+    pub fn marker_name(&self, content: &dyn Display, owner: Owner) -> String {
+        let key = Key::of(&[&FORMAT, &self.pool, &*BOOT_ID, content, &owner.uid, &owner.gid]);
+        format!("longshore-snapshot-{key:.32}", key = key.to_string())
+    }
+
+    pub async fn find(&self, marker: &str) -> Result<Option<Snapshot>, EngineError> {
+        let found = self.engine.volume(marker).await?;
+        let Some(description) = found.as_ref().and_then(Description::of) else { return Ok(None) };
+        let tree = self.engine.volume(&description.tree).await?.filter(is_tree);
+        self.last_use.note(marker);
+        Ok(tree.map(|tree| Snapshot { tree, marker: Some(marker.to_owned()) }))
+    }
+
+    /// Makes an empty tree volume, which only the helper knows.
+    pub async fn begin_snapshot(&self, job_id: &str, image: &Image) -> Result<Helper, EngineError> {
+        let name = random_name();
+        let volume = VolumeMount {
+            name: Some(format!("longshore-tree-{name}")),
+            dest: format!("/{name:.8}"),
+            labels: self.labels(&[(KIND_LABEL, TREE)]),
+            overlay: None,
+        };
+        self.create_helper(job_id, image, None, Some(volume)).await
+    }
+
+    /// Gives a helper's empty snapshot, and how to fill it. `None` if the helper has been removed.
+    pub async fn target_of(
+        &self,
+        helper: &Helper,
+        may_write_directly: bool,
+    ) -> Result<Option<(Snapshot, Target)>, EngineError> {
+        let Some(mut container) = self.engine.inspect(&helper.id).await? else { return Ok(None) };
+        let mut volumes =
+            container.mounts.iter().filter_map(|mount| Some((mount, mount.local_volume.as_ref()?)));
+        let Some((mount, name)) = volumes.next() else { return Ok(None) };
+        let Some(tree) = self.engine.volume(name).await? else { return Ok(None) };
+        let rootfs = if may_write_directly { self.reach_from_host(mount).await } else { None };
+        let mut dest = format!("{}/{TOP}", mount.path);
+        if rootfs.is_some() {
+            (dest, container.mounts) = (format!("/{TOP}"), Vec::new());
+        }
+        Ok(Some((Snapshot { tree, marker: None }, Target { container, dest, rootfs })))
+    }
+
+    /// Lets other jobs find a snapshot that is whole.
+    pub async fn publish(
+        &self,
+        snapshot: &mut Snapshot,
+        marker: &str,
+        source: &str,
+        bytes: u64,
+    ) -> Result<(), EngineError> {
+        // The name may be taken by a stand-in, or by a marker whose tree is gone.
+        if self.find(marker).await?.is_some() || !self.engine.remove_volume(marker).await? {
+            return Ok(());
+        }
+        let (tree, source) = (snapshot.tree.name.clone(), source.to_owned());
+        let description = Description { tree, source, bytes, made_at: SystemTime::now() };
+        let description = serde_json::to_string(&description).unwrap_or_default();
+        let labels = self.labels(&[(KIND_LABEL, MARKER), (DESCRIPTION_LABEL, &description)]);
+        let made = self.engine.create_volume(marker, labels).await?;
+        if made.label(DESCRIPTION_LABEL) == Some(&description) {
+            self.last_use.note(marker);
+            snapshot.marker = Some(made.name);
+        }
+        Ok(())
+    }
+
+    /// The mounts by which a sandbox keeps a snapshot from being removed.
+    pub(super) fn holds(&self, snapshot: &Snapshot) -> impl Iterator<Item = VolumeMount> {
+        snapshot.volume_names().map(|name| VolumeMount {
+            name: Some(name.clone()),
+            dest: format!("{UNSEEN}/{}", random_name()),
+            labels: self.labels(&[(KIND_LABEL, STAND_IN)]),
+            overlay: None,
+        })
+    }
+
+    /// Whether a sandbox that was just created has got the snapshot itself, and no stand-in.
+    pub async fn is_intact(&self, snapshot: &Snapshot) -> Result<bool, EngineError> {
+        for name in snapshot.volume_names() {
+            let volume = self.engine.volume(name).await?;
+            if volume.is_none_or(|volume| volume.label(KIND_LABEL) == Some(STAND_IN)) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+}

@@ -1,0 +1,3 @@
+//! What connects the core to the world.
+
+pub mod broker;

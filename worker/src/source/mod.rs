@@ -1,0 +1,6 @@
+//! From a job's source to a local tree.
+
+pub mod cache;
+pub mod origin;
+pub mod tree;
+pub mod url;

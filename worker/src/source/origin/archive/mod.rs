@@ -1,0 +1,154 @@
+//! The origin `archive`. An archive is read and checked here, and unpacked into the cache. From
+//! there it travels like any tree, so none of its bytes reach the engine as they came.
+
+mod decompress;
+mod error;
+mod header;
+mod pax;
+mod sparse;
+mod tar;
+#[cfg(test)]
+mod tests;
+mod unpacker;
+mod zip;
+
+use std::{
+    fs::{self, File},
+    io::{self, BufReader, Cursor, Read, Seek},
+    os::unix::fs::FileTypeExt,
+    path::Path,
+};
+
+use longshore_messages::{ArchiveOrigin, Source};
+use tokio_util::sync::CancellationToken;
+
+pub use self::error::ArchiveError;
+use self::{
+    decompress::{Compression, Decompressed},
+    error::unreadable,
+    tar::Ending,
+    unpacker::Unpacker,
+    zip::Zip,
+};
+use super::{
+    Authority, Fault, Fetch, Opened, Origins,
+    content::{Form, Wanted},
+    label, path,
+};
+use crate::{
+    blocking,
+    source::{
+        cache::{Findings, InUse, Key},
+        tree::{self, Limits, Rules, Tree, TreeErrorKind},
+    },
+};
+
+/// As an archive's `path`, this is the standard input of `longshore import`.
+pub const STDIN: &str = "/dev/stdin";
+
+/// Raise this when some archive gives another tree than before, so that no older tree is served.
+pub(super) const RULES: u32 = 2;
+
+const BUFFER_BYTES: usize = 128 << 10;
+
+pub(super) async fn open(
+    fetch: &Fetch<'_>,
+    source: &Source,
+    archive: &ArchiveOrigin,
+) -> Result<Opened, Fault> {
+    let (origins, wanted) = (fetch.origins, wanted(archive));
+    let is_caller = origins.authority == Authority::Caller;
+    let is_pipe = |path| fs::metadata(path).is_ok_and(|found| found.file_type().is_fifo());
+    let content = match (&archive.url, &archive.path) {
+        (Some(url), _) => wanted.download(fetch, &origins.allowed_url(url)?).await?,
+        (_, Some(path)) if is_caller && path == STDIN => wanted.read(fetch, io::stdin()).await?,
+        (_, Some(path)) if is_caller && is_pipe(path) => {
+            let path = path.clone();
+            let pipe = blocking::run(|_| File::open(path)).await.map_err(TreeErrorKind::Io)?;
+            wanted.read(fetch, pipe).await?
+        }
+        (_, Some(path)) => {
+            let roots = origins.grants.roots.clone();
+            let open = move |path: &Path| {
+                let file = tree::open_file(&path::resolve(&roots, path)?)?;
+                file.ok_or(ArchiveError::NotFile.into())
+            };
+            wanted.unpack_local(fetch, path, open).await?
+        }
+        _ => wanted.read(fetch, Cursor::new(archive.inline_bytes().unwrap_or_default())).await?,
+    };
+    let tree = Tree::fetched(label(source), &content.path(), Rules::of(source))?;
+    let mut opened = content.opened_as(tree);
+    opened.identity = opened.sha256.as_ref().map(|sha256| Key::of(&[sha256, &wanted.form.name()]));
+    Ok(opened)
+}
+
+pub(super) fn is_being_fetched(origins: &Origins, archive: &ArchiveOrigin) -> bool {
+    let (url, path, wanted) = (archive.url.as_ref(), archive.path.as_ref(), wanted(archive));
+    url.is_some_and(|url| wanted.is_being_downloaded(origins, url))
+        || path.is_some_and(|path| wanted.is_being_unpacked(origins, path))
+}
+
+fn wanted(archive: &ArchiveOrigin) -> Wanted<'_> {
+    let form = Form::Unpacked { strip_components: archive.strip_components.unwrap_or(0) };
+    Wanted { form, sha256: archive.sha256.as_deref() }
+}
+
+/// Makes the content of `scratch`. The format is told by the content alone.
+pub(super) fn unpack(
+    mut file: &File,
+    scratch: &InUse,
+    label: &str,
+    strip_components: u32,
+    limits: Limits,
+    stop: &CancellationToken,
+) -> Result<Findings, Fault> {
+    let mut unpacker = Unpacker::new(scratch, label, strip_components, limits, stop)?;
+    file.rewind().map_err(unreadable)?;
+    let (start, stream) = peek(BufReader::with_capacity(BUFFER_BYTES, file))?;
+    // A tar is asked first, since it begins with a name, and a name can look like anything.
+    if header::is_valid(&start) {
+        read_plain_tar(stream, &mut unpacker)?;
+    } else if let Some(compression) = Compression::of(&start) {
+        read_packed_tar(
+            Decompressed::new(compression, stream).map_err(unreadable)?,
+            &mut unpacker,
+        )?;
+    } else if let Some(zip) = Zip::find(file, &start)? {
+        zip.read(&mut unpacker)?;
+    } else if tar::begins_with(&start) {
+        read_plain_tar(stream, &mut unpacker)?;
+    } else {
+        return Err(ArchiveError::unrecognised(&start).into());
+    }
+    unpacker.finish()
+}
+
+/// Only its end blocks show that a plain tar was not cut between two entries.
+fn read_plain_tar(stream: impl Read, unpacker: &mut Unpacker<'_>) -> Result<(), Fault> {
+    match tar::read(stream, unpacker)? {
+        Ending::Marked => Ok(()),
+        Ending::Unmarked => Err(ArchiveError::Cut.into()),
+    }
+}
+
+fn read_packed_tar(
+    mut plain: Decompressed<impl io::BufRead>,
+    unpacker: &mut Unpacker<'_>,
+) -> Result<(), Fault> {
+    let (start, stream) = peek(BufReader::with_capacity(BUFFER_BYTES, &mut plain))?;
+    if !tar::begins_with(&start) {
+        return Err(ArchiveError::NoTarInside.into());
+    }
+    match tar::read(stream, unpacker)? {
+        Ending::Unmarked if !plain.is_known_to_be_whole() => Err(ArchiveError::Cut.into()),
+        _ => Ok(()),
+    }
+}
+
+/// The first block of a stream, and the whole stream again.
+fn peek(mut stream: impl io::BufRead) -> Result<(Vec<u8>, impl io::BufRead), Fault> {
+    let mut start = Vec::new();
+    stream.by_ref().take(tar::BLOCK_BYTES as u64).read_to_end(&mut start).map_err(unreadable)?;
+    Ok((start.clone(), Cursor::new(start).chain(stream)))
+}
