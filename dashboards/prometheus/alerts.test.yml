@@ -294,3 +294,20 @@ tests:
       - eval_time: 30m
         alertname: LongshoreWorkerStuck
         exp_alerts: []
+
+  - name: a worker is frozen, and then resumed
+    interval: 1m
+    input_series:
+      - series: longshore_stuck_lock_holder{instance="a", process="host-41"}
+        values: 1x10 0x10
+    alert_rule_test:
+      - eval_time: 5m
+        alertname: LongshoreProcessFrozen
+        exp_alerts:
+          - exp_labels: { process: host-41, severity: critical }
+            exp_annotations:
+              summary: The process host-41 is frozen, or keeps the ledger locked.
+              runbook: docs/runbook.md#longshoreprocessfrozen
+      - eval_time: 15m
+        alertname: LongshoreProcessFrozen
+        exp_alerts: []

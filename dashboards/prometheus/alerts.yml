@@ -102,3 +102,12 @@ groups:
         annotations:
           summary: A worker reaches its broker and engine, but cannot finish jobs.
           runbook: docs/runbook.md#longshoreworkerstuck
+
+      - alert: LongshoreProcessFrozen
+        expr: |
+          max by (process) (longshore_stuck_lock_holder) == 1
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: The process {{ $labels.process }} is frozen, or keeps the ledger locked.
+          runbook: docs/runbook.md#longshoreprocessfrozen

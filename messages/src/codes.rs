@@ -83,6 +83,8 @@ open_enum! {
         Renewed = "renewed",
         /// A job's container is gone, or about to go. This is no verdict.
         Released = "released",
+        /// A job's container has stopped. It stays until it is released. This is no verdict.
+        Stopped = "stopped",
     }
 }
 

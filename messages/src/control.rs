@@ -2,13 +2,12 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use serde_json::Value;
 
 use crate::{InvalidJob, job::whole_seconds, lenient::whole_number, text, validate};
 
-const EXPECTED: &str =
-    r#"expected {"cancel": "JOB_ID"}, {"release": "JOB_ID"} or {"renew": "JOB_ID", "ttl_secs": N}"#;
+const EXPECTED: &str = r#"expected {"cancel": "JOB_ID"}, {"release": "JOB_ID"}, {"renew": "JOB_ID", "ttl_secs": N} or {"verdict": "JOB_ID"}"#;
 
 /// A message for [`Pool::control_queue`](crate::Pool::control_queue).
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -21,25 +20,30 @@ pub enum Control {
     Release(Release),
     /// Set when the job's container ends.
     Renew(Renew),
+    /// Send the job's verdict again.
+    Verdict(VerdictRequest),
 }
 
 impl Control {
     /// Reads a message's body. Unknown fields are ignored, but a release with `ttl_secs` is refused,
     /// since it may have been meant as a renewal.
     pub fn parse(body: &[u8]) -> Result<Self, InvalidJob> {
-        if let Ok(cancel) = Cancel::parse(body) {
-            return Ok(Self::Cancel(cancel));
-        }
         validate::size(body.len(), crate::Job::MAX_BYTES)?;
         let message: Value = serde_json::from_str(&text::decode(body)?).unwrap_or_default();
-        match ["cancel", "release", "renew"].map(|name| message[name].as_str()) {
+        match ["cancel", "release", "renew", "verdict"].map(|name| message[name].as_str()) {
             [Some(job_id), ..] => Cancel::new(job_id).map(Self::Cancel),
-            [None, Some(job_id), None] if message["ttl_secs"].is_null() => {
+            [None, Some(job_id), None, None] if message["ttl_secs"].is_null() => {
                 Release::new(job_id).map(Self::Release)
             }
-            [None, None, Some(job_id)] if !message["ttl_secs"].is_null() => {
+            [None, None, Some(job_id), None] if !message["ttl_secs"].is_null() => {
                 let seconds = whole_number(&message["ttl_secs"]).ok().flatten().unwrap_or(0);
                 Renew::new(job_id, Duration::from_secs(seconds)).map(Self::Renew)
+            }
+            [None, None, None, Some(job_id)] => {
+                let mut request = VerdictRequest::new(job_id)?;
+                request.sha256 = message["sha256"].as_str().map(str::to_ascii_lowercase);
+                request.sha256.iter().try_for_each(|digits| validate::sha256("sha256", digits))?;
+                Ok(Self::Verdict(request))
             }
             _ => Err(InvalidJob::new("", EXPECTED)),
         }
@@ -51,6 +55,7 @@ impl Control {
             Self::Cancel(request) => request.job_id(),
             Self::Release(request) => request.job_id(),
             Self::Renew(request) => request.job_id(),
+            Self::Verdict(request) => request.job_id(),
         }
     }
 
@@ -61,7 +66,7 @@ impl Control {
 }
 
 /// Asks a pool to fail a queued or running job as `cancelled`.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Cancel {
     cancel: String,
 }
@@ -72,13 +77,6 @@ impl Cancel {
         let cancel = job_id.into();
         validate::id(&cancel)?;
         Ok(Self { cancel })
-    }
-
-    /// Reads a message from [`Pool::control_queue`](crate::Pool::control_queue).
-    pub fn parse(body: &[u8]) -> Result<Self, InvalidJob> {
-        let request: Self = serde_json::from_slice(body)
-            .map_err(|_| InvalidJob::new("", r#"expected {"cancel": "JOB_ID"}"#))?;
-        Self::new(request.cancel)
     }
 
     /// The id of the job to cancel.
@@ -146,5 +144,33 @@ impl Renew {
     /// The message's body.
     pub fn to_json(&self) -> Vec<u8> {
         text::to_json(self)
+    }
+}
+
+/// Asks a pool to reply with a job's verdict, as soon as there is one. Unlike the job itself, this
+/// does not queue behind other jobs.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct VerdictRequest {
+    verdict: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    sha256: Option<String>,
+}
+
+impl VerdictRequest {
+    /// A request for the job with this id.
+    pub fn new(job_id: impl Into<String>) -> Result<Self, InvalidJob> {
+        let verdict = job_id.into();
+        validate::id(&verdict)?;
+        Ok(Self { verdict, sha256: None })
+    }
+
+    /// The id of the job whose verdict is wanted.
+    pub fn job_id(&self) -> &str {
+        &self.verdict
+    }
+
+    /// With this, there is a reply only if the job's first message had that SHA-256.
+    pub fn sha256(&self) -> Option<&str> {
+        self.sha256.as_deref()
     }
 }

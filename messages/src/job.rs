@@ -74,6 +74,9 @@ pub struct Job {
         skip_serializing_if = "Option::is_none"
     )]
     pub metadata: Option<Metadata>,
+    /// `false` keeps the verdict out of the pool's results queue, for a producer that reads its replies.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub results_queue: Option<bool>,
     /// The version of this format: 1.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 1))]
@@ -169,6 +172,7 @@ impl Job {
             setup: Vec::new(),
             ttl_secs: None,
             metadata: None,
+            results_queue: None,
             version: None,
         }
     }

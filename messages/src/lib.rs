@@ -41,7 +41,7 @@ mod validate;
 pub use codes::{
     Activity, Compensation, ErrorCode, EventKind, ReleaseReason, Route, SkipReason, WarningCode,
 };
-pub use control::{Cancel, Control, Release, Renew};
+pub use control::{Cancel, Control, Release, Renew, VerdictRequest};
 pub use event::{
     ContainerRef, Endpoints, ErrorInfo, Event, EventData, InvalidEvent, Owner, PublishedPort,
     SkippedPath, SourceReport, Warning,
@@ -52,5 +52,5 @@ pub use names::{EVENTS_EXCHANGE, InvalidPool, Pool};
 pub use origin::{ArchiveOrigin, FileOrigin, GitOrigin};
 pub use schema::{event_schema, job_schema};
 pub use setup::{SetupCommand, SetupReport};
-pub use source::{Method, Source, Symlinks, Unreadable};
+pub use source::{Method, Origin, Source, Symlinks, Unreadable};
 pub use timestamp::{InvalidTimestamp, Timestamp};

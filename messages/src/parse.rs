@@ -3,7 +3,7 @@
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
-use crate::{FileOrigin, InvalidJob, Job, Method, Source, text, validate};
+use crate::{InvalidJob, Job, Method, Origin, Source, text, validate};
 
 pub(crate) fn one(body: &[u8]) -> Result<Job, InvalidJob> {
     // UTF-16 may take twice the room; anything larger is not worth decoding.
@@ -61,17 +61,19 @@ fn typed(text: &str, value: &Value, lines_before: usize) -> Result<Job, InvalidJ
         InvalidJob::new(field, problem).at(position(error.inner(), lines_before))
     })?;
     for source in &mut job.sources {
-        source.path = tidy(&source.path);
         source.dest = tidy_dest(source);
-        if let Some(git) = &mut source.git {
-            git.tidy();
-            git.url = tidy(&git.url);
+        match &mut source.origin {
+            Origin::Path(path) => *path = tidy(path),
+            Origin::Git(git) => {
+                git.tidy();
+                git.url = tidy(&git.url);
+            }
+            Origin::Archive(archive) => {
+                archive.tidy();
+                archive.path = archive.path.as_deref().map(tidy);
+            }
+            Origin::File(file) => file.tidy(),
         }
-        if let Some(archive) = &mut source.archive {
-            archive.tidy();
-            archive.path = archive.path.as_deref().map(tidy);
-        }
-        source.file.iter_mut().for_each(FileOrigin::tidy);
     }
     validate::job(&job)?;
     Ok(job)
@@ -158,8 +160,8 @@ fn position(error: &serde_json::Error, lines_before: usize) -> String {
 
 /// The slash at the end stays if the source may be a file, which then goes inside.
 fn tidy_dest(source: &Source) -> String {
-    let is_directory =
-        source.git.is_some() || source.archive.is_some() || source.method == Method::Overlay;
+    let is_directory = matches!(source.origin, Origin::Git(_) | Origin::Archive(_))
+        || source.method == Method::Overlay;
     let ends_in_slash = source.dest.ends_with('/') || source.dest.ends_with("/.");
     let dest = tidy(&source.dest);
     if ends_in_slash && !is_directory && !dest.ends_with('/') { dest + "/" } else { dest }

@@ -6,33 +6,14 @@ use serde::Serialize;
 
 use crate::InvalidJob;
 
-/// Decodes UTF-8 or UTF-16, with or without a byte-order mark.
+/// Decodes UTF-8, or the encoding that a byte-order mark names.
 pub(crate) fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, InvalidJob> {
-    // JSON begins with an ASCII character, so a zero byte beside it gives UTF-16 away.
-    match bytes {
-        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [1..=127, 0, ..] => utf16(bytes, u16::from_le_bytes),
-        [0, 1..=127, ..] => utf16(bytes, u16::from_be_bytes),
-        _ => match std::str::from_utf8(bytes) {
-            Ok(text) => Ok(text.trim_start_matches('\u{feff}').into()),
-            Err(error) => {
-                let before = bytes.iter().take(error.valid_up_to());
-                let line = 1 + before.filter(|&&byte| byte == b'\n').count();
-                let problem = format!("line {line} is not valid UTF-8; save the job as UTF-8");
-                Err(InvalidJob::new("", problem))
-            }
-        },
-    }
-}
-
-fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<Cow<'static, str>, InvalidJob> {
-    let (pairs, odd_byte) = bytes.as_chunks::<2>();
-    let text: Result<String, _> = char::decode_utf16(pairs.iter().copied().map(unit)).collect();
-    match text {
-        Ok(text) if odd_byte.is_empty() => Ok(text.into()),
-        _ => Err(InvalidJob::new("", "not valid UTF-16; save the job as UTF-8")),
-    }
+    let (text, encoding, has_errors) = encoding_rs::UTF_8.decode(bytes);
+    // JSON holds no NUL, but UTF-16 without its mark is full of them.
+    let flaw = text.find(|it| it == '\0' || (has_errors && it == char::REPLACEMENT_CHARACTER));
+    let Some(before) = flaw.and_then(|at| text.get(..at)) else { return Ok(text) };
+    let (line, name) = (1 + before.matches('\n').count(), encoding.name());
+    Err(InvalidJob::new("", format!("line {line} is not valid {name} text; save the job as UTF-8")))
 }
 
 /// At most `limit` characters of `text`, with control characters escaped.

@@ -8,6 +8,7 @@ const JOBS_V1: &str = include_str!("../samples/v1/jobs.jsonl");
 const EVENTS_V1: &str = include_str!("../samples/v1/events.jsonl");
 const SANDBOX_JOBS: &str = include_str!("../samples/sandboxes/jobs.jsonl");
 const SANDBOX_EVENTS: &str = include_str!("../samples/sandboxes/events.jsonl");
+const STOP_EVENTS: &str = include_str!("../samples/stops/events.jsonl");
 
 /// Byte for byte, because ledgers know a job by a hash of this form.
 #[test]
@@ -23,7 +24,7 @@ fn jobs_keep_their_serialised_form() {
 #[test]
 fn events_of_every_kind_are_read_whole() {
     let mut kinds = Vec::new();
-    for line in EVENTS_V1.lines().chain(SANDBOX_EVENTS.lines()) {
+    for line in [EVENTS_V1, SANDBOX_EVENTS, STOP_EVENTS].into_iter().flat_map(str::lines) {
         let event = Event::parse(line.as_bytes()).unwrap();
         assert_eq!(
             serde_json::from_slice::<Value>(&event.to_json()).unwrap(),

@@ -25,8 +25,6 @@ fn every_way_of_saving_gives_the_clean_job() {
         windows.clone().into_bytes(),
         utf16(&windows, u16::to_le_bytes),
         utf16(&windows, u16::to_be_bytes),
-        utf16(&text, u16::to_le_bytes),
-        utf16(&text, u16::to_be_bytes),
         with("/sources/0/dest", json!("//./app")).into_bytes(),
         with("/sources/0/path", json!("/srv//café/")).into_bytes(),
         with("/on_failure", Value::Null).into_bytes(),
@@ -36,6 +34,9 @@ fn every_way_of_saving_gives_the_clean_job() {
     for form in forms {
         assert_eq!(Job::parse(&form).unwrap(), expected);
         assert_eq!(Job::parse_all(&form).unwrap(), std::slice::from_ref(&expected));
+    }
+    for unmarked in [u16::to_le_bytes, u16::to_be_bytes].map(|order| utf16(&text, order)) {
+        assert!(Job::parse(&unmarked).unwrap_err().to_string().contains("save the job as UTF-8"));
     }
 }
 

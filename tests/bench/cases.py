@@ -7,6 +7,7 @@ from . import contenders as ways
 from . import trees
 from .contenders import Contender
 from .creating import create, disk
+from .idle import idle
 from .race import Samples, race, report, report_memory
 from .rig import DEST, GRANTED, PLAIN, Rig, job, jobs_queue, shell
 
@@ -173,6 +174,7 @@ CASES: dict[str, Callable[[Rig, int], Samples]] = {
         streams,
         memory,
         scale,
+        idle,
         git,
         archive,
     )

@@ -9,6 +9,7 @@ use std::{
 use longshore_tests::*;
 
 use crate::{
+    clients::{PLACES, Use},
     jobs::{LARGE_TREE, Life, MARKER, Planned, RAN, SHORT_TTL},
     world::World,
 };
@@ -30,6 +31,9 @@ pub struct Violations {
     pub past_their_end: Vec<String>,
     pub removed_before_their_end: Vec<String>,
     pub commands_not_run_once: Vec<String>,
+    /// These are the ids of containers. What dead clients leave counts as leaked.
+    pub lost_by_live_clients: Vec<String>,
+    pub past_the_limit: Vec<String>,
     /// This says in words which floor was missed.
     pub too_few_successes: Vec<String>,
 }
@@ -103,6 +107,14 @@ pub fn check(world: &World) -> Violations {
     found
         .leaked_containers
         .extend(containers.into_keys().filter(|name| !expected.contains(name)).map(str::to_owned));
+
+    let (uses, removed_at) = (world.clients.uses(), world.removed_at.lock().unwrap());
+    for Use { container_id, from, until } in &uses {
+        let is_lost = removed_at.get(container_id).is_none_or(|time| time < until);
+        found.lost_by_live_clients.extend(is_lost.then(|| container_id.clone()));
+        let at_once = uses.iter().filter(|other| (other.from..other.until).contains(from)).count();
+        found.past_the_limit.extend((at_once > PLACES).then(|| container_id.clone()));
+    }
 
     let is_sound =
         |planned: &&Planned| planned.doom.is_none() && planned.life != Life::ReleasedEarly;

@@ -1,11 +1,12 @@
-//! Three workers take a seeded stream of jobs while they, the broker and the engine are killed,
+//! Three workers take a seeded stream of jobs while they, the broker and the engine are killed or frozen,
 //! and containers are paused and restarted. Some jobs have overlays or set-up commands, and some containers are
-//! leased, renewed or released.
+//! leased, renewed or released. Two more workers serve Python clients, whose connections are cut.
 //!
 //! `CHAOS_JOBS` and `CHAOS_SEED` choose the run. The seed fixes the jobs and the order of the
 //! faults; where each fault lands in a job's life is left to the machine.
 
 mod checker;
+mod clients;
 mod jobs;
 mod world;
 
@@ -28,6 +29,9 @@ fn run(is_enough: impl Fn(&[Planned]) -> bool, is_sabotaged: bool) -> World {
     if is_sabotaged {
         world.engine_link.inject("DELETE ", Fault::Pretend);
     }
+    if !is_sabotaged {
+        (0..2).for_each(|_| world.clients.add_one());
+    }
     while !is_enough(&world.jobs) {
         world.publish_batch();
         if !is_sabotaged {
@@ -42,9 +46,10 @@ fn run(is_enough: impl Fn(&[Planned]) -> bool, is_sabotaged: bool) -> World {
 
 #[test]
 fn every_job_gets_one_true_verdict_whatever_dies() {
-    let is_enough = |jobs: &[Planned]| jobs.len() as u64 >= setting("CHAOS_JOBS", 70);
+    let is_enough = |jobs: &[Planned]| jobs.len() as u64 >= setting("CHAOS_JOBS", 75);
     let mut world = run(is_enough, false);
     assert_eq!(checker::check(&world), Violations::default());
+    assert!(world.clients.uses().len() > clients::PLACES);
     assert_eq!(["archive", "exec", "direct", "overlay"].map(|way| world.has_used(way)), [true; 4]);
     assert_eq!(world.volumes_left_in_the_end(), [""; 0]);
 }

@@ -10,12 +10,17 @@ use fastrand::Rng;
 use longshore_tests::*;
 use rustix::process::Signal;
 
-use crate::jobs::{self, BATCH, Life, MARKER, Planned, SHORT_TTL};
+use crate::{
+    clients::{self, Clients},
+    jobs::{self, BATCH, Life, MARKER, Planned, SHORT_TTL},
+};
 
 /// How long the pool may be silent before its missing verdicts count as lost.
 const SILENCE: Duration = Duration::from_secs(120);
 /// This holds only some of the trees, so snapshots are evicted all the while.
 const SNAPSHOT_SIZE: &str = "2MiB";
+/// This many workers take the stream of jobs, and two more serve the clients.
+const WORKERS: usize = 3;
 /// An unpause that takes longer than this has deadlocked.
 const DEADLOCK: Duration = Duration::from_secs(15);
 
@@ -23,6 +28,10 @@ const DEADLOCK: Duration = Duration::from_secs(15);
 enum Blow {
     KillWorker,
     TerminateWorker,
+    /// One of each pool, for longer than the clients' leases.
+    FreezeWorkers,
+    KillClient,
+    CutClientConnections,
     CutBrokerConnections,
     CutEngineConnections,
     PauseContainers,
@@ -38,6 +47,7 @@ enum Blow {
 // Fields are dropped in this order, and the services must go last.
 pub struct World {
     workers: Vec<Worker>,
+    pub clients: Clients,
     pool: Pool,
     broker_link: Proxy,
     pub engine_link: Proxy,
@@ -63,6 +73,7 @@ impl World {
         let (broker, private) = (PrivateBroker::start(&[]), PrivateEngine::start(&[]));
         let mut world = Self {
             workers: Vec::new(),
+            clients: Clients::new(&broker.url),
             pool: Pool::on(&broker.url),
             broker_link: Proxy::to_broker(&broker.url),
             engine_link: Proxy::to_engine(&private.engine),
@@ -90,7 +101,7 @@ impl World {
             false
         });
         jobs::publish(&world.trees, &world.web);
-        world.workers = (0..3).map(|index| world.worker(index, SNAPSHOT_SIZE)).collect();
+        world.workers = (0..WORKERS + 2).map(|index| world.worker(index, SNAPSHOT_SIZE)).collect();
         world.workers.iter().for_each(Worker::wait_until_ready);
         world
     }
@@ -114,7 +125,9 @@ impl World {
             "--amqp-url",
             &self.broker_link.address,
         ];
-        let mut command = self.pool.worker_command(&flags);
+        let pool = if index < WORKERS { &self.pool } else { &self.clients.pool };
+        let mut command = pool.worker_command(&flags);
+        command.args((index >= WORKERS).then(|| format!("--max-sandboxes={}", clients::PLACES)));
         command.args((index > 0).then_some("--allow-direct"));
         Worker::start(command.env("DOCKER_HOST", &self.engine_link.address))
     }
@@ -155,22 +168,20 @@ impl World {
     pub fn strike(&mut self) {
         use Blow::*;
         if self.deck.is_empty() {
-            self.deck = [StopBroker, KillEngine, StopEngine].into();
+            self.deck = [StopBroker, KillEngine, StopEngine, FreezeWorkers].into();
             let light = [
                 KillWorker,
                 PauseContainers,
                 RestartContainers,
-                KillWorker,
+                CutClientConnections,
                 TerminateWorker,
                 CutBrokerConnections,
                 CutEngineConnections,
                 SpoilFetches,
+                KillClient,
+                KillWorker,
             ];
-            self.deck.extend(light.iter().cycle().take(if self.blows.is_empty() {
-                10
-            } else {
-                35
-            }));
+            self.deck.extend(light.repeat(if self.blows.is_empty() { 1 } else { 4 }));
             self.rng.shuffle(&mut self.deck);
             // The broker's crash never comes first: RabbitMQ 3.10 does not recover a queue that
             // was declared a moment before.
@@ -190,6 +201,19 @@ impl World {
                 self.workers[victim].process.finish();
                 self.workers[victim] = self.worker(victim, SNAPSHOT_SIZE);
             }
+            FreezeWorkers => {
+                let victims = [victim % WORKERS, WORKERS + victim % 2]
+                    .map(|index| &self.workers[index].process);
+                victims.iter().for_each(|victim| victim.signal(Signal::STOP));
+                // This is the blow's length, and not a wait for anything.
+                std::thread::sleep(Duration::from_secs(10));
+                victims.iter().for_each(|victim| victim.signal(Signal::CONT));
+            }
+            KillClient => {
+                self.clients.kill_one();
+                self.clients.add_one();
+            }
+            CutClientConnections => self.clients.link.cut_all(),
             CutBrokerConnections => self.broker_link.cut_all(),
             CutEngineConnections => self.engine_link.cut_all(),
             SpoilFetches => {
@@ -267,6 +291,7 @@ impl World {
     /// Waits until nothing is queued, running or owed.
     pub fn settle(&mut self, can_remove: bool) {
         self.collect_until(|world| world.verdicts.len() == world.jobs.len());
+        self.clients.stop();
         // A renewal that was delivered twice may not shorten a lease, so a producer asks again.
         for index in 0..self.jobs.len() {
             if self.jobs[index].life == Life::Renewed {
@@ -288,6 +313,13 @@ impl World {
                 && ["running", "waiting", "owed_removals"]
                     .iter()
                     .all(|group| status[group] == json!([]))
+        });
+        self.collect_until(|world| {
+            let label = format!("label=longshore.pool={}", world.clients.pool.name);
+            let status = world.clients.pool.command(&["status", "--json"]).run().json();
+            let is_idle = ["running", "waiting"].iter().all(|group| status[group] == json!([]));
+            is_idle
+                && world.private.engine.docker(&["ps", "-aq", "--filter", &label]).ok().is_empty()
         });
         wait_until("the cache's leftovers to go", || {
             self.pool.state.sh("ls cache/v1/scratch").is_empty()
@@ -381,9 +413,10 @@ impl World {
         self.jobs.iter().for_each(|planned| *lives.entry(planned.life).or_default() += 1);
         let set_up = self.jobs.iter().filter(|planned| planned.job["setup"].is_array()).count();
         format!(
-            "{} jobs, {set_up} with set-up, {} duplicates, {events} terminal events\nblows: {:?}\nlives: {lives:?}\noutcomes: {outcomes:?}",
+            "{} jobs, {set_up} with set-up, {} duplicates, {events} terminal events, {} clients' sandboxes\nblows: {:?}\nlives: {lives:?}\noutcomes: {outcomes:?}",
             self.jobs.len(),
             self.duplicates,
+            self.clients.uses().len(),
             self.blows
         )
     }

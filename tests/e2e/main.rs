@@ -4,6 +4,7 @@
 //! - `origins`: sources from git, archives and inline files, and the cache.
 //! - `queue`: the worker's promises.
 //! - `life`: a sandbox's life: set-up, leases and capacity.
+//! - `upgrade`: what a release has stored.
 //! - `cli`: the commands.
 //! - `host`: tests that start servers of their own, and so need root on Debian.
 //! - `large`: sizes that take minutes; `scripts/test --all` runs them.
@@ -15,3 +16,4 @@ mod large;
 mod life;
 mod origins;
 mod queue;
+mod upgrade;

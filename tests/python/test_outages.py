@@ -5,7 +5,7 @@ import logging
 import re
 
 import pytest
-from rig import REPO, creating, until
+from rig import REPO, creating, until, wait_until
 
 import longshore
 
@@ -91,3 +91,41 @@ async def test_the_manuals_least_permissions_are_enough(private_broker, new_pool
     async with longshore.connect(url, [pool.name]) as client:
         with pytest.raises(longshore.BrokerError, match="ACCESS_REFUSED.*permissions"):
             await client.run(creating())
+
+
+async def test_a_lost_reply_does_not_queue_behind_other_jobs(new_pool, relay):
+    pool = new_pool().start_worker("--concurrency", "1")
+    first, second = f"{pool.name}-1", f"{pool.name}-2"
+
+    async def hold(client):
+        async with client.sandbox(creating(GATED, id="first", container=first, ttl_secs=20)):
+            return pool.containers()
+
+    async with longshore.connect(relay.url, [pool.name], resend_after=3600) as client:
+        holding = asyncio.create_task(hold(client))
+        await until("the set-up", lambda: pool.has_file(first, "/runs"))
+        blocking = asyncio.create_task(client.run(creating(GATED, container=second)))
+        await until("a backlog", lambda: pool.queue().message_count)
+        relay.is_down = True
+        relay.cut()
+        pool.sh(first, "touch /go")
+        await until("the next job to take the slot", lambda: pool.has_file(second, "/runs"))
+        relay.is_down = False
+        assert first in await asyncio.wait_for(holding, 60)
+        pool.sh(second, "touch /go")
+        await blocking
+    assert pool.queue("results").message_count == 0
+
+
+async def test_a_verdict_that_comes_after_its_lease_gives_no_sandbox(pool, client):
+    async def hold(client):
+        async with client.sandbox(creating(GATED, container=pool.name, ttl_secs=1)):
+            pytest.fail("it gave a sandbox that is gone")
+
+    holding = asyncio.create_task(hold(client))
+    await until("the set-up", lambda: pool.has_file(pool.name, "/runs"))
+    pool.sh(pool.name, "touch /go")
+    # This stops the client's loop, so the verdict lies unread until the container is gone.
+    wait_until("the lease's end", lambda: pool.containers() == [])
+    with pytest.raises(longshore.SandboxLost):
+        await holding

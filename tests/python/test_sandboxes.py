@@ -104,6 +104,14 @@ async def test_a_sandbox_that_is_gone_is_reported(pool, client, caplog):
             pytest.fail("it gave a sandbox that is gone")
 
 
+async def test_a_sandbox_that_was_killed_is_reported(pool, client, caplog):
+    with pytest.raises(longshore.SandboxLost, match="exit code 137"):
+        async with client.sandbox(creating(ttl_secs=5)) as sandbox:
+            pool.docker("kill", sandbox.container.id)
+            await until("a renewal", lambda: "has stopped" in caplog.text)
+    assert pool.containers() == []
+
+
 async def test_a_second_job_that_fails_removes_the_sandbox_only_if_it_says_so(pool, client):
     def mistyped(sandbox, **fields):
         source = longshore.from_content("", "/work/file/notes")

@@ -51,7 +51,11 @@ impl Engine {
 
     /// A name for a container that is yet to be made.
     pub fn reserve(&self) -> Sandbox {
-        Sandbox { name: unique("longshore-test"), engine: self.clone() }
+        self.named(&unique("longshore-test"))
+    }
+
+    pub fn named(&self, name: &str) -> Sandbox {
+        Sandbox { name: name.to_owned(), engine: self.clone() }
     }
 
     /// A running container that has opted in.
@@ -90,8 +94,10 @@ impl Sandbox {
 
     #[track_caller]
     pub fn make(&self, verb: &[&str], image: &str, flags: &[&str]) {
+        // On a private engine, the host has no network either, and a start takes a third less time.
+        let network = std::env::var("LONGSHORE_TEST_NETWORK").unwrap_or("none".to_owned());
         let always =
-            ["--name", &self.name, "--network", "none", "--label", "longshore.managed=true"];
+            ["--name", &self.name, "--network", &network, "--label", "longshore.managed=true"];
         self.engine.docker(&[verb, &always, flags, &[image]].concat()).ok();
     }
 

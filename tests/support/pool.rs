@@ -68,6 +68,17 @@ impl Pool {
         rusqlite::Connection::open(self.ledger_file()).unwrap()
     }
 
+    /// Whether `SELECT 1 FROM {rows}` finds something in the ledger.
+    pub fn has_row(&self, rows: &str) -> bool {
+        self.ledger().prepare(&format!("SELECT 1 FROM {rows}")).unwrap().exists([]).unwrap()
+    }
+
+    /// Makes every sandbox's deadline a thing of the past.
+    pub fn end_every_lease(&self) {
+        let update = "UPDATE sandboxes SET sandbox = json_set(sandbox, '$.deadline', 1), due_at = 1 WHERE due_at > 1";
+        self.ledger().execute_batch(update).unwrap();
+    }
+
     pub fn queue(&self, kind: &str) -> String {
         format!("longshore.{kind}.{}", self.name)
     }

@@ -17,12 +17,12 @@ pub struct Lock {
 /// A lock that is freed when its last clone is dropped. The default holds none.
 #[derive(Clone, Default)]
 pub struct Guard {
-    _lock: Option<Arc<Lock>>,
+    _lock: Option<Arc<dyn Send + Sync>>,
 }
 
-impl From<Option<Lock>> for Guard {
-    fn from(lock: Option<Lock>) -> Self {
-        Self { _lock: lock.map(Arc::new) }
+impl Guard {
+    pub fn of(lock: impl Send + Sync + 'static) -> Self {
+        Self { _lock: Some(Arc::new(lock)) }
     }
 }
 
@@ -40,6 +40,8 @@ impl Lock {
 
     /// Leaves a note that others can read from the lock's file.
     pub fn write(&mut self, note: &str) -> io::Result<()> {
+        // A holder that was killed has left its own.
+        self.file.set_len(0)?;
         self.file.write_all(note.as_bytes())
     }
 }

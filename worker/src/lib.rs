@@ -4,29 +4,39 @@
 //! A job goes this way, and docs/maintaining.md has the map:
 //!
 //! ```text
-//! broker -> worker -> lifecycle -> origin -> tree -> plan -> transport -> sandbox -> broker
+//! serve -> schedule -> job -> source -> fill -> call -> sandbox -> serve
 //! ```
 
 // The commands, and the way of a job.
+mod call;
 mod cli;
 mod fill;
-mod lifecycle;
+mod job;
 mod sandbox;
+mod schedule;
 mod serve;
 mod source;
-mod worker;
 
 // What those are built on.
 mod backoff;
 mod blocking;
+mod clock;
 mod engine;
 mod file_lock;
 mod grants;
+mod ledger;
+mod outlet;
 mod printable;
+mod process_name;
 mod progress;
 mod retry;
+mod settings;
 mod spill_map;
+mod supervisor;
 mod telemetry;
 mod write_fault;
+
+#[cfg(test)]
+mod simulation;
 
 pub use cli::run;

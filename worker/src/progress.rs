@@ -25,6 +25,11 @@ impl Progress {
         self.totals.get_or_init(|| (files, bytes));
     }
 
+    /// Whether all sources are fetched and counted.
+    pub fn has_sources(&self) -> bool {
+        self.totals.get().is_some()
+    }
+
     pub fn total_bytes(&self) -> u64 {
         self.totals.get().map_or(0, |(_, bytes)| *bytes)
     }

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use serde_json::Value;
 
-use crate::{Create, InvalidJob, Job, Metadata, Method, SetupCommand, Source, text};
+use crate::{Create, InvalidJob, Job, Metadata, Method, Origin, SetupCommand, Source, text};
 
 const MAX_SOURCES: usize = 256;
 const MAX_SETUP_COMMANDS: usize = 32;
@@ -49,7 +49,7 @@ pub(crate) fn job(job: &Job) -> Checked {
                 "a mount or an overlay can only be added to a new container: add `create`, or copy";
             require(job.create.is_some(), &field("method"), problem)?;
             // Several files can go inside one directory.
-            let inside = each.dest.ends_with('/').then_some(&each.path);
+            let inside = each.dest.ends_with('/').then_some(each.origin.path());
             let is_first = mount_points.insert((&each.dest, inside));
             require(is_first, &field("dest"), "two mounts have this dest")?;
         }
@@ -70,6 +70,11 @@ pub(crate) fn job(job: &Job) -> Checked {
 pub(crate) fn ttl(seconds: u64) -> Checked {
     let problem = "expected whole seconds, from 1 to 315360000 (ten years)";
     require((1..=MAX_TTL_SECONDS).contains(&seconds), "ttl_secs", problem)
+}
+
+pub(crate) fn sha256(field: &str, digits: &str) -> Checked {
+    let is_digest = digits.len() == 64 && digits.bytes().all(|byte| byte.is_ascii_hexdigit());
+    require(is_digest, field, "expected 64 hexadecimal digits")
 }
 
 pub(crate) fn size(bytes: usize, limit: usize) -> Checked {
@@ -134,11 +139,6 @@ fn source(source: &Source, field: &dyn Fn(&str) -> String) -> Checked {
         &field("dest"),
         "cannot hold `..`, or a name of more than 255 bytes",
     )?;
-    require(
-        !source.dest.ends_with('/') || source.file.iter().all(|file| file.url.is_some()),
-        &field("dest"),
-        "ends in `/`, but an inline file has no name of its own; end it with one",
-    )?;
     for (name, patterns) in [("exclude", &source.exclude), ("global_ignore", &source.global_ignore)]
     {
         for (index, pattern) in patterns.iter().enumerate() {
@@ -161,7 +161,7 @@ fn source(source: &Source, field: &dyn Fn(&str) -> String) -> Checked {
             let problem = "only applies to `\"method\": \"mount\"`; an overlay is always writable";
             require(!source.writable, &field("writable"), problem)?;
             require(
-                source.file.is_none(),
+                !matches!(source.origin, Origin::File(_)),
                 &field("method"),
                 "an overlay needs a directory; copy a file",
             )

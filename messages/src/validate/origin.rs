@@ -3,7 +3,7 @@
 use url::Url;
 
 use super::{Checked, absolute_path, require};
-use crate::{ArchiveOrigin, FileOrigin, GitOrigin, Method, Source, origin};
+use crate::{ArchiveOrigin, FileOrigin, GitOrigin, Method, Origin, Source, origin};
 
 /// Presigned links with a session token take a few thousand bytes.
 const MAX_URL_BYTES: usize = 16 << 10;
@@ -13,26 +13,28 @@ const MAX_REF_BYTES: usize = 1000;
 type Field<'a> = &'a dyn Fn(&str) -> String;
 
 pub(super) fn origin(source: &Source, field: Field<'_>) -> Checked {
-    let Source { path, git, archive, file, .. } = source;
-    require(
-        is_one_of(&[!path.is_empty(), git.is_some(), archive.is_some(), file.is_some()]),
-        &field("path"),
-        "expected exactly one of `path`, `git`, `archive` and `file`",
-    )?;
-    if !path.is_empty() {
-        let problem = "expected an absolute path; for a URL, use `git`, `archive` or `file`";
-        require(path.starts_with('/') || !path.contains("://"), &field("path"), problem)?;
-        return absolute_path(&field("path"), path);
+    let is_mountable = source.method != Method::Mount || source.origin.path().is_some();
+    require(is_mountable, &field("method"), "only a `path` can be mounted")?;
+    match &source.origin {
+        Origin::Path(path) => {
+            let problem = "expected an absolute path; for a URL, use `git`, `archive` or `file`";
+            require(path.starts_with('/') || !path.contains("://"), &field("path"), problem)?;
+            absolute_path(&field("path"), path)
+        }
+        Origin::Git(git) => repository(git, field),
+        Origin::Archive(archive) => packed(archive, field),
+        Origin::File(file) => {
+            let problem = "an inline file has no name of its own; end `dest` with one";
+            require(
+                file.url.is_some() || !source.into_directory,
+                &field("into_directory"),
+                problem,
+            )?;
+            let problem = "ends in `/`, but an inline file has no name of its own; end it with one";
+            require(file.url.is_some() || !source.dest.ends_with('/'), &field("dest"), problem)?;
+            single(file, field)
+        }
     }
-    require(source.method != Method::Mount, &field("method"), "only a `path` can be mounted")?;
-    require(
-        !source.into_directory || file.iter().all(|file| file.url.is_some()),
-        &field("into_directory"),
-        "an inline file has no name of its own; end `dest` with one",
-    )?;
-    git.iter().try_for_each(|git| repository(git, field))?;
-    archive.iter().try_for_each(|archive| packed(archive, field))?;
-    file.iter().try_for_each(|file| single(file, field))
 }
 
 fn is_one_of(choices: &[bool]) -> bool {
@@ -158,9 +160,7 @@ fn content(
     )?;
     let is_base64 = base64.iter().all(|text| origin::decode(text).is_some());
     require(is_base64, &field("base64"), "is not valid base64")?;
-    let is_digest =
-        |digits: &String| digits.len() == 64 && digits.bytes().all(|byte| byte.is_ascii_hexdigit());
-    require(sha256.iter().all(is_digest), &field("sha256"), "expected 64 hexadecimal digits")
+    sha256.iter().try_for_each(|digits| super::sha256(&field("sha256"), digits))
 }
 
 fn is_url(text: &str, schemes: &[&str]) -> bool {

@@ -50,9 +50,8 @@ fn a_job_that_outlasts_the_consumer_timeout_still_ends_once() {
     let rig = Rig::on(Pool::on(&broker.url), &Engine::default());
     let (worker, job) = (rig.worker(&["--concurrency", "1"]), rig.job());
     rig.stall(&job);
-    wait_until("two timeouts", || {
-        worker.process.stderr().matches("connecting to the broker again").count() >= 2
-    });
+    worker.process.wait_until_it_says("delivery acknowledgement");
+    worker.wait_until_ready();
     rig.proxy.mend();
     let verdict = rig.pool.next_result();
     verdict.assert_succeeded();

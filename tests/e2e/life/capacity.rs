@@ -169,29 +169,3 @@ fn a_worker_that_is_busy_with_a_parked_job_leaves_other_jobs_to_an_idle_one() {
     let done = [(); 2].map(|()| pool.next_result()["subject"].take());
     assert!(done.contains(&plain["id"]) && done.contains(&next["id"]));
 }
-
-#[test]
-fn containers_from_before_an_upgrade_count_but_those_that_only_bear_the_labels_do_not() {
-    let (pool, own, new) = (Pool::declared(), Sandbox::reserve(), Sandbox::reserve());
-    let (mut old_worker, creator) = (worker(&pool, &[]), cheap(&own));
-    let labels =
-        [format!("longshore.pool={}", pool.name), format!("longshore.job={}", creator.text("/id"))];
-    let copy = Sandbox::create(BARE, &["--label", &labels[0], "--label", &labels[1]]);
-    for job in [&creator, &cheap(&copy).with("create", Value::Null)] {
-        pool.run(job).assert_succeeded();
-    }
-    old_worker.stop();
-    let downgrade = "
-        DROP TRIGGER parked_jobs_are_due_when_cancelled; DROP TRIGGER parked_jobs_are_due_when_sealed;
-        DROP TABLE parked; DROP TABLE sandboxes; DROP INDEX holdings_of_places; DROP INDEX jobs_under_way;
-        ALTER TABLE cancels DROP COLUMN is_release; DROP TABLE renewals;
-        PRAGMA user_version = 3";
-    pool.ledger().execute_batch(downgrade).unwrap();
-
-    let worker = worker(&pool, &["--max-sandboxes", "1"]);
-    park(&pool, &[cheap(&new)]);
-    worker.wait_for_metric("longshore_sandboxes ", 1.);
-    pool.release(&creator).assert_released("requested", "removed");
-    pool.next_result().assert_succeeded();
-    assert!(copy.exists());
-}

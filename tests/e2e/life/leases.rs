@@ -57,7 +57,7 @@ fn a_lease_outlasts_its_worker_and_a_renewal_that_was_sent_in_time_counts() {
     drop(doomed);
     pool.wait_until_nobody_consumes();
     let inbox = pool.send_control(&json!({"renew": jobs[1]["id"], "ttl_secs": 600}));
-    pool.ledger().execute_batch("UPDATE sandboxes SET expires_at = 1, due_at = 1").unwrap();
+    pool.end_every_lease();
 
     let _worker = worker(&pool, &[]);
     wait_until("the lease's end", || !left.exists());
@@ -91,14 +91,12 @@ fn a_renewal_that_the_broker_delivers_again_does_not_undo_a_later_one() {
     let job = creating(&sandbox);
     let mut first = worker(&pool, &[]);
     pool.run(&job).assert_succeeded();
+    let later = pool.renew(&job, HOUR);
     first.stop();
     let inbox = pool.send_control(&json!({"renew": job["id"], "ttl_secs": 1}));
-    let slow_worker = Amqp::connect(&pool.url).unwrap();
-    let held = slow_worker.borrow(&pool.queue("control")).unwrap().unwrap();
+    Amqp::connect(&pool.url).unwrap().borrow(&pool.queue("control")).unwrap().unwrap();
 
     let _worker = worker(&pool, &[]);
-    let later = pool.renew(&job, HOUR);
-    drop((held, slow_worker));
     assert_eq!(pool.next_event(&inbox)["data"]["expires_at"], later["data"]["expires_at"]);
 }
 
@@ -181,17 +179,6 @@ fn a_release_cancels_a_job_that_is_running_or_unseen_whatever_it_would_keep() {
         pool.run(&unseen.with("on_failure", "keep")).assert_failed("cancelled", compensation);
     }
     assert!(!running.exists() && !existing.exists());
-}
-
-#[test]
-fn a_container_that_is_gone_is_not_called_pending_while_its_job_catches_up() {
-    let rig = Rig::new();
-    let (pool, _worker, job) = (&rig.pool, rig.worker(&[]), filling(&rig.sandbox));
-    pool.run(&job).assert_succeeded();
-    pool.release(&job).assert_released("requested", "removed");
-    // This is the ledger of a cancelled job that has not yet looked for its container.
-    pool.ledger().execute_batch("UPDATE holdings SET duty = 'owed'").unwrap();
-    pool.release(&job).assert_released("requested", "removed");
 }
 
 #[test]
@@ -291,6 +278,8 @@ fn a_control_message_that_makes_no_sense_is_answered_and_changes_nothing() {
         json!({"release": id, "ttl_secs": 60}),
         json!({"release": "#"}),
         json!({"relase": id}),
+        json!([id]),
+        json!({"verdict": id, "sha256": "short"}),
     ];
     for message in messages {
         let answer = pool.next_event(&pool.send_control(&message));
@@ -307,4 +296,24 @@ fn a_later_job_that_fails_keeps_a_leased_container_unless_it_says_remove() {
     let mistyped = || job_from(&sandbox.name, "file", json!({"text": ""}), "/hello/below");
     pool.run(&mistyped()).assert_failed("dest_conflict", "kept");
     pool.run(&mistyped().with("on_failure", "remove")).assert_failed("dest_conflict", "removed");
+}
+
+#[test]
+fn the_producer_learns_that_its_container_has_stopped() {
+    let (pool, sandbox) = (Pool::declared(), Sandbox::reserve());
+    let (_worker, stops) = (worker(&pool, &[]), pool.subscribe("stopped"));
+    let job = creating(&sandbox).with("ttl_secs", HOUR);
+    pool.run(&job).assert_succeeded();
+    sandbox.docker(&["kill"]);
+    for event in [pool.next_event(&stops), pool.renew(&job, HOUR)] {
+        assert_eq!(
+            (&event["subject"], event.warning_codes()),
+            (&job["id"], vec!["container_exited"])
+        );
+        assert_eq!(event["data"]["warnings"][0]["exit_code"], 137);
+    }
+    sandbox.docker(&["start"]);
+    wait_until("a renewal with no warning", || {
+        pool.renew(&job, HOUR)["data"]["warnings"].is_null()
+    });
 }

@@ -1,7 +1,9 @@
+mod absences;
 mod capacity;
 mod commands;
 mod leases;
 mod setup;
+mod unread_renewals;
 
 use longshore_tests::*;
 

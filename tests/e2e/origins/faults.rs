@@ -121,3 +121,32 @@ fn a_dry_run_obeys_the_stall_timeout() {
     let mut dry_run = longshore(&["import", "--dry-run", "--stall-timeout", "1", "--job", "-"]);
     dry_run.run_with(job.to_string()).assert_exit(1, " 1s");
 }
+
+#[test]
+fn jobs_that_wait_for_one_fetch_hold_no_place_ask_the_engine_nothing_and_run_out_of_time_together()
+{
+    let (rig, engine) = (Rig::new(), Proxy::to_engine(&Engine::default()));
+    let mut command = rig.worker_command(&["--allow-image", BUSYBOX, "--max-sandboxes", "2"]);
+    let worker = Worker::ready(command.env("DOCKER_HOST", &engine.address));
+    rig.web.inject("", usize::MAX, Answer::Hold);
+    let sandboxes = [(); 13].map(|()| Sandbox::reserve());
+    let fetching = |sandbox| {
+        let source = json!({"archive": {"url": rig.web.at("app.tgz")}, "dest": "/app"});
+        creating(sandbox).with("sources", json!([source])).with("timeout_secs", 10)
+    };
+    rig.pool.publish(&fetching(&sandboxes[0]));
+    rig.web.wait_until_holding(1);
+    sandboxes[1..12].iter().for_each(|sandbox| rig.pool.publish(&fetching(sandbox)));
+    worker.wait_for_metric(r#"longshore_jobs_waiting{reason="fetch"}"#, 11.);
+    rig.pool.wait_for_a_postponed_job();
+    assert!(sandboxes[1..].iter().all(|sandbox| engine.requests(&sandbox.name).is_empty()));
+    assert!(engine.requests("").len() < 11, "fewer in all than one for each job");
+
+    rig.pool.publish(&creating(&sandboxes[12]).with("start", false));
+    rig.pool.next_result().assert_succeeded();
+    // One after another, they would take longer than this test waits.
+    worker.wait_for_metric(r#"longshore_jobs_total{outcome="failed""#, 12.);
+    for _ in 0..12 {
+        rig.pool.next_result().assert_failed("timeout", "absent");
+    }
+}

@@ -115,7 +115,11 @@ fn random_changes_look_the_same_in_a_copy_an_overlay_and_a_clone() {
 fn an_edit_that_keeps_the_mtime_is_seen_in_the_very_second_of_the_copy() {
     let rig = Rig::new();
     let sandbox = sandbox_with_git(&rig, &[]);
-    import(rig.web.at("app"), &sandbox, "/work", &[]).assert_succeeded();
+    // If the copy ends in a later second than it wrote its files, it needs no hook and leaves none.
+    wait_until("a copy that is quick enough", || {
+        import(rig.web.at("app"), &sandbox, "/work", &["--replace"]).assert_succeeded();
+        !sandbox.sh("ls /work/.git/hooks").is_empty()
+    });
     // The first `touch` leaves the file as a copy from the cache does: old, with a new ctime.
     let script = "cd /work; age() { touch -t 202001010000 src/n; }
                   age; git status -s; git status -s; echo 9 > src/n; age; git status -s";

@@ -143,12 +143,11 @@ fn the_search_for_a_late_container_ends() {
     let job = rig.job().with("container", "x").with("create", json!({"image": GNU}));
     rig.pool.run(&job).assert_failed("create_failed", "absent");
     worker.stop();
-    let ledger = rig.pool.ledger();
-    let has_holdings = || ledger.prepare("SELECT 1 FROM holdings").unwrap().exists([]).unwrap();
-    assert!(has_holdings());
-    ledger.execute_batch("UPDATE jobs SET updated_at = updated_at - 7200000").unwrap();
+    let is_searching = || rig.pool.has_row("sandboxes WHERE state != 'gone'");
+    assert!(is_searching());
+    rig.pool.end_every_lease();
     let _worker = rig.worker(&[]);
-    wait_until("the search to end", || !has_holdings());
+    wait_until("the search to end", || !is_searching());
 }
 
 #[test]

@@ -1,19 +1,14 @@
-//! The real process is killed on both sides of every transition, and another takes over.
+//! The real process is killed on both sides of every write to the ledger, and another takes over.
 //!
 //! The product has no switch for this. The test fences the worker in instead: a trigger in the
 //! ledger refuses its next write, and relays hold back what it sends to the engine and the broker.
 //! Nothing that it does after that can be seen, so killing it then is a crash at that very moment.
 
-#[path = "../../../worker/src/lifecycle/transition.rs"]
-mod transition;
-
 use std::sync::{Arc, Mutex};
 
 use lapin::{BasicProperties, types::FieldTable};
 use longshore_tests::*;
-use strum::IntoEnumIterator;
 
-use self::transition::Transition;
 use super::Rig;
 
 /// A job, and what befalls it before the crash.
@@ -41,69 +36,69 @@ enum Scene {
     Kept,
 }
 
-/// This match has no wildcard, so a new transition does not compile until it has a scene.
-fn scenes_that_reach(transition: Transition) -> (Scene, Option<Scene>) {
-    use Scene::*;
-    match transition {
-        Transition::Reserved
-        | Transition::Placed
-        | Transition::Creating
-        | Transition::Created
-        | Transition::Filled => (Creating, None),
-        Transition::Identified | Transition::Attempting | Transition::Sealed => {
-            (Plain, Some(Failing))
+impl Scene {
+    /// How many of its first writes another scene has too, and what the ledger shows after the last
+    /// one that matters.
+    fn span(self) -> (u32, &'static str) {
+        match self {
+            Self::Plain | Self::Creating => (0, "stage = 3"),
+            Self::Failing => (2, "stage = 3"),
+            Self::Kept => (3, "stage = 3"),
+            Self::Unanswered => (5, "stage = 3"),
+            Self::SettingUp => (6, "stage = 3"),
+            Self::Refused => {
+                (6, "EXISTS (SELECT 1 FROM sandboxes WHERE job_id = jobs.id AND state = 'gone')")
+            }
+            Self::Cloning => (2, "record -> '$.pins' != '{}'"),
+            Self::Early => (0, "waiting_for = 'container_missing'"),
+            Self::Outage => (3, "waiting_for = 'engine'"),
         }
-        Transition::Writing => (Plain, None),
-        Transition::Executing => (Plain, Some(SettingUp)),
-        Transition::Decided => (Plain, Some(Failing)),
-        Transition::Resolved => (Cloning, None),
-        Transition::Removed => (Failing, None),
-        Transition::Retrying | Transition::Discarded => (Refused, None),
-        Transition::Adopted => (Unanswered, None),
-        Transition::Waiting => (Early, None),
-        Transition::Refunded => (Outage, None),
-        Transition::Swept => (Kept, None),
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Moment {
-    /// All that leads up to the transition is done, but it is not recorded.
-    Before(Transition),
-    /// The transition is recorded, and nothing that follows it is done.
-    After(Transition),
+    /// All that leads up to the write with this number is done, but the write is not.
+    Before(u32),
+    /// The write is done, and nothing that follows it.
+    After(u32),
     /// The broker has what replaces the message, but not the acknowledgement.
     BeforeAck,
+}
+
+/// What the ledger held after a crash.
+struct Recorded {
+    stage: u8,
+    has_reached_end: bool,
 }
 
 const CREATING: [&str; 2] = ["--allow-image", GNU];
 /// A frame's length, and the class and method of `basic.ack`.
 const ACK: [u8; 8] = [0, 0, 0, 13, 0, 60, 0, 80];
 
-fn crash_everywhere_in(scenes: &[Scene]) {
+fn crash_everywhere_in(scene: Scene) {
     let pool = Pool::declared();
-    for transition in Transition::iter() {
-        let (first, second) = scenes_that_reach(transition);
-        for scene in scenes.iter().filter(|&&scene| scene == first || Some(scene) == second) {
-            crash_and_resume(&pool, *scene, Moment::Before(transition));
-            crash_and_resume(&pool, *scene, Moment::After(transition));
+    for write in scene.span().0 + 1.. {
+        crash_and_resume(&pool, scene, Moment::Before(write));
+        if crash_and_resume(&pool, scene, Moment::After(write)).has_reached_end {
+            return;
         }
     }
 }
 
-fn crash_and_resume(pool: &Pool, scene: Scene, moment: Moment) {
+fn crash_and_resume(pool: &Pool, scene: Scene, moment: Moment) -> Recorded {
     println!("{scene:?}: crash {moment:?}");
     let (tree, sandbox) = (Tree::small(), Sandbox::reserve());
     let (job, expected) = (stage(scene, &tree, &sandbox), tree.expected(0, 0));
-    let recorded_stage = run_until(pool, scene, moment, &job);
+    let recorded = run_until(pool, scene, moment, &job);
 
     // Once the container is filled or the verdict fixed, a change to the source must not matter.
     let first_id = sandbox.exists().then(|| sandbox.inspect("{{.Id}}"));
     match scene {
         Scene::Early => sandbox.make(&["run", "-d"], GNU, &[]),
         Scene::Cloning => drop(tree.sh("echo later > README.md; git commit -qam later")),
-        Scene::Failing if recorded_stage > 0 => drop(tree.directory("missing")),
-        _ if recorded_stage > 0 => std::fs::remove_dir_all(tree.path()).unwrap(),
+        Scene::Failing if recorded.stage > 0 => drop(tree.directory("missing")),
+        _ if recorded.stage > 0 => std::fs::remove_dir_all(tree.path()).unwrap(),
         _ => {}
     }
     let verdict = resume(pool, &job);
@@ -111,7 +106,7 @@ fn crash_and_resume(pool: &Pool, scene: Scene, moment: Moment) {
         Scene::Failing => verdict.assert_failed("source_not_found", "removed"),
         Scene::Unanswered => verdict.assert_failed("timeout", "removed"),
         Scene::Cloning => {
-            let name = if matches!(moment, Moment::After(_)) { "HEAD~" } else { "HEAD" };
+            let name = if recorded.has_reached_end { "HEAD~" } else { "HEAD" };
             assert_eq!(
                 verdict.assert_succeeded()["commit"],
                 tree.sh(&format!("git rev-parse {name}"))
@@ -124,7 +119,7 @@ fn crash_and_resume(pool: &Pool, scene: Scene, moment: Moment) {
             if job["create"].is_object() {
                 // A container that is not known to be filled is replaced.
                 let is_the_first = first_id.as_deref() == Some(verdict.text("/data/container/id"));
-                assert_eq!(is_the_first, recorded_stage > 0);
+                assert_eq!(is_the_first, recorded.stage > 0);
             }
         }
     }
@@ -136,9 +131,10 @@ fn crash_and_resume(pool: &Pool, scene: Scene, moment: Moment) {
                 && verdict["data"]["expires_at"].is_string()
         );
     }
-    if let (Scene::Outage, Moment::After(_)) = (scene, moment) {
+    if scene == Scene::Outage && recorded.has_reached_end {
         assert_eq!(verdict["data"]["attempt"], 1);
     }
+    recorded
 }
 
 /// Makes the scene's container, and gives its job.
@@ -172,36 +168,39 @@ fn stage(scene: Scene, tree: &Tree, sandbox: &Sandbox) -> Value {
     }
 }
 
-/// Kills a worker at this moment of the job. Gives the stage that the ledger then has for it.
-fn run_until(pool: &Pool, scene: Scene, moment: Moment, job: &Value) -> u8 {
+/// Kills a worker at this moment of the job.
+fn run_until(pool: &Pool, scene: Scene, moment: Moment, job: &Value) -> Recorded {
     let (engine, broker) = (Proxy::to_engine(&Engine::default()), Proxy::to_broker(&pool.url));
     let mut command = pool.worker_command(&CREATING);
     let doomed = Worker::ready(
         command.args(["--amqp-url", &broker.address]).env("DOCKER_HOST", &engine.address),
     );
     let (id, ledger) = (job.text("/id").to_owned(), pool.ledger());
-    let refuse_writes = |condition: String| {
-        let trigger = format!(
-            "CREATE TRIGGER fence BEFORE INSERT ON jobs WHEN new.id = '{id}' AND {condition}
-             BEGIN SELECT RAISE(ABORT, 'fenced in'); END"
-        );
-        ledger.execute_batch(&trigger).unwrap();
+    let allowed = match moment {
+        Moment::Before(write) => write - 1,
+        Moment::After(write) => write,
+        Moment::BeforeAck => u32::MAX,
     };
-    let has_come: Arc<dyn Fn() -> bool + Send + Sync> = match moment {
-        Moment::Before(transition) => {
-            refuse_writes(format!("new.transition = '{}'", <&str>::from(transition)));
-            Arc::new(|| false)
-        }
-        Moment::After(transition) => {
-            let name = <&str>::from(transition);
-            let recorded =
-                format!("SELECT 1 FROM jobs WHERE id = '{id}' AND transition = '{name}'");
-            refuse_writes(format!("EXISTS ({recorded})"));
-            let reader = Mutex::new(pool.ledger());
-            Arc::new(move || reader.lock().unwrap().prepare(&recorded).unwrap().exists([]).unwrap())
-        }
-        Moment::BeforeAck => Arc::new(|| false),
-    };
+    let count = "SELECT RAISE(ABORT, 'fenced in') FROM fence WHERE writes_left = 0;
+                 UPDATE fence SET writes_left = writes_left - 1";
+    // The second trigger counts what the reconciler writes. A job writes its sandbox with its record.
+    let fence = format!(
+        "CREATE TABLE fence AS SELECT {allowed} AS writes_left;
+         CREATE TRIGGER job_fence BEFORE INSERT ON jobs WHEN new.id = '{id}' BEGIN {count}; END;
+         CREATE TRIGGER sandbox_fence BEFORE UPDATE ON sandboxes
+         WHEN old.job_id = '{id}' AND old.state = 'ending' BEGIN {count}; END"
+    );
+    ledger.execute_batch(&fence).unwrap();
+    let reader = Mutex::new(pool.ledger());
+    let has_come = Arc::new(move || {
+        let is_used_up = || {
+            reader
+                .lock()
+                .unwrap()
+                .query_row("SELECT writes_left = 0 FROM fence", [], |row| row.get(0))
+        };
+        matches!(moment, Moment::After(_)) && is_used_up().unwrap_or(true)
+    });
     let (for_engine, for_broker) = (Arc::clone(&has_come), Arc::clone(&has_come));
     engine.gate(move |_| for_engine());
     broker.gate(move |bytes| {
@@ -226,10 +225,15 @@ fn run_until(pool: &Pool, scene: Scene, moment: Moment, job: &Value) -> u8 {
     });
     drop((doomed, engine, broker));
     pool.wait_until_nobody_consumes();
-    ledger.execute_batch("DROP TRIGGER IF EXISTS fence").unwrap();
     ledger
-        .query_row("SELECT coalesce(max(stage), 0) FROM jobs WHERE id = ?", [&id], |row| row.get(0))
-        .unwrap()
+        .execute_batch("DROP TRIGGER job_fence; DROP TRIGGER sandbox_fence; DROP TABLE fence")
+        .unwrap();
+    let select = format!(
+        "SELECT coalesce(max(stage), 0), max({}) IS 1 FROM jobs WHERE id = ?",
+        scene.span().1
+    );
+    let (stage, has_reached_end) = ledger.query_row(&select, [&id], |row| row.try_into()).unwrap();
+    Recorded { stage, has_reached_end }
 }
 
 /// Gives the verdict, after checking that it is the only one and that nothing is left to do.
@@ -246,9 +250,9 @@ fn resume(pool: &Pool, job: &Value) -> Value {
         BasicProperties::default().with_reply_to(inbox.as_str().into()),
     );
     let repeated = pool.next_event(&inbox);
-    let unsettled =
-        "SELECT 1 FROM holdings WHERE duty = 'owed' OR kind NOT IN ('container', 'creation')";
-    wait_until("the sweep", || !pool.ledger().prepare(unsettled).unwrap().exists([]).unwrap());
+    wait_until("the removals", || {
+        !pool.has_row("sandboxes WHERE state NOT IN ('live', 'awaited', 'gone')")
+    });
     pool.assert_drained(worker);
     while let Some(again) = pool.amqp.take(&pool.queue("results")) {
         assert_eq!(again.data, verdict);
@@ -259,31 +263,37 @@ fn resume(pool: &Pool, job: &Value) -> Value {
 
 #[test]
 fn a_good_job_succeeds_and_once_filled_is_left_alone() {
-    crash_everywhere_in(&[Scene::Plain, Scene::Cloning]);
+    [Scene::Plain, Scene::Cloning].into_iter().for_each(crash_everywhere_in);
 }
 
 #[test]
-fn a_failing_job_fails_and_loses_its_container() {
-    crash_everywhere_in(&[Scene::Failing]);
+fn a_failing_job_fails_and_loses_its_container_or_keeps_it() {
+    [Scene::Failing, Scene::Kept].into_iter().for_each(crash_everywhere_in);
 }
 
 #[test]
 fn a_creating_job_ends_with_one_running_container() {
-    crash_everywhere_in(&[Scene::Creating, Scene::Refused]);
+    crash_everywhere_in(Scene::Creating);
+}
+
+#[test]
+fn a_creating_job_that_is_retried_ends_with_one_running_container() {
+    crash_everywhere_in(Scene::Refused);
+}
+
+#[test]
+fn a_container_that_the_engine_never_told_of_is_removed() {
+    crash_everywhere_in(Scene::Unanswered);
 }
 
 #[test]
 fn in_the_container_that_succeeds_each_set_up_command_has_run_once() {
-    crash_everywhere_in(&[Scene::SettingUp]);
-    let pool = Pool::declared();
-    for moment in [Moment::Before(Transition::Decided), Moment::Before(Transition::Sealed)] {
-        crash_and_resume(&pool, Scene::SettingUp, moment);
-    }
+    crash_everywhere_in(Scene::SettingUp);
 }
 
 #[test]
-fn a_job_that_waits_or_leaves_something_behind_is_seen_through() {
-    crash_everywhere_in(&[Scene::Unanswered, Scene::Early, Scene::Outage, Scene::Kept]);
+fn a_job_that_waits_is_seen_through() {
+    [Scene::Early, Scene::Outage].into_iter().for_each(crash_everywhere_in);
 }
 
 #[test]

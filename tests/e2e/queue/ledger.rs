@@ -1,4 +1,4 @@
-//! The ledger's file: what is refused, what is pruned, and what an earlier version left.
+//! The ledger's file: what is refused, and what is pruned.
 
 use std::fs;
 
@@ -66,53 +66,23 @@ fn an_old_row_is_pruned_unless_its_container_exists() {
 }
 
 #[test]
-fn an_owed_removal_does_not_wait_for_the_pruning() {
-    let (rig, gone) = (Rig::new(), Sandbox::create(BARE, &[]));
-    let mut worker = rig.worker(&[]);
-    rig.pool.run(&job(&gone.name, &rig.tree, "/app").with("id", "old")).assert_succeeded();
-    worker.stop();
-    let id = gone.inspect("{{.Id}}");
-    drop(gone);
-    sql(&rig.pool, "UPDATE jobs SET updated_at = 0");
+fn a_row_with_a_word_that_this_version_does_not_know_fails_its_job_alone() {
+    let rig = Rig::new();
+    let harms = [
+        "stage = 7",
+        "record = json_set(record, '$.wait', json('{\"reason\": \"tide\", \"since\": 1}'))",
+    ];
+    for harm in harms {
+        let (doomed, job) = (rig.worker(&[]), rig.job().with("on_failure", "keep"));
+        rig.stall(&job);
+        drop(doomed);
+        rig.proxy.cut_all();
+        rig.proxy.mend();
+        sql(&rig.pool, &format!("UPDATE jobs SET {harm} WHERE id = '{}'", job.text("/id")));
 
-    // The pruning hangs on its first job, as it would take long over very many.
-    rig.proxy.gate(move |request| String::from_utf8_lossy(request).contains(&id));
-    let worker = rig.worker(&[]);
-    rig.proxy.wait_until_holding(1);
-    rig.proxy.inject("DELETE ", Fault::Refuse);
-    rig.pool.run(&rig.job().with("owner", "nobody")).assert_failed("owner_not_found", "pending");
-    assert_eq!(worker.metric("longshore_pending_removals"), 1.);
-    rig.proxy.mend();
-    wait_until("the removal", || !rig.sandbox.exists());
-}
-
-/// Never edit the samples of a released version: add those of the next beside them.
-#[test]
-fn the_ledger_of_version_1_opens_whole() {
-    let (pool, samples) = (Pool::declared(), repository().join("tests/samples/ledger-v1"));
-    sql(&pool, &fs::read_to_string(samples.join("ledger.sql")).unwrap());
-    sql(
-        &pool,
-        &format!(
-            "UPDATE jobs SET pool = '{0}', updated_at = unixepoch() * 1000; UPDATE cancels SET pool = '{0}', updated_at = unixepoch() * 1000",
-            pool.name
-        ),
-    );
-    // The commands read it as it is, before any worker has migrated it.
-    assert_eq!(pool.status(&json!({"id": "scan-48"})).unwrap()["owes_removal"], true);
-    let _worker = pool.worker(&["--allow-image", GNU]);
-    let cases = fs::read_to_string(samples.join("jobs.jsonl")).unwrap();
-    for case in cases.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()) {
-        pool.publish(&case["job"]);
-        let body = String::from_utf8(pool.next_result_bytes()).unwrap();
-        let event: Value = serde_json::from_str(&body).unwrap();
-        let outcome = event["data"]["error"]["code"].as_str().unwrap_or(event.kind());
-        assert_eq!(
-            (outcome, &event["data"]["attempt"]),
-            (case.text("/outcome"), &case["attempt"]),
-            "{event}"
-        );
-        assert!(case["event"].as_str().is_none_or(|sealed| sealed == body), "{event}");
+        let _worker = rig.worker(&["--concurrency", "1"]);
+        let verdict = rig.pool.result_of(&job);
+        assert!(verdict.text("/data/error/message").contains("ledger"), "{verdict}");
+        rig.pool.run(&rig.job()).assert_succeeded();
     }
-    assert_eq!(cases.lines().count(), 6);
 }

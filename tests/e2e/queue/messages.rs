@@ -255,3 +255,25 @@ fn a_subscribers_full_queue_does_not_stall_the_pool() {
     }
     pool.assert_drained(worker);
 }
+
+#[test]
+fn a_verdict_can_be_asked_for_and_need_not_go_to_the_results_queue() {
+    let rig = super::Rig::new();
+    let (pool, _worker) = (&rig.pool, rig.worker(&["--concurrency", "1"]));
+    let job = rig.job().with("results_queue", false);
+    let message = Tree::empty();
+    let digest = message.file("job", job.to_string()).sha256("job");
+    rig.stall(&job);
+    let of_another_job =
+        pool.send_control(&json!({"verdict": job["id"], "sha256": "0".repeat(64)}));
+    let early = pool.send_control(&json!({"verdict": job["id"], "sha256": digest}));
+    wait_until("both to be noted", || pool.has_row("listeners LIMIT 1 OFFSET 1"));
+    rig.proxy.mend();
+    let verdict = pool.next_event(&early);
+    verdict.assert_succeeded();
+
+    // The worker's one slot is taken, so the job itself would get no answer.
+    rig.stall(&rig.job());
+    assert_eq!(pool.next_event(&pool.send_control(&json!({"verdict": job["id"]}))), verdict);
+    assert!(pool.amqp.take(&of_another_job).is_none() && pool.waiting("results") == 0);
+}

@@ -70,7 +70,10 @@ fn a_job_that_brings_the_engine_down_every_time_ends() {
     rig.proxy.go_down();
     rig.pool.wait_until_it_waits(&job, "engine");
     // This stands for the rounds in between, which the unit tests of the policy cover.
-    rig.pool.ledger().execute_batch("UPDATE jobs SET outages = 5, attempts = 4").unwrap();
+    rig.pool
+        .ledger()
+        .execute_batch("UPDATE jobs SET record = json_set(record, '$.outages', 5, '$.attempts', 4)")
+        .unwrap();
     rig.proxy.inject(UPLOAD, Fault::HoldAfter(0));
     rig.proxy.wait_until_holding(1);
     rig.proxy.go_down();

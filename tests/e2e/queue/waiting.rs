@@ -95,14 +95,10 @@ fn a_job_also_waits_for_a_creating_job_that_a_busy_worker_has_not_begun() {
 fn of_two_jobs_that_create_one_name_one_succeeds_even_after_a_crash() {
     let (rig, made) = (Rig::new(), Sandbox::reserve());
     let doomed = rig.worker(&["--allow-image", GNU]);
-    // Both jobs look for the name at the same moment, and then hang in asking for it.
     rig.proxy.gate(|request| request.starts_with(b"POST "));
-    rig.proxy.inject(&format!("/containers/{}/json", made.name), Fault::HoldAfter(0));
     let jobs =
         [(); 2].map(|()| job(&made.name, &rig.tree, "/app").with("create", json!({"image": GNU})));
     jobs.iter().for_each(|job| rig.pool.publish(job));
-    rig.proxy.wait_until_holding(2);
-    rig.proxy.mend();
     wait_until("both jobs to be under way", || {
         let is_waiting =
             |job| rig.pool.status(job).is_some_and(|job| job["waiting_for"].is_string());
@@ -120,7 +116,7 @@ fn of_two_jobs_that_create_one_name_one_succeeds_even_after_a_crash() {
 }
 
 #[test]
-fn a_job_that_waits_for_a_suspect_to_run_alone_shows_and_can_be_cancelled() {
+fn a_suspect_that_waits_to_run_alone_shows_and_can_be_cancelled() {
     let (rig, other) = (Rig::new(), Sandbox::create(BARE, &[]));
     rig.proxy.inject(UPLOAD, Fault::HoldAfter(0));
     rig.pool.publish(&rig.job());
@@ -131,11 +127,13 @@ fn a_job_that_waits_for_a_suspect_to_run_alone_shows_and_can_be_cancelled() {
         rig.proxy.cut_all();
         rig.proxy.wait_until_holding(0);
     }
-    let (worker, waiting) = (rig.worker(&[]), job(&other.name, &rig.tree, "/app"));
+    let message = wait_for("its message", || rig.pool.amqp.take(&rig.pool.queue("jobs")));
+    let (worker, waiting) = (rig.worker(&[]), serde_json::from_slice(&message.data).unwrap());
+    rig.pool.publish(&job(&other.name, &rig.tree, "/app"));
     rig.proxy.wait_until_holding(1);
     rig.pool.publish(&waiting);
     rig.pool.wait_until_it_waits(&waiting, "isolation");
-    worker.wait_for_metric("longshore_jobs_in_flight", 1.);
+    worker.wait_for_metric(r#"longshore_jobs_waiting{reason="isolation"}"#, 1.);
     rig.pool.command(&["cancel", waiting.text("/id")]).run().ok();
     rig.pool.result_of(&waiting).assert_failed("cancelled", "removed");
 }

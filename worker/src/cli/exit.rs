@@ -5,7 +5,7 @@ use std::{fmt::Display, process::ExitCode};
 use longshore_messages::{Event, EventKind, InvalidJob};
 
 use super::output;
-use crate::{engine::EngineError, lifecycle::LedgerError, serve::broker::BrokerError};
+use crate::{engine::EngineError, ledger::LedgerError, serve::broker::BrokerError};
 
 /// The exit status. Of several jobs, the highest counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

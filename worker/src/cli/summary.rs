@@ -102,6 +102,13 @@ pub(super) fn one_line(event: &Event) -> String {
             "its container to come".to_owned()
         }
         _ if kind == EventKind::Renewed => container.to_owned(),
+        _ if kind == EventKind::Stopped => {
+            let code = data.warnings.iter().flatten().find_map(|warning| warning.exit_code);
+            format!(
+                "{container}{}",
+                code.map(|code| format!(" with exit code {code}")).unwrap_or_default()
+            )
+        }
         _ if let Some(activity) = activity(data) => activity,
         (Some(error), _) => match &data.compensation {
             Some(Compensation::Removed) => format!("{error} [{container} was removed]"),

@@ -2,7 +2,7 @@
 
 use std::{io, path::Path};
 
-use super::{Engine, EngineError};
+use super::{Docker, EngineError};
 
 /// What the engine's version tells.
 #[derive(Clone, Copy)]
@@ -18,7 +18,7 @@ pub(super) struct Answers {
     is_rootless: Option<bool>,
 }
 
-impl Engine {
+impl Docker {
     pub(super) async fn make(&self) -> Result<Make, EngineError> {
         if let Some(make) = self.answers.lock().await.make {
             return Ok(make);

@@ -1,7 +1,7 @@
 //! What an import needs to know about a container.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
     io,
     path::{Path, PathBuf},
     time::{Duration, SystemTime},
@@ -16,7 +16,7 @@ use bollard::{
 use longshore_messages::{ContainerRef, Endpoints, PublishedPort};
 
 use super::{
-    Engine, EngineError, Mount, Reason, capabilities, states::in_dockers_words,
+    Docker, EngineError, Mount, Reason, capabilities, states::in_dockers_words,
     usage::ResourceLimits,
 };
 
@@ -24,19 +24,19 @@ const MIN_ID_DIGITS: usize = 12;
 /// Podman gives this as the runtime of every container.
 const PODMAN_RUNTIME: &str = "oci";
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Container {
     pub id: String,
     pub name: String,
     pub image_id: String,
     /// The user as configured: empty for root, else `USER[:GROUP]` by name or number.
     pub user: String,
-    labels: HashMap<String, String>,
+    pub(super) labels: HashMap<String, String>,
     pub state: State,
     /// The number of its main process on the engine's host, or 0.
     pub pid: u32,
     /// When it was last started, in the engine's words. A restart changes it.
-    started_at: String,
+    pub(super) started_at: String,
     pub was_never_started: bool,
     /// How its main process ended, if it has run and is stopped now.
     pub exit_code: Option<i64>,
@@ -77,11 +77,19 @@ pub struct Listed {
     pub state: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+impl Listed {
+    /// Whether it has run, and is stopped now.
+    pub fn has_exited(&self) -> bool {
+        matches!(self.state.as_str(), "exited" | "dead" | "restarting")
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum State {
     Running,
     Paused,
     /// It has exited, or was never started.
+    #[default]
     Stopped,
 }
 
@@ -93,9 +101,8 @@ pub enum Privilege {
     User,
 }
 
-impl Engine {
-    /// The container with exactly this name, or whose id begins with these 12 or more digits.
-    pub async fn inspect(&self, name_or_id: &str) -> Result<Option<Container>, EngineError> {
+impl Docker {
+    pub(super) async fn find(&self, name_or_id: &str) -> Result<Option<Container>, EngineError> {
         let client = self.client().await?;
         let answer = client.inspect_container(name_or_id, None::<InspectContainerOptions>).await;
         let found = match in_dockers_words(answer)
@@ -108,22 +115,14 @@ impl Engine {
             }
             found => Container::from(found?),
         };
-        // The engine would take `db` for the start of an id.
-        let is_meant = found.name == name_or_id
-            || (name_or_id.len() >= MIN_ID_DIGITS && found.id.starts_with(name_or_id));
-        Ok(is_meant.then_some(found))
+        Ok(Some(found).filter(|found| found.answers_to(name_or_id)))
     }
 
-    /// Every container, by its id. Unlike an inspection, this does not wait for an upload.
-    pub async fn list(&self) -> Result<HashMap<String, Listed>, EngineError> {
-        self.list_labelled(&[]).await
-    }
-
-    /// The same, for those that have all these labels, each given as `KEY` or `KEY=VALUE`.
+    /// The containers that have all these labels, each given as `KEY` or `KEY=VALUE`.
     pub async fn list_labelled(
         &self,
         labels: &[String],
-    ) -> Result<HashMap<String, Listed>, EngineError> {
+    ) -> Result<BTreeMap<String, Listed>, EngineError> {
         let filters = (!labels.is_empty()).then(|| [("label".to_owned(), labels.to_vec())].into());
         let options = ListContainersOptions { all: true, filters, ..Default::default() };
         let listed = in_dockers_words(self.client().await?.list_containers(Some(options)).await)?;
@@ -166,6 +165,12 @@ impl Engine {
 }
 
 impl Container {
+    /// The engine would take `db` for the start of an id.
+    pub(super) fn answers_to(&self, name_or_id: &str) -> bool {
+        self.name == name_or_id
+            || (name_or_id.len() >= MIN_ID_DIGITS && self.id.starts_with(name_or_id))
+    }
+
     pub fn reference(&self) -> ContainerRef {
         ContainerRef::new(&self.id, &self.name)
     }

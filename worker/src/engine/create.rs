@@ -12,7 +12,7 @@ use bollard::{
 use longshore_messages::Create;
 
 use super::{
-    Engine, EngineError, Labels, Profile, Reason, VolumeMount, error::unless_missing,
+    Docker, EngineError, Labels, Profile, Reason, VolumeMount, error::unless_missing,
     volumes::is_unseen,
 };
 
@@ -81,6 +81,19 @@ impl HelperSpec<'_> {
 }
 
 impl ContainerSpec {
+    /// One with no profile, no labels of ours and no mounts.
+    pub fn plain(name: &str, create: &Create) -> Self {
+        Self {
+            name: name.to_owned(),
+            profile: Profile::default(),
+            create: create.clone(),
+            own_labels: HashMap::new(),
+            binds: Vec::new(),
+            volumes: Vec::new(),
+            inherits: None,
+        }
+    }
+
     /// The user that the job or the profile names, in place of the image's.
     pub fn user(&self) -> Option<&str> {
         self.create
@@ -136,9 +149,11 @@ impl ContainerSpec {
     }
 }
 
-impl Engine {
-    /// Gives the new container's id. A missing image is [`super::Reason::NotFound`].
-    pub async fn create(&self, spec: &ContainerSpec) -> Result<String, EngineError> {
+impl Docker {
+    pub(super) async fn create_with_defaults(
+        &self,
+        spec: &ContainerSpec,
+    ) -> Result<String, EngineError> {
         let (make, mut body) = (self.make().await?, spec.request());
         let host = body.host_config.get_or_insert_default();
         host.pids_limit.get_or_insert(DEFAULT_PROCESS_LIMIT);
@@ -215,16 +230,8 @@ mod tests {
         let json = br#"{"Env": ["A=old", "B=kept"], "Labels": {"tier": "operator"}}"#;
         let mut create = Create::new("image").env("A", "new");
         create.labels.insert("tier".to_owned(), "job".to_owned());
-        let (profile, own_labels) = (Profile::parse(json).unwrap(), HashMap::new());
-        let spec = ContainerSpec {
-            name: "box".to_owned(),
-            profile,
-            create,
-            own_labels,
-            binds: vec![],
-            volumes: vec![],
-            inherits: None,
-        };
+        let profile = Profile::parse(json).unwrap();
+        let spec = ContainerSpec { profile, ..ContainerSpec::plain("box", &create) };
         let request = spec.request();
         assert_eq!(request.env.unwrap(), ["B=kept", "A=new"]);
         assert_eq!(request.labels.unwrap()["tier"], "operator");

@@ -70,6 +70,11 @@ impl EngineError {
         }
     }
 
+    /// For the error of a ping. A worker that is out of descriptors learns nothing of the engine.
+    pub fn is_outage(&self) -> bool {
+        !matches!(self, Self::Shortage(_))
+    }
+
     pub fn is_out_of_space(&self) -> bool {
         matches!(self.reason(), Some(Reason::Write(WriteFault::NoSpace, _)))
     }

@@ -8,7 +8,7 @@ use bollard::query_parameters::{
 use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
 
-use super::{Engine, EngineError, NO_TIMEOUT, Reason, error::unless_missing};
+use super::{Docker, EngineError, Reason, docker::NO_TIMEOUT, error::unless_missing};
 use crate::blocking;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -29,7 +29,7 @@ pub enum OnConflict {
     Replace,
 }
 
-impl Engine {
+impl Docker {
     /// `None` if the path is missing, or the container: the engine does not say which.
     pub async fn stat(&self, id: &str, path: &str) -> Result<Option<PathStat>, EngineError> {
         let options = ContainerArchiveInfoOptions { path: path.to_owned() };

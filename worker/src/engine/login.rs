@@ -8,7 +8,7 @@ use bollard::auth::DockerCredentials;
 use docker_credential::{CredentialRetrievalError, DockerCredential};
 use serde_json::{Value, json};
 
-use super::Engine;
+use super::Docker;
 use crate::printable;
 
 /// The name under which `docker login` keeps the login for Docker Hub.
@@ -29,7 +29,7 @@ pub struct LoginError {
     cause: String,
 }
 
-impl Engine {
+impl Docker {
     /// `None` if no login is configured. The file is read each time, since logins expire.
     pub async fn login_for(&self, image: &str) -> Result<Option<Login>, LoginError> {
         let (registry, file) = (registry_of(image).to_owned(), self.endpoint.config_file());

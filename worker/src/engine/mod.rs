@@ -1,161 +1,101 @@
-//! The container engine. No other module names bollard.
+//! The container engine. [`Engine`] is all that the control path asks of one. [`Docker`] is the real
+//! one, and has more calls for the data path. No other module names bollard.
 
 mod about;
 mod capabilities;
 mod container;
+#[cfg(test)]
+mod contract;
 mod create;
+mod docker;
 mod endpoint;
 mod error;
 mod exec;
+#[cfg(test)]
+pub mod fake;
 mod files;
 mod login;
+mod monitor;
 mod mounts;
+mod process;
 mod profile;
 mod pull;
 mod reason;
+mod settling;
 mod states;
 mod usage;
 mod volumes;
 mod watching;
 
-use std::{sync::Arc, time::Duration};
+use std::collections::BTreeMap;
 
-use bollard::{
-    Docker,
-    query_parameters::{KillContainerOptions, RemoveContainerOptions, StartContainerOptions},
-};
-use tokio::{
-    net::UnixStream,
-    sync::{Mutex, watch},
-};
+use async_trait::async_trait;
+use futures_util::stream::BoxStream;
 
-use self::endpoint::Endpoint;
 pub use self::{
     container::{Container, Listed, Privilege, State},
     create::{Bind, ContainerSpec, HelperSpec, Image},
+    docker::Docker,
     error::EngineError,
-    exec::{Command, Exec, ExecState, Output},
     files::{OnConflict, PathStat},
     login::LoginError,
+    monitor::{Monitor, News},
     mounts::{Mount, MountKind},
+    process::{Command, NOT_FOUND, NOT_RUNNABLE, Output, Process},
     profile::{InvalidProfile, Profile},
     reason::{NotBegun, Reason, why_not_begun},
+    settling::is_in_hosts_pid_namespace,
     volumes::{Labels, UNSEEN, Volume, VolumeMount},
 };
 
-/// The limit for calls that should be quick. Uploads and pulls are bounded by their job instead.
-const CALL_TIMEOUT: Duration = Duration::from_secs(60);
-/// Deleting a volume of millions of files takes longer.
-const LONG_CALL_TIMEOUT: Duration = Duration::from_secs(600);
-/// Connecting asks for the version, which takes Podman seconds on a busy host.
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
-const PING_TIMEOUT: Duration = Duration::from_secs(5);
-const NO_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
+/// `contract.rs` holds every implementation to what is said here.
+#[async_trait]
+pub trait Engine: Send + Sync {
+    async fn ping(&self) -> Result<(), EngineError>;
 
-/// The engine that the docker command would use. It need not be up until it is called.
-#[derive(Clone)]
-pub struct Engine {
-    endpoint: Arc<Endpoint>,
-    client: Arc<Mutex<Option<Docker>>>,
-    answers: Arc<Mutex<about::Answers>>,
-    health: watch::Sender<Health>,
-}
+    /// What befalls containers from now on. It ends when the engine goes away.
+    async fn changes(&self) -> BoxStream<'static, Change>;
 
-/// What the pings have shown.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Health {
-    pub is_up: bool,
-    /// How often the engine has stopped answering. A job compares this before and after an attempt.
-    pub outages: u64,
-}
+    /// Every container, by its id. Unlike an inspection, this does not wait for an upload.
+    async fn list(&self) -> Result<BTreeMap<String, Listed>, EngineError>;
 
-impl Engine {
-    pub fn from_environment() -> Result<Self, EngineError> {
-        let endpoint = Arc::new(Endpoint::from_environment()?);
-        Ok(Self {
-            endpoint,
-            client: Arc::default(),
-            answers: Arc::default(),
-            health: watch::Sender::default(),
-        })
-    }
+    /// The container with exactly this name, or whose id begins with these 12 or more digits.
+    async fn inspect(&self, name_or_id: &str) -> Result<Option<Container>, EngineError>;
 
-    pub fn address(&self) -> &str {
-        self.endpoint.address()
-    }
+    /// Gives the new container's id. A missing image is [`Reason::NotFound`], and a name that is
+    /// taken [`Reason::Conflict`].
+    async fn create(&self, spec: &ContainerSpec) -> Result<String, EngineError>;
 
-    /// Whether it is reached through a socket of this host.
-    pub fn is_local(&self) -> bool {
-        self.address().starts_with("unix://")
-    }
+    /// Gives the container once it has either settled or stopped again. Starting a running one is no error.
+    async fn start(&self, id: &str) -> Result<Option<Container>, EngineError>;
 
-    /// The process that made its socket, if that can be seen from here. It has the engine's view of the host.
-    pub async fn listener_pid(&self) -> Option<i32> {
-        let socket = UnixStream::connect(self.address().strip_prefix("unix://")?).await.ok()?;
-        socket.peer_cred().ok()?.pid().filter(|pid| *pid > 0)
-    }
+    /// Runs a command in a running container. If that has stopped, the error is [`Reason::Conflict`].
+    async fn spawn(&self, id: &str, command: Command) -> Result<Process, EngineError>;
 
-    pub fn health(&self) -> Health {
-        *self.health.borrow()
-    }
+    /// The end of what the container's own command has printed. Some log drivers keep nothing.
+    async fn log_tail(&self, id: &str) -> Vec<u8>;
 
-    pub fn watch_health(&self) -> watch::Receiver<Health> {
-        self.health.subscribe()
-    }
-
-    async fn client(&self) -> Result<Docker, EngineError> {
-        if let Some(connected) = &*self.client.lock().await {
-            return Ok(connected.clone());
-        }
-        // The lock is not held here, or callers would queue for a frozen engine one by one.
-        let connected = self.endpoint.connect(CONNECT_TIMEOUT).await?.with_timeout(CALL_TIMEOUT);
-        Ok(self.client.lock().await.insert(connected).clone())
-    }
-
-    /// Asks whether the engine answers, and updates [`Self::health`].
-    pub async fn ping(&self) -> Result<(), EngineError> {
-        let asking = async {
-            let client = self.client().await?.with_timeout(PING_TIMEOUT);
-            client.ping().await.map(drop).map_err(|error| self.endpoint.unreachable(error))
-        };
-        let answer = asking.await;
-        if matches!(answer, Err(EngineError::Shortage(_))) {
-            return answer;
-        }
-        let is_up = answer.is_ok();
-        if !is_up {
-            // The engine may come back as another version.
-            *self.client.lock().await = None;
-            *self.answers.lock().await = Default::default();
-        }
-        self.health.send_if_modified(|health| {
-            health.outages += u64::from(health.is_up && !is_up);
-            std::mem::replace(&mut health.is_up, is_up) != is_up
-        });
-        answer
-    }
-
-    /// The engine's version, and that of the API agreed with it.
-    pub async fn version(&self) -> Result<String, EngineError> {
-        let client = self.client().await?;
-        let version = client.version().await?.version.unwrap_or_default();
-        Ok(format!("version {version}, API {}", client.client_version()))
-    }
-
-    /// Starting a running container is no error.
-    pub async fn start(&self, id: &str) -> Result<(), EngineError> {
-        Ok(self.client().await?.start_container(id, None::<StartContainerOptions>).await?)
-    }
-
-    /// Ends every process in a running container.
-    pub async fn kill(&self, id: &str) -> Result<(), EngineError> {
-        Ok(self.client().await?.kill_container(id, None::<KillContainerOptions>).await?)
-    }
+    /// Ends every process in a running container. Its files stay.
+    async fn kill(&self, id: &str) -> Result<(), EngineError>;
 
     /// The one function that removes containers. Says whether there was one to remove.
-    pub async fn remove(&self, id: &str) -> Result<bool, EngineError> {
-        let options = RemoveContainerOptions { force: true, v: true, link: false };
-        let removed = self.client().await?.remove_container(id, Some(options)).await;
-        Ok(error::unless_missing(removed)?.is_some())
-    }
+    async fn remove(&self, id: &str) -> Result<bool, EngineError>;
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Change {
+    pub id: String,
+    pub name: String,
+    pub labels: Labels,
+    pub kind: ChangeKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ChangeKind {
+    Created,
+    Started,
+    Stopped,
+    /// The kernel has killed one of its processes for want of memory.
+    OutOfMemory,
+    Removed,
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use bollard::models::{HostConfig, MountPoint};
 
-use super::{Engine, EngineError, volumes::is_unseen};
+use super::{Docker, EngineError, volumes::is_unseen};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Mount {
@@ -68,7 +68,7 @@ impl Mount {
     }
 }
 
-impl Engine {
+impl Docker {
     /// A local volume may really be a directory of the host, or lie in memory. The engine can
     /// write to one in memory only while a container runs on it.
     pub async fn refine_mount(

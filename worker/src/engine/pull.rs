@@ -5,9 +5,9 @@ use std::collections::HashMap;
 use bollard::{BollardRequest, models::CreateImageInfo, query_parameters::CreateImageOptions};
 use futures_util::TryStreamExt;
 
-use super::{Engine, EngineError, NO_TIMEOUT, Reason, login::Login};
+use super::{Docker, EngineError, Reason, docker::NO_TIMEOUT, login::Login};
 
-impl Engine {
+impl Docker {
     /// `downloaded` is told of the bytes as they arrive.
     pub async fn pull(
         &self,

@@ -5,7 +5,7 @@ use std::pin::pin;
 use bollard::{models::HostConfig, query_parameters::StatsOptions};
 use futures_util::TryStreamExt;
 
-use super::{Container, Engine, EngineError};
+use super::{Container, Docker, EngineError};
 
 /// The limits that the operator set. `None` means that there is none.
 #[derive(Clone, Copy, Debug, Default)]
@@ -28,7 +28,7 @@ impl From<&HostConfig> for ResourceLimits {
     }
 }
 
-impl Engine {
+impl Docker {
     /// The container's limits, less what it uses now. Use that the engine does not report counts
     /// as the whole limit.
     pub async fn headroom(&self, container: &Container) -> Result<ResourceLimits, EngineError> {

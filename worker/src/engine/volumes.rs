@@ -9,7 +9,7 @@ use bollard::{
     query_parameters::{ListVolumesOptions, RemoveVolumeOptions},
 };
 
-use super::{Engine, EngineError, Reason, error::unless_missing};
+use super::{Docker, EngineError, Reason, error::unless_missing};
 
 /// Below this directory lie the volumes that a container has only so that the engine keeps them.
 /// A tmpfs at the same path makes the engine leave such a volume unmounted.
@@ -82,7 +82,7 @@ impl Volume {
     }
 }
 
-impl Engine {
+impl Docker {
     pub async fn volume(&self, name: &str) -> Result<Option<Volume>, EngineError> {
         Ok(unless_missing(self.client().await?.inspect_volume(name).await)?.map(Volume::from))
     }
@@ -110,7 +110,7 @@ impl Engine {
     /// The one function that removes volumes. Says whether it is gone: the engine refuses to remove
     /// one that a container has.
     pub async fn remove_volume(&self, name: &str) -> Result<bool, EngineError> {
-        let client = self.client().await?.with_timeout(super::LONG_CALL_TIMEOUT);
+        let client = self.client().await?.with_timeout(super::docker::LONG_CALL_TIMEOUT);
         match unless_missing(client.remove_volume(name, None::<RemoveVolumeOptions>).await) {
             Err(error) if error.reason() == Some(&Reason::Conflict) => Ok(false),
             removed => removed.map(|_| true),

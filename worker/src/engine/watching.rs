@@ -1,18 +1,33 @@
 //! What a container has said, and what has befallen it.
 
-use std::pin::pin;
+use std::{collections::HashMap, future::ready, pin::pin, time::SystemTime};
 
-use bollard::query_parameters::{EventsOptions, LogsOptions};
-use futures_util::StreamExt;
+use bollard::{
+    models::EventMessage,
+    query_parameters::{EventsOptions, LogsOptions},
+};
+use futures_util::{
+    StreamExt,
+    stream::{self, BoxStream},
+};
 
-use super::Engine;
+use super::{Change, ChangeKind, Docker};
 
+/// Podman has words of its own for two of these.
+const ACTIONS: [(&str, ChangeKind); 7] = [
+    ("create", ChangeKind::Created),
+    ("start", ChangeKind::Started),
+    ("die", ChangeKind::Stopped),
+    ("died", ChangeKind::Stopped),
+    ("oom", ChangeKind::OutOfMemory),
+    ("destroy", ChangeKind::Removed),
+    ("remove", ChangeKind::Removed),
+];
 const LOG_LINES: usize = 20;
 const LOG_BYTES: usize = 2 << 10;
 
-impl Engine {
-    /// The end of what the container's own command has printed. Some log drivers keep nothing.
-    pub async fn log_tail(&self, id: &str) -> Vec<u8> {
+impl Docker {
+    pub(super) async fn last_lines(&self, id: &str) -> Vec<u8> {
         let (Ok(client), mut tail) = (self.client().await, Vec::new()) else { return Vec::new() };
         let options = LogsOptions {
             stdout: true,
@@ -28,17 +43,26 @@ impl Engine {
         tail
     }
 
-    /// Returns when the kernel next kills a process of the container for want of memory. Only an
-    /// event tells of that, unless the process was the main one.
-    pub async fn out_of_memory(&self, id: &str) {
-        let filters = [("container", id), ("event", "oom")];
-        let filters = filters.map(|(key, value)| (key.to_owned(), vec![value.to_owned()]));
-        let options = EventsOptions { filters: Some(filters.into()), ..Default::default() };
-        if let Ok(client) = self.client().await
-            && let Some(Ok(_)) = pin!(client.events(Some(options))).next().await
-        {
-            return;
-        }
-        std::future::pending().await
+    /// The changes of one container, or of all.
+    pub(super) async fn events(&self, container: Option<&str>) -> BoxStream<'static, Change> {
+        let Ok(client) = self.client().await else { return stream::empty().boxed() };
+        let mut filters = HashMap::from([
+            ("type".to_owned(), vec!["container".to_owned()]),
+            ("event".to_owned(), ACTIONS.iter().map(|(action, _)| (*action).to_owned()).collect()),
+        ]);
+        filters.extend(container.map(|id| ("container".to_owned(), vec![id.to_owned()])));
+        // The request is sent only when the stream is first read.
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let since = Some(format!("{}.{:09}", now.as_secs(), now.subsec_nanos()));
+        let options = EventsOptions { since, until: None, filters: Some(filters) };
+        let events = client.events(Some(options)).take_while(|event| ready(event.is_ok()));
+        events.filter_map(|event| ready(event.ok().and_then(change_of))).boxed()
     }
+}
+
+fn change_of(event: EventMessage) -> Option<Change> {
+    let (action, actor) = (event.action?, event.actor?);
+    let (_, kind) = ACTIONS.into_iter().find(|(word, _)| *word == action)?;
+    let mut labels = actor.attributes.unwrap_or_default();
+    Some(Change { id: actor.id?, name: labels.remove("name").unwrap_or_default(), labels, kind })
 }

@@ -1,15 +1,11 @@
-//! How finding, creating, starting or setting up a container fails.
+//! How finding, creating or starting a container fails.
 
 use std::{
     io,
     path::{Path, PathBuf},
-    time::Duration,
 };
 
-use super::{
-    ProfileError, Stop,
-    setup::{KILLED, NOT_FOUND, NOT_RUNNABLE},
-};
+use super::{ProfileError, Stop};
 use crate::{
     engine::{EngineError, LoginError},
     fill::rootfs::NoAccess,
@@ -40,6 +36,10 @@ pub enum SandboxError {
         "container `{0}` was stopped, started or restarted during the import, which can lose files; check its log and its memory limit"
     )]
     Restarted(String),
+    #[error(
+        "the pool gave up container `{0}`, because its job had stood still for too long; check the worker's log and its host"
+    )]
+    Abandoned(String),
 
     #[error("this pool may not create containers of `{0}`; ask its operator for an --allow-image")]
     ImageNotAllowed(String),
@@ -75,17 +75,6 @@ pub enum SandboxError {
     #[error("the container stopped{} while it was being filled, and with `start_first` it must keep running without the files; {}", .0.how(), .0)]
     ExitedBeforeFilled(Stop),
 
-    #[error("{command} exited with code {exit_code}; see its output in `setup`, {}", exit_advice(*.exit_code, *.program_has_spaces))]
-    SetupExited { command: String, exit_code: i64, program_has_spaces: bool },
-    #[error(
-        "{command} ran out of memory, and exited with code {exit_code}; make it use less, or raise the limit in the container's profile"
-    )]
-    SetupOutOfMemory { command: String, exit_code: i64 },
-    #[error("the container stopped{} before {command} was done; {stop}", .stop.how())]
-    StoppedInSetup { command: String, stop: Stop },
-    #[error("{command} took longer than {}; see its output in `setup`, or raise its `timeout_secs`", humantime::format_duration(*.limit))]
-    SetupTimedOut { command: String, limit: Duration },
-
     #[error(
         "the container has no {kind} `{name}` in {file}; name one that it has, or give `uid:gid` as numbers"
     )]
@@ -112,26 +101,11 @@ fn login_advice(had_login: bool) -> &'static str {
     }
 }
 
-fn exit_advice(exit_code: i64, program_has_spaces: bool) -> &'static str {
-    match exit_code {
-        NOT_RUNNABLE | NOT_FOUND if program_has_spaces => {
-            r#"and give each argument as an item of its own, or use a shell, as in ["sh", "-c", "..."]"#
-        }
-        NOT_RUNNABLE | NOT_FOUND => {
-            "and check that its program, `user` and `workdir` exist in the image, that a script's `#!` line names a program there and ends in no CR, and that no argument has more than 128 KiB"
-        }
-        KILLED => "and check the container's memory limit, since it was killed",
-        _ => "or set `check` to false to go on after it",
-    }
-}
-
 impl SandboxError {
     /// The exit code of a container that has stopped.
     pub fn exit_code(&self) -> Option<i64> {
         match self {
-            Self::Exited(stop)
-            | Self::ExitedBeforeFilled(stop)
-            | Self::StoppedInSetup { stop, .. } => stop.exit_code,
+            Self::Exited(stop) | Self::ExitedBeforeFilled(stop) => stop.exit_code,
             _ => None,
         }
     }
@@ -158,6 +132,7 @@ impl Retryable for SandboxError {
             Self::DirectNotAllowed(why) => why.retry(),
             Self::AccountFileUnreadable(_, error) if retry::is_shortage(error) => Retry::Shortage,
             Self::Restarted(_)
+            | Self::Abandoned(_)
             | Self::AccountFileUnreadable(..)
             | Self::RegistryFailed(_)
             | Self::NoLogin { .. }

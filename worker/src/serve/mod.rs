@@ -1,3 +1,6 @@
-//! What connects the core to the world.
+//! The core's intakes and outlets, and the worker's process around it.
 
 pub mod broker;
+mod health;
+pub mod memory;
+pub mod worker;

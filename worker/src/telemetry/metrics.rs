@@ -40,6 +40,7 @@ const SNAPSHOT_LOOKUPS: &str = "longshore_snapshot_lookups_total";
 const SNAPSHOTS: &str = "longshore_snapshots";
 const SNAPSHOT_BYTES: &str = "longshore_snapshot_bytes";
 const SNAPSHOT_LIMIT: &str = "longshore_snapshot_limit_bytes";
+const STUCK: &str = "longshore_stuck_lock_holder";
 const BROKER_UP: &str = "longshore_broker_up";
 const ENGINE_UP: &str = "longshore_engine_up";
 const READY: &str = "longshore_ready";
@@ -135,6 +136,10 @@ fn describe() {
     );
     describe_gauge!(SNAPSHOT_BYTES, "About how much disk space those snapshots take.");
     describe_gauge!(SNAPSHOT_LIMIT, "The size that the unused snapshots are kept within.");
+    describe_gauge!(
+        STUCK,
+        "1 for a process that seems frozen, and keeps the ledger or its jobs locked."
+    );
     describe_gauge!(BROKER_UP, "1 while the worker is connected to the broker.");
     describe_gauge!(ENGINE_UP, "1 while the container engine answers.");
     describe_gauge!(READY, "1 while /readyz answers 200.");
@@ -157,6 +162,7 @@ fn register_at_zero() {
         counter!(RELEASES, "reason" => reason.as_str()).increment(0);
     }
     sandboxes(0, 0);
+    stuck("none", false);
     for result in ["hit", "miss"] {
         counter!(CACHE_LOOKUPS, "result" => result).increment(0);
     }
@@ -237,6 +243,10 @@ pub fn released(reason: &ReleaseReason) {
 pub fn sandboxes(count: u32, overdue: u32) {
     gauge!(SANDBOXES).set(count);
     gauge!(OVERDUE_LEASES).set(overdue);
+}
+
+pub fn stuck(process: &str, is_stuck: bool) {
+    gauge!(STUCK, "process" => process.to_owned()).set(u8::from(is_stuck));
 }
 
 pub fn retried() {

@@ -1,8 +1,10 @@
 """Requests that are sent again until they are answered, over a connection that is reopened."""
 
 import asyncio
+import hashlib
 import inspect
 import logging
+import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,7 +14,7 @@ from ._errors import BrokerError, PoolNotFound
 from ._events import Progress
 from ._process import Process, chance
 from ._session import Address, Incoming, NoQueue, Session, TryAgain
-from ._wire import decode
+from ._wire import control_queue, decode, encode, jobs_queue
 
 log = logging.getLogger("longshore")
 
@@ -35,6 +37,9 @@ class Request:
     on_progress: ProgressCallback | None = None
     correlation_id: str = field(default_factory=lambda: uuid.uuid4().hex)
     sends: int = 0
+    made_at: float = field(default_factory=time.monotonic)
+    # The replies to it go to the queue of this session.
+    session: Session | None = None
     is_stored: asyncio.Event = field(default_factory=asyncio.Event)
     reply: Incoming | None = None
     # This is set when the reply comes, or when the queue that it would have come to is lost.
@@ -91,11 +96,11 @@ class Broker:
         try:
             patience = request.resend_after
             while request.reply is None:
-                await self._send(request)
+                await self._send(request, is_due=True)
                 # Each wait is twice as long as the last, so that a backlog gets few duplicates.
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(patience * chance.uniform(1, 1.25)):
-                        await request.has_news.wait()
+                resend_at = time.monotonic() + patience * chance.uniform(1, 1.25)
+                while await _has_lost_session(request, resend_at):
+                    await self._send(request, is_due=False)
                 patience = max(patience, min(2 * patience, LONGEST_RESEND_SECS))
             return request.reply
         finally:
@@ -105,7 +110,8 @@ class Broker:
                 if not self._watchers[key]:
                     del self._watchers[key]
 
-    async def _send(self, request: Request) -> None:
+    async def _send(self, request: Request, is_due: bool) -> None:
+        is_job = request.queue == jobs_queue(request.pool)
         while request.reply is None:
             session = await self.session()
             if request.reply is not None:
@@ -114,8 +120,12 @@ class Broker:
             try:
                 if request.on_progress:
                     await session.subscribe(request.pool)
-                request.sends += 1
-                await session.publish(request.queue, request.body, request.correlation_id)
+                if is_job and request.sends and request.session is not session:
+                    await _ask_for_verdict(request, session)
+                request.session = session
+                if is_due or not is_job:
+                    request.sends += 1
+                    await session.publish(request.queue, request.body, request.correlation_id)
             except NoQueue:
                 raise pool_not_found(request.pool) from None
             except TryAgain:
@@ -159,6 +169,20 @@ class Broker:
         self._changed = asyncio.Event()
         for request in self._requests.values():
             request.has_news.set()
+
+
+async def _has_lost_session(request: Request, until: float) -> bool:
+    """Gives `False` once the reply has come, or the time is over."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(until - time.monotonic()):
+            await request.has_news.wait()
+    return request.reply is None and request.has_news.is_set() and time.monotonic() < until
+
+
+async def _ask_for_verdict(job: Request, session: Session) -> None:
+    """The job itself would queue behind all others, while its sandbox's lease runs out."""
+    message = {"verdict": job.job_id, "sha256": hashlib.sha256(job.body).hexdigest()}
+    await session.publish(control_queue(job.pool), encode(message), job.correlation_id)
 
 
 async def _report(request: Request, body: bytes) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from ssl import SSLContext
@@ -11,7 +12,7 @@ from typing import Any
 from ._broker import Broker, ProgressCallback, Request
 from ._errors import JobFailed, PoolNotFound, SandboxLost
 from ._events import Lease, Sandbox, Verdict
-from ._leases import ANSWER_SECS, Claim, Leases
+from ._leases import ANSWER_SECS, Claim, Leases, renewal_pause
 from ._pools import Pools
 from ._selection import add_global_rules, obeys_git
 from ._session import Address, Incoming
@@ -99,7 +100,8 @@ class Client:
 
         The container has a lease of the job's `ttl_secs`, or else of five minutes, which is
         renewed in the background. So the pool removes it even if this process is killed.
-        If the client learns that the container is gone, the block's end raises `SandboxLost`.
+        If the client learns that the container is gone or was killed, the block's end raises
+        `SandboxLost`.
         """
         fields = fields_of(job)
         if fields.get("ttl_secs") is None:
@@ -112,7 +114,8 @@ class Client:
                 claim.container_id = sandbox.container.id
                 lease: Sandbox | Lease = sandbox
                 # Such a verdict may be old, and its lease nearly or wholly over.
-                if reply.is_repeated or claim.job.sends > 1:
+                age = time.monotonic() - claim.job.made_at
+                if reply.is_repeated or age > renewal_pause(sandbox, fields["ttl_secs"]):
                     lease = await self.renew(sandbox.job_id, fields["ttl_secs"], pool=sandbox.pool)
             self._leases.keep_renewing(claim, fields["ttl_secs"], lease)
             yield sandbox
@@ -121,6 +124,11 @@ class Client:
                 await asyncio.wait([ending], timeout=ANSWER_SECS)
         if claim.is_lost:
             raise _lost(sandbox.job_id)
+        if claim.exit_code > 128:
+            raise SandboxLost(
+                f"the container of job {sandbox.job_id!r} was killed, with exit code "
+                f"{claim.exit_code}: someone stopped it, or it ran out of memory"
+            )
 
     async def renew(self, job_id: str, ttl_secs: int, *, pool: str | None = None) -> Lease:
         """Makes the job's container end in `ttl_secs`. It raises `SandboxLost` if that is gone."""
@@ -155,6 +163,9 @@ class Client:
         sources = fields.get("sources")
         for source in filter(obeys_git, sources if isinstance(sources, list) else []):
             await asyncio.to_thread(add_global_rules, source)
+        # The verdict comes as a reply, so a copy in the results queue would only fill the broker.
+        if fields.get("results_queue") is None:
+            fields["results_queue"] = False
         body, job_id = encode(fields), fields["id"]
         pool = await self._pools.assign(job_id, pool, creates(fields))
         request = Request(pool, jobs_queue(pool), job_id, body, self._resend_after, on_progress)

@@ -46,4 +46,4 @@ class BrokerError(LongshoreError):
 
 
 class SandboxLost(LongshoreError):
-    """A sandbox's container went while it was still wanted."""
+    """A sandbox's container went, or was killed, while it was still wanted."""

@@ -120,4 +120,5 @@ class Job(Model):
     start: bool | None = None
     start_first: bool | None = None
     metadata: dict[str, Any] | None = None
+    results_queue: bool | None = None
     version: int | None = None

@@ -28,6 +28,8 @@ class Claim:
     renewer: asyncio.Task[None] | None = None
     container_id: str | None = None
     is_lost: bool = False
+    # This is 0 while the container runs.
+    exit_code: int = 0
 
 
 class Leases:
@@ -72,9 +74,7 @@ class Leases:
     async def _renew(self, claim: Claim, ttl_secs: int, lease: Verdict | Lease) -> None:
         pool, job_id = claim.job.pool, claim.job.job_id
         while lease.expires_at:
-            # Both times are the worker's, so this machine's clock may be wrong. The pool may also
-            # have given less than was asked for.
-            pause = max(0.1, min((lease.expires_at - lease.time).total_seconds(), ttl_secs) / 3)
+            pause = renewal_pause(lease, ttl_secs)
             await asyncio.sleep(pause)
             request = _control(pool, job_id, {"renew": job_id, "ttl_secs": ttl_secs})
             request.resend_after = min(pause / 2, ANSWER_SECS)
@@ -82,6 +82,13 @@ class Leases:
                 lease = decode((await self._broker.ask(request)).body, Lease)
             except LongshoreError as error:
                 log.warning("cannot renew the sandbox of job %r: %s", job_id, error)
+            stops = (each for each in lease.warnings if each.code == "container_exited")
+            exit_code = next((each.exit_code or 0 for each in stops), 0)
+            if exit_code and exit_code != claim.exit_code:
+                log.warning(
+                    "the sandbox of job %r has stopped with exit code %d", job_id, exit_code
+                )
+            claim.exit_code = exit_code
         claim.is_lost = True
         log.warning("the sandbox of job %r is gone", job_id)
 
@@ -129,6 +136,13 @@ class Leases:
             )
         for task in self._endings:
             task.cancel()
+
+
+def renewal_pause(lease: Verdict | Lease, ttl_secs: int) -> float:
+    """A third of the lease, which the pool may have made shorter than was asked for."""
+    # Both times are the worker's, so this machine's clock may be wrong.
+    granted = (lease.expires_at - lease.time).total_seconds() if lease.expires_at else ttl_secs
+    return max(0.1, min(granted, ttl_secs) / 3)
 
 
 def _control(pool: str, job_id: str, message: dict[str, Any]) -> Request:

@@ -12,12 +12,13 @@ use std::{
     process::{Command, Output},
 };
 
-use longshore_messages::{Source, Unreadable};
+use longshore_messages::{Origin, Source, Unreadable};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
     cli::exit::CliError,
     printable,
+    source::origin,
     source::tree::{
         self, Flow, Limits, Omission, Roots, Rules, Step, Tree, TreeError, TreeErrorKind, Walk,
     },
@@ -36,11 +37,15 @@ struct Settings {
 
 impl GlobalIgnore {
     pub fn apply_to(&mut self, source: &mut Source) -> Result<(), CliError> {
-        if !source.gitignore || source.git.is_some() || source.file.is_some() {
+        if !source.gitignore || matches!(source.origin, Origin::Git(_) | Origin::File(_)) {
             return Ok(());
         }
         // An archive, or a path that only the worker has, lies in none of the caller's repositories.
-        let here = fs::canonicalize(&source.path).ok().filter(|path| path.is_dir());
+        let here = source
+            .origin
+            .path()
+            .and_then(|path| fs::canonicalize(path).ok())
+            .filter(|path| path.is_dir());
         let directory = here.clone().unwrap_or("/".into());
         let settings = match self.0.get(&directory) {
             Some(known) => known,
@@ -134,7 +139,8 @@ fn ignored_by_git_alone(source: &Source, top: PathBuf) -> Result<Vec<String>, Cl
     // A worker may be able to read what the caller, and so the caller's git, cannot.
     let mut source = source.clone();
     source.unreadable = Unreadable::Skip;
-    let tree = Tree::open(source.path.clone(), top.clone(), Roots::anywhere(), Rules::of(&source));
+    let tree =
+        Tree::open(origin::label(&source), top.clone(), Roots::anywhere(), Rules::of(&source));
     let stop = CancellationToken::new();
     let walked = tree.and_then(|tree| Walk::counting(&tree, Limits::NONE, &stop).run(visit));
     match walked {

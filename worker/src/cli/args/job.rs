@@ -9,8 +9,8 @@ use std::{
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use longshore_messages::{
-    Create, InvalidJob, Job, Metadata, Method, OnFailure, SetupCommand, Symlinks, Timestamp,
-    Transport, Unreadable,
+    Create, InvalidJob, Job, Metadata, Method, OnFailure, Origin, SetupCommand, Symlinks,
+    Timestamp, Transport, Unreadable,
 };
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -80,7 +80,7 @@ struct FieldArgs {
     #[arg(long, value_name = "ACTION", value_parser = choice::<OnFailure>(["keep", "remove"]))]
     on_failure: Option<OnFailure>,
     /// Fail if the import and its set-up take longer, such as 90 or 5m
-    #[arg(long, alias = "timeout-secs", value_name = "TIME", value_parser = time_limit)]
+    #[arg(long, value_name = "TIME", value_parser = time_limit)]
     timeout: Option<Duration>,
     /// Fail past this time (RFC 3339)
     #[arg(long, value_name = "TIME")]
@@ -99,7 +99,7 @@ struct FieldArgs {
     #[arg(long, value_name = "COMMAND")]
     setup: Vec<String>,
     /// Have the pool remove the container this long after the verdict; not for `import`
-    #[arg(long, alias = "ttl-secs", value_name = "TIME", value_parser = ttl)]
+    #[arg(long, value_name = "TIME", value_parser = ttl)]
     ttl: Option<Duration>,
     /// A JSON object that comes back in every event
     #[arg(long, value_name = "JSON", value_parser = |text: &str| serde_json::from_str::<Metadata>(text))]
@@ -291,7 +291,9 @@ impl FieldArgs {
             job.start = Some(self.start);
         }
         for source in job.sources.iter_mut().filter(|source| source.method != Method::Mount) {
-            if self.overlay && source.file.is_none() && !Path::new(&source.path).is_file() {
+            let is_file = matches!(source.origin, Origin::File(_))
+                || source.origin.path().is_some_and(|path| Path::new(path).is_file());
+            if self.overlay && !is_file {
                 source.method = Method::Overlay;
             }
             source.exclude.extend(self.exclude.iter().cloned());

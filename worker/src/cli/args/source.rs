@@ -8,7 +8,7 @@ use std::{
     path::Path,
 };
 
-use longshore_messages::{ArchiveOrigin, FileOrigin, GitOrigin, Job, Source};
+use longshore_messages::{ArchiveOrigin, FileOrigin, GitOrigin, Job, Origin, Source};
 
 use crate::{cli::exit::CliError, printable, source::origin::STDIN};
 
@@ -143,28 +143,34 @@ impl OriginArgs {
 
     /// Sets the fields that the flags name, on the sources that have them.
     pub fn apply_to(&self, source: &mut Source) {
-        if let Some(git) = &mut source.git {
-            git.depth = self.depth.or(git.depth);
-            git.git_dir = if self.no_git_dir { Some(false) } else { git.git_dir };
-            git.submodules |= self.submodules;
-            git.lfs |= self.lfs;
-        }
-        if let Some(archive) = &mut source.archive {
-            archive.sha256 = self.sha256.clone().or(archive.sha256.take());
-            archive.strip_components = self.strip_components.or(archive.strip_components);
-        }
-        if let Some(file) = &mut source.file {
-            file.sha256 = self.sha256.clone().or(file.sha256.take());
-            file.mode = self.mode.clone().or(file.mode.take());
+        match &mut source.origin {
+            Origin::Git(git) => {
+                git.depth = self.depth.or(git.depth);
+                git.git_dir = if self.no_git_dir { Some(false) } else { git.git_dir };
+                git.submodules |= self.submodules;
+                git.lfs |= self.lfs;
+            }
+            Origin::Archive(archive) => {
+                archive.sha256 = self.sha256.clone().or(archive.sha256.take());
+                archive.strip_components = self.strip_components.or(archive.strip_components);
+            }
+            Origin::File(file) => {
+                file.sha256 = self.sha256.clone().or(file.sha256.take());
+                file.mode = self.mode.clone().or(file.mode.take());
+            }
+            _ => {}
         }
     }
 
     /// Refuses a flag that fits no source. A checksum that is passed over would be a false comfort.
     pub fn check_use(&self, jobs: &[Job]) -> Result<(), CliError> {
-        let count = |has: fn(&Source) -> bool| {
-            jobs.iter().flat_map(|job| &job.sources).filter(|s| has(s)).count()
+        let count = |has: fn(&Origin) -> bool| {
+            jobs.iter().flat_map(|job| &job.sources).filter(|source| has(&source.origin)).count()
         };
-        let (archives, files) = (count(|s| s.archive.is_some()), count(|s| s.file.is_some()));
+        let (archives, files) = (
+            count(|it| matches!(it, Origin::Archive(_))),
+            count(|it| matches!(it, Origin::File(_))),
+        );
         let wants_git = self.depth.is_some() || self.no_git_dir || self.submodules || self.lfs;
         let misuses = [
             (
@@ -184,7 +190,7 @@ impl OriginArgs {
                 "--strip-components needs an archive; add --unpack",
             ),
             (
-                wants_git && count(|s| s.git.is_some()) == 0,
+                wants_git && count(|it| matches!(it, Origin::Git(_))) == 0,
                 "--depth, --no-git-dir, --submodules and --lfs need a SRC such as URL#REF, or PATH#REF for a local repository",
             ),
         ];

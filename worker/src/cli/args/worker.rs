@@ -16,8 +16,8 @@ use tracing::level_filters::LevelFilter;
 use super::{BrokerArgs, duration, time_limit, ttl};
 use crate::{
     grants::{Containers, Grants, RequiredLabel, Urls},
-    lifecycle::{Settings, Terms},
-    sandbox::Profiles,
+    sandbox::{Profiles, Terms},
+    settings::{Rules, Settings},
     source::{
         cache::Cache,
         origin::{Authority, Credentials},
@@ -27,11 +27,14 @@ use crate::{
     telemetry::logs,
 };
 
+const MAX_ATTEMPTS: u32 = 5;
+const CREATOR_GRACE: Duration = Duration::from_secs(1);
+
 #[derive(clap::Args)]
 pub struct WorkerArgs {
     /// Imports that run at once
     #[arg(long, env = "LONGSHORE_CONCURRENCY", value_name = "N", default_value_t = 8, value_parser = value_parser!(u16).range(1..=512))]
-    pub concurrency: u16,
+    concurrency: u16,
     #[command(flatten)]
     pub state: StateArgs,
     #[command(flatten)]
@@ -41,7 +44,7 @@ pub struct WorkerArgs {
     job_timeout: Duration,
     /// How long running jobs may go on after SIGTERM or SIGINT, before they are requeued
     #[arg(long, env = "LONGSHORE_SHUTDOWN_GRACE", value_name = "TIME", default_value = "30s", value_parser = duration)]
-    pub shutdown_grace: Duration,
+    shutdown_grace: Duration,
     /// The form of the logs, which go to stderr
     #[arg(long, env = "LONGSHORE_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
     pub log_format: logs::Format,
@@ -108,6 +111,9 @@ pub struct WorkerArgs {
     /// `create` jobs wait while the pool has this many containers of its own [default: no limit]
     #[arg(long, env = "LONGSHORE_MAX_SANDBOXES", value_name = "N", value_parser = unless_empty(positive), help_heading = "Sandboxes")]
     max_sandboxes: Option<Setting<u32>>,
+    /// How long a lease outlasts its end while the broker is away, and no renewal can arrive
+    #[arg(long, env = "LONGSHORE_LEASE_GRACE", value_name = "TIME", default_value = "30s", value_parser = duration, help_heading = "Sandboxes")]
+    lease_grace: Duration,
 
     #[command(flatten)]
     pub broker: BrokerArgs,
@@ -213,20 +219,26 @@ impl WorkerArgs {
     }
 
     pub fn settings(&self) -> Result<Settings, UnusableRoot> {
-        Ok(Settings {
-            pool: self.broker.pool.to_string(),
-            grants: self.grants()?,
-            authority: Authority::Operator,
-            credentials: self.import.credentials(),
-            cache: self.cache(),
-            snapshot_bytes: self.import.snapshot_size,
-            profiles: self.import.profiles(),
-            limits: self.import.limits(),
-            streams: self.import.streams(),
+        let creates = self.allow_image.iter().any(|pattern| !pattern.is_empty());
+        let rules = Rules {
+            slots: self.concurrency,
+            max_attempts: MAX_ATTEMPTS,
             job_timeout: self.job_timeout,
             stall_timeout: self.import.stall_timeout,
+            creator_grace: if creates { CREATOR_GRACE } else { Duration::ZERO },
             terms: self.terms(),
+            lease_grace: self.lease_grace,
             max_sandboxes: self.max_sandboxes.flatten(),
+            shutdown_grace: self.shutdown_grace,
+        };
+        let pool = self.broker.pool.to_string();
+        Ok(Settings {
+            lists: Some(self.state.directory().join("written").join(&pool)),
+            pool,
+            rules,
+            grants: self.grants()?,
+            authority: Authority::Operator,
+            ..self.import.callers_settings(self.cache())
         })
     }
 
@@ -293,10 +305,8 @@ impl ImportLimitArgs {
             profiles: self.profiles(),
             limits: self.limits(),
             streams: self.streams(),
-            job_timeout: Duration::MAX,
-            stall_timeout: self.stall_timeout,
-            terms: Terms::default(),
-            max_sandboxes: None,
+            rules: Rules::for_one_job(self.stall_timeout),
+            lists: None,
         }
     }
 }

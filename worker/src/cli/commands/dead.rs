@@ -1,5 +1,8 @@
 //! `longshore dead list|replay|purge`
 
+use std::sync::LazyLock;
+
+use longshore_messages::job_schema;
 use serde_json::{Value, json};
 
 use crate::{
@@ -24,6 +27,7 @@ const MASK: &str = "***";
 const SECRET_NAMES: [&str; 9] =
     ["env", "text", "base64", "content", "password", "bearer", "token", "credential", "auth"];
 const SHOWN_CHARACTERS: usize = 4000;
+static SCHEMA: LazyLock<Value> = LazyLock::new(|| job_schema().parse().unwrap_or_default());
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -64,7 +68,7 @@ pub async fn run(args: Args) -> CommandResult {
         match args.action {
             Action::List => listed.push(describe(&letter)),
             Action::Replay => client.replay(&letter).await?,
-            Action::Purge => letter.delivery.ack().await,
+            Action::Purge => letter.message.ack().await,
         }
     }
     client.close().await;
@@ -94,7 +98,7 @@ pub async fn run(args: Args) -> CommandResult {
 }
 
 fn describe(letter: &DeadLetter) -> Value {
-    let body = letter.delivery.body();
+    let body = letter.message.body();
     json!({
         "job_id": letter.job_id,
         "code": letter.code,
@@ -118,12 +122,14 @@ fn as_text(letter: &Value) -> String {
 }
 
 /// The start of the body, without the values of `env`, inline content, and the logins and
-/// queries of URLs. These messages are the misspelt and the broken ones, so anything that looks like
-/// those is hidden.
+/// queries of URLs. These messages are the misspelt and the broken ones, so the value of a field
+/// that a job does not have is hidden too.
 fn masked(body: &[u8]) -> String {
     let text = match serde_json::from_slice(body) {
+        // A job that was encoded twice.
+        Ok(Value::String(text)) => cut_at_secrets(&text),
         Ok(mut json) => {
-            mask(&mut json, Zone::Open);
+            mask(&mut json, &SCHEMA);
             json.to_string()
         }
         Err(_) => {
@@ -149,18 +155,6 @@ fn cut_at_secrets(text: &str) -> String {
         .map_or_else(|| text.to_owned(), |start| format!("{start} {MASK}"))
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Zone {
-    Open,
-    Create,
-    Setup,
-    /// Inside `git`, `archive` or `file`.
-    Origin,
-    /// A URL or a path, however malformed.
-    Address,
-    Secret,
-}
-
 fn address_without_secrets(text: &str) -> String {
     if text.starts_with('/') || !text.contains(['@', '?']) {
         return text.to_owned();
@@ -168,43 +162,38 @@ fn address_without_secrets(text: &str) -> String {
     RemoteUrl::parse(text).map_or(MASK.to_owned(), |url| url.to_string())
 }
 
-fn mask(value: &mut Value, zone: Zone) {
+/// `schema` is the part of the job's schema that describes `value`. With none, only names are shown.
+fn mask(value: &mut Value, schema: &Value) {
+    let choice = [&schema["allOf"][0], &schema["anyOf"][0]].into_iter().find(|it| it.is_object());
+    let target = schema["$ref"].as_str().and_then(|name| SCHEMA.pointer(name.strip_prefix('#')?));
+    if let Some(inner) = choice.or(target) {
+        return mask(value, inner);
+    }
     match value {
         Value::Object(fields) => {
+            let others = if schema.is_boolean() { schema } else { &schema["additionalProperties"] };
             for (name, inner) in fields {
-                let zone = match (zone, name.to_ascii_lowercase().as_str()) {
-                    (
-                        Zone::Create,
-                        "image" | "profile" | "command" | "user" | "workdir" | "labels",
-                    ) => Zone::Open,
-                    (Zone::Setup, "command" | "workdir" | "user" | "timeout_secs" | "check") => {
-                        Zone::Open
-                    }
-                    (Zone::Origin | Zone::Open, "url" | "path") => Zone::Address,
-                    (
-                        Zone::Origin,
-                        "ref" | "depth" | "git_dir" | "submodules" | "lfs" | "sha256"
-                        | "strip_components" | "mode",
-                    ) => Zone::Open,
-                    (
-                        Zone::Create | Zone::Setup | Zone::Origin | Zone::Address | Zone::Secret,
-                        _,
-                    ) => Zone::Secret,
-                    (Zone::Open, "git" | "archive" | "file") => Zone::Origin,
-                    (Zone::Open, "create") => Zone::Create,
-                    (Zone::Open, "setup") => Zone::Setup,
-                    (Zone::Open, name) if SECRET_NAMES.iter().any(|word| name.contains(word)) => {
-                        Zone::Secret
-                    }
-                    (Zone::Open, _) => Zone::Open,
-                };
-                mask(inner, zone);
+                let lowercase = name.to_ascii_lowercase();
+                let is_secret = SECRET_NAMES.iter().any(|word| lowercase.contains(word));
+                mask(
+                    inner,
+                    if is_secret {
+                        &Value::Null
+                    } else {
+                        schema["properties"].get(name).unwrap_or(others)
+                    },
+                );
+                if let ("url" | "path", Value::String(text)) = (&*lowercase, inner) {
+                    *text = address_without_secrets(text);
+                }
             }
         }
-        Value::Array(items) => items.iter_mut().for_each(|item| mask(item, zone)),
-        Value::String(text) if zone == Zone::Address => *text = address_without_secrets(text),
-        _ if zone != Zone::Open => *value = MASK.into(),
-        // A job that was encoded twice.
+        Value::Array(items) => {
+            items.iter_mut().for_each(|item| mask(item, schema.get("items").unwrap_or(schema)))
+        }
+        _ if schema.is_null() || *schema == false || schema["properties"].is_object() => {
+            *value = MASK.into()
+        }
         Value::String(text) if text.contains('{') => *text = cut_at_secrets(text),
         Value::String(text) => *text = printable::without_url_secrets(text),
         _ => {}

@@ -13,10 +13,13 @@ use crate::{
         exit::{CommandResult, Exit},
         output, summary,
     },
-    engine::{Engine, EngineError},
-    fill::rootfs::{self, NoAccess},
-    lifecycle::{Ledger, LedgerError},
-    printable, sandbox,
+    engine::{Docker, Engine, EngineError, is_in_hosts_pid_namespace},
+    fill::{
+        self,
+        rootfs::{self, NoAccess},
+    },
+    ledger::{Ledger, LedgerError},
+    printable,
     serve::broker::BrokerError,
     source::origin::git_version,
 };
@@ -81,15 +84,14 @@ pub async fn run(args: Args) -> CommandResult {
     Ok(if is_well { Exit::Done } else { Exit::Failed })
 }
 
-fn open_ledger(args: &WorkerArgs, thorough: bool) -> Result<Ledger, LedgerError> {
-    Ledger::open_read_only(&args.state.directory(), &args.broker.pool, thorough)
+fn open_ledger(args: &WorkerArgs) -> Result<Ledger, LedgerError> {
+    Ledger::open_read_only(&args.state.directory(), args.broker.pool.as_str())
 }
 
 async fn broker(worker: &WorkerArgs) -> Result<String, BrokerError> {
     // A ledger that is yet to be made cannot be the one that live workers use.
-    let identity = open_ledger(worker, false)
-        .and_then(|ledger| ledger.identity())
-        .unwrap_or("none".to_owned());
+    let identity =
+        open_ledger(worker).and_then(|ledger| ledger.identity()).unwrap_or("none".to_owned());
     let args = &worker.broker;
     let (address, pool) = (args.address()?, &args.pool);
     let client = args.connect("doctor").await?;
@@ -111,7 +113,7 @@ async fn broker(worker: &WorkerArgs) -> Result<String, BrokerError> {
 }
 
 async fn engine() -> Result<String, EngineError> {
-    let engine = Engine::from_environment()?;
+    let engine = Docker::from_environment()?;
     Ok(printable::text(format!("{}; {}", engine.address(), engine.version().await?)))
 }
 
@@ -128,7 +130,7 @@ fn grants(args: &WorkerArgs) -> Finding {
     let Ok(own) = args.settings().map(|settings| settings.as_flags()) else {
         return Ok("not compared, since a source root is unusable".to_owned());
     };
-    let in_use = open_ledger(args, false).map(|ledger| ledger.grants_in_use()).unwrap_or_default();
+    let in_use = open_ledger(args).map(|ledger| ledger.locks().grants_in_use()).unwrap_or_default();
     match in_use.into_iter().find(|other| *other != own) {
         Some(other) => Err(format!(
             "a live worker of this pool has `{other}`, so a job's verdict would depend on who takes it; give all workers the same flags"
@@ -151,8 +153,8 @@ async fn direct(args: &WorkerArgs) -> Finding {
 async fn try_direct() -> Result<String, NoAccess> {
     rootfs::check_this_process()?;
     let untried = "this process has what it takes, but no container is running to try it on";
-    let Ok(engine) = Engine::from_environment() else { return Ok(untried.to_owned()) };
-    let is_on_host = engine.is_local() && rootfs::is_in_hosts_pid_namespace();
+    let Ok(engine) = Docker::from_environment() else { return Ok(untried.to_owned()) };
+    let is_on_host = engine.is_local() && is_in_hosts_pid_namespace();
     let mut found = if is_on_host { Ok(untried.to_owned()) } else { Err(NoAccess::NotVisible) };
     let listed = engine.list().await.unwrap_or_default();
     for (id, _) in listed.iter().filter(|(_, each)| each.state == "running").take(DIRECT_TRIES) {
@@ -160,7 +162,7 @@ async fn try_direct() -> Result<String, NoAccess> {
         let Ok(Ok(Some(container))) = timeout(INSPECT_TIME, engine.inspect(id)).await else {
             continue;
         };
-        match sandbox::reach(&engine, &container).await {
+        match fill::reach(&engine, &container).await {
             Ok(Ok(_)) => return Ok(format!("it reaches the container `{}`", container.name)),
             Ok(Err(NoAccess::Stopped | NoAccess::Ended)) | Err(_) => {}
             Ok(Err(why)) => found = Err(why),
@@ -231,10 +233,16 @@ fn state_directory(args: &WorkerArgs) -> Finding {
     let directory = args.state.directory();
     free_bytes(&directory)
         .map_err(|cause| problem(LedgerError::Unusable { directory: directory.clone(), cause }))?;
-    let state = match open_ledger(args, true).and_then(|ledger| ledger.owed_removals()) {
-        Ok(owed) => format!(
+    let checked = open_ledger(args).and_then(|ledger| {
+        ledger.check().and(ledger.try_read(|tables| tables.present_sandboxes()))
+    });
+    let state = match checked {
+        Ok(sandboxes) => format!(
             "the ledger is sound, with {}",
-            summary::count(owed.len() as u64, "owed removal")
+            summary::count(
+                sandboxes.iter().filter(|it| it.is_pending_removal()).count() as u64,
+                "owed removal"
+            )
         ),
         Err(LedgerError::Missing(_)) => "no ledger yet, which the first worker makes".to_owned(),
         Err(error) => return Err(problem(error)),

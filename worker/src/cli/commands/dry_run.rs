@@ -14,7 +14,8 @@ use crate::{
         exit::{CliError, CommandResult, Exit},
         output, signals, summary,
     },
-    lifecycle::{JobError, Lifecycle, Surveyed},
+    fill::{Loader, Surveyed},
+    job::JobError,
     printable,
     source::{
         origin::{Fault, Fetch, Opened, OriginError, Origins, Patience},
@@ -30,7 +31,7 @@ pub struct DryRun {
     pub stall_timeout: Duration,
     pub as_json: bool,
     /// With this, it shows the plan for each existing container too.
-    pub lifecycle: Option<Lifecycle>,
+    pub loader: Option<Loader>,
 }
 
 enum ListError {
@@ -40,7 +41,7 @@ enum ListError {
 
 impl From<TreeError> for ListError {
     fn from(error: TreeError) -> Self {
-        Self::Job(error.into())
+        Self::Job(JobError::Fill(error.into()))
     }
 }
 
@@ -67,9 +68,11 @@ impl DryRun {
     async fn show(&self, job: &Job, stop: &CancellationToken) -> Result<(), ListError> {
         let (mut sources, mut reports, mut limits) = (Vec::new(), Vec::new(), self.limits);
         for (index, source) in job.sources.iter().enumerate() {
-            let opened =
-                self.open(source, limits).await.map_err(|error| ListError::Job(error.into()))?;
-            let mut each = Surveyed::new(index, source, opened);
+            let opened = self
+                .open(source, limits)
+                .await
+                .map_err(|error| ListError::Job(JobError::Fill(error.into())))?;
+            let mut each = Surveyed::new(index, source, Arc::new(opened));
             each.tally = list_source(&each, limits, self.as_json, stop)?;
             let Surveyed { dest, opened, tally, .. } = &each;
             if source.method != Method::Mount {
@@ -88,16 +91,17 @@ impl DryRun {
                 "plan for {dest}: an overlay, which is sent only if it has no snapshot yet"
             ));
         }
-        let Some(lifecycle) = self.lifecycle.as_ref().filter(|_| job.create.is_none()) else {
+        let Some(loader) = self.loader.as_ref().filter(|_| job.create.is_none()) else {
             return Ok(());
         };
-        match lifecycle.preview(job, &sources).await {
+        match loader.preview(job, &sources).await {
             Ok(plans) => plans.iter().for_each(|(dest, plan)| {
                 output::note(printable::text(format!("plan for {dest}: {plan}")));
             }),
-            Err(error) => {
-                output::note(format_args!("no plan as things are now: {}", error.to_wire()))
-            }
+            Err(error) => output::note(format_args!(
+                "no plan as things are now: {}",
+                JobError::Fill(error).to_wire()
+            )),
         }
         Ok(())
     }

@@ -1,16 +1,12 @@
 //! `longshore health`: a health check for images that have no HTTP client.
 
 use std::{
-    io,
+    error::Error,
     net::{Ipv4Addr, SocketAddr},
     time::Duration,
 };
 
 use serde_json::json;
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    net::TcpStream,
-};
 
 use crate::{
     cli::{
@@ -40,25 +36,23 @@ pub async fn run(args: Args) -> CommandResult {
     if address.ip().is_unspecified() {
         address.set_ip(Ipv4Addr::LOCALHOST.into());
     }
-    let asking =
-        tokio::time::timeout(TIMEOUT, get(address, if args.live { "/healthz" } else { "/readyz" }));
-    let (is_well, detail) =
-        asking.await.unwrap_or_else(|elapsed| Err(elapsed.into())).unwrap_or_else(|error| {
-            (
-                false,
-                format!("no worker answers at {address}: {error}; start one, or give its --listen"),
-            )
-        });
+    let asking = get(address, if args.live { "/healthz" } else { "/readyz" });
+    let (is_well, detail) = asking.await.unwrap_or_else(|error| {
+        let cause = std::iter::successors(Some(&error as &dyn Error), |&it| it.source())
+            .last()
+            .unwrap_or(&error);
+        (false, format!("no worker answers at {address}: {cause}; start one, or give its --listen"))
+    });
     output::either(args.json, &json!({"ok": is_well, "detail": detail}), &detail)?;
     Ok(if is_well { Exit::Done } else { Exit::Failed })
 }
 
 /// Whether the status was 200, and the body.
-async fn get(address: SocketAddr, route: &str) -> io::Result<(bool, String)> {
-    let mut stream = TcpStream::connect(address).await?;
-    stream.write_all(format!("GET {route} HTTP/1.0\r\n\r\n").as_bytes()).await?;
-    let mut response = String::new();
-    stream.take(4096).read_to_string(&mut response).await?;
-    let (head, body) = response.split_once("\r\n\r\n").ok_or(io::ErrorKind::InvalidData)?;
-    Ok((head.split(' ').nth(1) == Some("200"), printable::text(body.trim())))
+async fn get(address: SocketAddr, route: &str) -> reqwest::Result<(bool, String)> {
+    // An image may have no certificates, and plain HTTP needs none.
+    let client =
+        reqwest::Client::builder().no_proxy().tls_certs_only([]).timeout(TIMEOUT).build()?;
+    let mut response = client.get(format!("http://{address}{route}")).send().await?;
+    let start = response.chunk().await?.unwrap_or_default();
+    Ok((response.status().is_success(), printable::text(start.trim_ascii())))
 }

@@ -1,11 +1,18 @@
-//! `longshore import`: one attempt at each job, with no ledger, on the caller's own authority.
+//! `longshore import`: the worker's core, with its intake and its ledger in memory. It makes one
+//! attempt at each job, on the caller's own authority.
 
 use std::{
-    sync::{Mutex, PoisonError},
+    convert::Infallible,
+    sync::{Arc, Mutex, PoisonError},
     time::Duration,
 };
 
-use longshore_messages::{Compensation, Event, Job, Method, OnFailure};
+use async_trait::async_trait;
+use longshore_messages::{Cancel, Compensation, Event, Job, Method, OnFailure};
+use tokio::{
+    sync::SetOnce,
+    time::{sleep, timeout},
+};
 use tokio_util::sync::CancellationToken;
 
 use super::dry_run::DryRun;
@@ -17,9 +24,18 @@ use crate::{
         output, signals, summary,
         temporary_cache::TemporaryCache,
     },
-    engine::Engine,
-    lifecycle::{Lifecycle, Observer, Outcome, Settings, Store, Wait},
-    sandbox::MANAGED_LABEL,
+    clock,
+    engine::{Docker, Engine},
+    fill::Loader,
+    job::WaitReason,
+    ledger::Ledger,
+    outlet::{Novelty, Outlet, Reporter, Sender},
+    process_name,
+    sandbox::{MANAGED_LABEL, State, Upkeep},
+    schedule::{Core, Parts, Shutdown},
+    serve::memory::{Queue, Queues},
+    settings::Settings,
+    supervisor::Supervisor,
 };
 
 pub const EXAMPLES: &str = "\
@@ -33,7 +49,9 @@ Examples:
   longshore import ./app try-2:/app --image debian:12 --overlay -- sleep infinity
   longshore import --job job.json --json";
 
-const WAIT_POLL: Duration = Duration::from_millis(100);
+const GLANCE: Duration = Duration::from_millis(100);
+/// How long the command stays for a container that is still to be removed, or may yet appear.
+const LINGERING: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -57,15 +75,22 @@ pub async fn run(args: Args) -> CommandResult {
     settings.credentials.check().map_err(CliError::usage)?;
     if args.job.dry_run {
         let (origins, limits, stall_timeout) =
-            (settings.origins(), settings.limits, settings.stall_timeout);
+            (settings.origins(), settings.limits, settings.rules.stall_timeout);
         // A dry run needs no engine. If there is one, it shows the plans too.
-        let lifecycle = connect(settings, CancellationToken::new()).await.ok();
-        return DryRun { origins, limits, stall_timeout, as_json: args.job.json, lifecycle }
+        let loader = connect().await.ok().map(|engine| Loader::new(engine, settings));
+        return DryRun { origins, limits, stall_timeout, as_json: args.job.json, loader }
             .run(&jobs)
             .await;
     }
-    let interrupted = signals::interruption()?;
-    let lifecycle = connect(settings, interrupted.clone()).await?;
+    let (interrupted, engine) = (signals::interruption()?, Docker::from_environment()?);
+    let loader = Arc::new(Loader::new(engine.clone(), settings.clone()));
+    let importer = Importer {
+        engine,
+        loader,
+        settings,
+        interrupted: interrupted.clone(),
+        is_quiet: args.job.quiet,
+    };
     let mut exit = Exit::Done;
     for mut job in jobs {
         if interrupted.is_cancelled() {
@@ -75,10 +100,12 @@ pub async fn run(args: Args) -> CommandResult {
             ));
             return Ok(Exit::NoVerdict);
         }
-        if job.on_failure.is_none() && !may_remove_by_default(&lifecycle, &job).await {
+        // The core would wait for an engine that is down.
+        importer.engine.ping().await?;
+        if job.on_failure.is_none() && !may_remove_by_default(&importer.engine, &job).await {
             job.on_failure = Some(OnFailure::Keep);
         }
-        let body = carry_out(&lifecycle, &job, args.job.quiet).await?;
+        let body = importer.carry_out(&job).await?;
         let event = Event::parse(&body).map_err(CliError::unavailable)?;
         exit = exit.max(summary::print_verdict(&event, &body, args.job.json)?);
         if event.data.compensation == Some(Compensation::Pending) {
@@ -87,11 +114,6 @@ pub async fn run(args: Args) -> CommandResult {
                 job.container
             ));
         }
-        if job.sources.iter().any(|source| source.method == Method::Overlay)
-            && let Err(error) = lifecycle.tidy().await
-        {
-            output::note(format_args!("warning: cannot tidy the snapshots: {error}"));
-        }
         if let Err(error) = cache.tidy() {
             output::note(format_args!("warning: cannot tidy the cache: {error}"));
         }
@@ -99,50 +121,132 @@ pub async fn run(args: Args) -> CommandResult {
     Ok(exit)
 }
 
-async fn connect(
-    settings: Settings,
-    interrupted: CancellationToken,
-) -> Result<Lifecycle, CliError> {
-    let engine = Engine::from_environment()?;
+async fn connect() -> Result<Docker, CliError> {
+    let engine = Docker::from_environment()?;
     engine.ping().await?;
-    Ok(Lifecycle::new(engine, settings, Store::default(), interrupted))
+    Ok(engine)
 }
 
 /// A slip in a job file must not cost a person a container that has nothing to do with us.
-async fn may_remove_by_default(lifecycle: &Lifecycle, job: &Job) -> bool {
+async fn may_remove_by_default(engine: &Docker, job: &Job) -> bool {
     if job.create.is_some() {
         return true;
     }
-    let found = lifecycle.engine().inspect(&job.container).await.ok().flatten();
+    let found = engine.inspect(&job.container).await.ok().flatten();
     found.is_some_and(|container| container.label(MANAGED_LABEL) == Some("true"))
 }
 
-/// Gives the verdict's bytes.
-async fn carry_out(lifecycle: &Lifecycle, job: &Job, is_quiet: bool) -> Result<Vec<u8>, CliError> {
-    let (meter, mut has_waited) = (Mutex::new(Meter::new(is_quiet)), false);
-    loop {
-        match lifecycle.run(job, None, &meter).await {
-            Outcome::Verdict { event, .. } => return Ok(event),
-            Outcome::Waiting(wait) => {
-                if !std::mem::replace(&mut has_waited, true) && !is_quiet {
-                    output::note(match wait {
-                        Wait::Fetch => "waiting for another import to fetch the same source",
-                        Wait::Snapshot => "waiting for another import to make the same snapshot",
-                        _ => "waiting for an earlier import's tar to end in the container",
-                    });
-                }
-                tokio::time::sleep(WAIT_POLL).await;
+struct Importer {
+    engine: Docker,
+    loader: Arc<Loader>,
+    settings: Settings,
+    interrupted: CancellationToken,
+    is_quiet: bool,
+}
+
+impl Importer {
+    /// Gives the verdict's bytes. Each job has a new ledger, so an id may be used again.
+    async fn carry_out(&self, job: &Job) -> Result<Vec<u8>, CliError> {
+        let (Settings { pool, rules, grants, .. }, name) = (&self.settings, process_name::own());
+        let ledger = Arc::new(Ledger::temporary(pool, &name, clock::system())?);
+        let terminal = Arc::new(Terminal {
+            meter: Mutex::new(Some(Meter::new(self.is_quiet))),
+            verdict: SetOnce::new(),
+        });
+        let (supervisor, tasks) = Supervisor::scoped();
+        let core = Core::new(Parts {
+            pool: pool.clone(),
+            rules: *rules,
+            allowed: grants.containers.clone(),
+            ledger: Arc::clone(&ledger),
+            engine: Arc::new(self.engine.clone()),
+            filler: self.loader.clone(),
+            reporter: Reporter::new(terminal.clone(), pool, &name, clock::system()),
+            supervisor: supervisor.clone(),
+            shutdown: Shutdown::default(),
+        });
+        let (queues, cancel) = (Queues::default(), Cancel::new(&job.id)?.to_json());
+        queues.send(Queue::Jobs, &job.to_json()?, Sender::default());
+        let intake = Arc::new(queues.connect());
+        supervisor.spawn("core", async move { drop(core.serve(intake).await) });
+        let attending = async {
+            self.interrupted.run_until_cancelled(self.tell_of_wait(&ledger, job)).await;
+            self.interrupted.cancelled().await;
+            queues.send(Queue::Control, &cancel, Sender::default());
+            std::future::pending::<Infallible>().await
+        };
+        let verdict = tokio::select! {
+            verdict = terminal.verdict.wait() => verdict.clone(),
+            never = attending => match never {},
+            task = supervisor.death() => {
+                return Err(CliError::Unavailable(format!("the task `{task}` has died; please report this as a bug")));
             }
-            // The other outcomes need a ledger.
-            other => return Err(CliError::Unavailable(format!("no verdict: {other:?}"))),
+        };
+        let _ = timeout(LINGERING, until_nothing_is_ending(&ledger)).await;
+        drop(tasks);
+        if job.sources.iter().any(|source| source.method == Method::Overlay)
+            && let Err(error) = self.loader.tidy(&ledger).await
+        {
+            output::note(format_args!("warning: cannot tidy the snapshots: {error}"));
+        }
+        Ok(verdict)
+    }
+
+    async fn tell_of_wait(&self, ledger: &Ledger, job: &Job) {
+        if self.is_quiet {
+            return;
+        }
+        loop {
+            sleep(GLANCE).await;
+            let record = ledger.read(|tables| tables.job(&job.id)).await;
+            return output::note(match record.and_then(|record| record.waiting_for()) {
+                None => continue,
+                Some(WaitReason::Fetch) => "waiting for another import to fetch the same source",
+                Some(WaitReason::Pull) => "waiting for another import to pull the same image",
+                Some(WaitReason::Snapshot) => {
+                    "waiting for another import to make the same snapshot"
+                }
+                Some(_) => "waiting for an earlier import's tar to end in the container",
+            });
         }
     }
 }
 
-impl Observer for Mutex<Meter> {
-    const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
-
-    async fn notify(&self, event: &Event) {
-        self.lock().unwrap_or_else(PoisonError::into_inner).show(&event.data);
+async fn until_nothing_is_ending(ledger: &Ledger) {
+    let is_ending = |state| matches!(state, State::Ending | State::Awaited);
+    while ledger
+        .read(|tables| tables.present_sandboxes())
+        .await
+        .iter()
+        .any(|it| is_ending(it.state()))
+    {
+        sleep(GLANCE).await;
     }
+}
+
+/// The outlet of one job.
+struct Terminal {
+    /// It is cleared from the screen with the verdict.
+    meter: Mutex<Option<Meter>>,
+    verdict: SetOnce<Vec<u8>>,
+}
+
+#[async_trait]
+impl Outlet for Terminal {
+    fn progress_interval(&self) -> Duration {
+        GLANCE
+    }
+
+    async fn announce(&self, event: &Event, body: &[u8]) {
+        let mut meter = self.meter.lock().unwrap_or_else(PoisonError::into_inner);
+        if event.kind().is_terminal() {
+            *meter = None;
+            let _ = self.verdict.set(body.to_vec());
+        }
+        meter.iter_mut().for_each(|meter| meter.show(&event.data));
+    }
+
+    async fn reply(&self, _: &Sender, _: &Event, _: &[u8], _: Novelty) {}
+
+    async fn store(&self, _: &Event, _: &[u8]) {}
 }

@@ -1,7 +1,7 @@
 //! `longshore sandboxes`: the jobs and leases from the ledger, the states from the engine.
 
 use std::{
-    collections::HashMap,
+    collections::BTreeMap,
     time::{Duration, SystemTime},
 };
 
@@ -15,9 +15,10 @@ use crate::{
         exit::{CommandResult, Exit},
         output,
     },
-    engine::{Engine, EngineError, Listed},
-    lifecycle::{Ledger, LedgerError},
+    engine::{Docker, Engine, EngineError, Listed},
+    ledger::Ledger,
     printable,
+    sandbox::{Sandbox, State},
 };
 
 #[derive(clap::Args)]
@@ -45,52 +46,37 @@ struct Row {
 }
 
 pub async fn run(args: Args) -> CommandResult {
-    let ledger = Ledger::open_read_only(&args.state.directory(), &args.pool, false)?;
-    let mut rows = read(&ledger)?;
+    let ledger = Ledger::open_read_only(&args.state.directory(), args.pool.as_str())?;
+    let mut sandboxes = ledger.try_read(|tables| tables.present_sandboxes())?;
+    sandboxes.retain(|sandbox| sandbox.has_place() || sandbox.lease_end().is_some());
     let listed = list().await.inspect_err(|error| output::note(format_args!("warning: {error}")));
-    for row in rows.iter_mut().filter(|row| row.state.is_empty()) {
-        let id = row.container.as_ref().map_or("", |container| &container.id);
-        let state = listed.as_ref().map_or("unknown", |listed| {
-            listed.get(id).map_or("gone", |container| &container.state)
-        });
-        row.state = state.to_owned();
-    }
+    let rows: Vec<_> = sandboxes.iter().map(|sandbox| row(sandbox, listed.as_ref().ok())).collect();
     output::either(args.json, &json!(rows), table(&rows))?;
     Ok(if listed.is_ok() { Exit::Done } else { Exit::NoVerdict })
 }
 
-async fn list() -> Result<HashMap<String, Listed>, EngineError> {
-    Engine::from_environment()?.list().await
+async fn list() -> Result<BTreeMap<String, Listed>, EngineError> {
+    Docker::from_environment()?.list().await
 }
 
-/// A row's state is left empty if it is the engine's to say.
-fn read(ledger: &Ledger) -> Result<Vec<Row>, LedgerError> {
-    let age = |since: SystemTime| since.elapsed().unwrap_or_default().as_secs();
-    let (creators, mut rows) = (ledger.creators()?, Vec::new());
-    for sandbox in ledger.sandboxes()? {
-        let Some(is_own) = sandbox.is_own else { continue };
-        rows.push(Row {
-            job_id: sandbox.job_id,
-            container: Some(sandbox.container),
-            is_own,
-            age_secs: age(sandbox.since),
-            expires_at: sandbox.expires_at.map(Into::into),
-            state: sandbox.reason.map_or("", |_| "removing").to_owned(),
-        });
-    }
-    for record in creators {
-        if ledger.sandbox_of(&record)?.is_none() {
-            rows.push(Row {
-                job_id: record.job_id.clone(),
-                container: record.container().cloned(),
-                is_own: true,
-                age_secs: age(record.first_attempt_at.unwrap_or(record.updated_at)),
-                expires_at: None,
-                state: "preparing".to_owned(),
-            });
+fn row(sandbox: &Sandbox, listed: Option<&BTreeMap<String, Listed>>) -> Row {
+    let container = sandbox.container();
+    let state = match (sandbox.state(), listed.zip(container.as_ref())) {
+        _ if sandbox.is_unfinished() => "preparing",
+        (State::Ending, _) => "removing",
+        (_, Some((listed, container))) => {
+            listed.get(&container.id).map_or("gone", |found| &found.state)
         }
+        (_, None) => "unknown",
+    };
+    Row {
+        job_id: sandbox.job_id().to_owned(),
+        state: state.to_owned(),
+        container,
+        is_own: sandbox.is_own(),
+        age_secs: SystemTime::from(sandbox.since()).elapsed().unwrap_or_default().as_secs(),
+        expires_at: sandbox.lease_end().map(Into::into),
     }
-    Ok(rows)
 }
 
 fn table(rows: &[Row]) -> String {

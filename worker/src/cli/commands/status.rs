@@ -9,8 +9,10 @@ use crate::{
         exit::{CliError, CommandResult, Exit},
         output, summary,
     },
-    lifecycle::{Ledger, LedgerError, Record, Stage, Wait},
+    job::{Record, Stage, WaitReason},
+    ledger::{Key, Ledger, LedgerError, Use},
     printable,
+    sandbox::{Sandbox, State},
     serve::broker::{self, BrokerError},
 };
 
@@ -40,7 +42,7 @@ struct View {
 
 pub async fn run(args: Args) -> CommandResult {
     let pool = &args.broker.pool;
-    let ledger = Ledger::open_read_only(&args.state.directory(), pool, false);
+    let ledger = Ledger::open_read_only(&args.state.directory(), pool.as_str());
     if let Some(job_id) = &args.job_id {
         let view = one_job(&ledger?, job_id, pool)?;
         output::either(args.json, &view.json, view.lines.join("\n"))?;
@@ -48,7 +50,7 @@ pub async fn run(args: Args) -> CommandResult {
     }
 
     // Each half is worth seeing when the other is what is broken.
-    let (queues, jobs) = (queues(&args.broker).await, ledger.and_then(|ledger| jobs(&ledger)));
+    let (queues, jobs) = tokio::join!(queues(&args.broker), async { jobs(&ledger?).await });
     // A producer's host has no ledger, and nothing is wrong with that.
     let is_whole = queues.is_ok() && matches!(jobs, Ok(_) | Err(LedgerError::Missing(_)));
     let (mut json, mut lines, mut problems) =
@@ -87,26 +89,32 @@ async fn queues(args: &BrokerArgs) -> Result<View, BrokerError> {
     Ok(View { json: json!({"queues": json}), lines })
 }
 
-fn jobs(ledger: &Ledger) -> Result<View, LedgerError> {
-    let (running, waiting) = ledger
-        .unfinished(UNFINISHED_JOBS)?
-        .into_iter()
-        .partition(|record| is_running(ledger, record));
-    let groups: [(_, Vec<Record>); 4] = [
-        ("running", running),
-        ("waiting", waiting),
-        ("owed_removals", ledger.owed_removals()?),
-        ("recent", ledger.recently_finished(RECENT_JOBS)?),
-    ];
-    let backlog = ledger.backlog()?;
-    let parked = backlog.waiting.iter().find(|(wait, _)| *wait == Wait::Capacity);
-    let parked = parked.map_or(0, |(_, count)| *count as usize);
-    let (mut json, mut lines) = (Map::new(), vec![format!("\nsandboxes: {}", backlog.sandboxes)]);
-    json.insert("sandboxes".to_owned(), backlog.sandboxes.into());
+async fn jobs(ledger: &Ledger) -> Result<View, LedgerError> {
+    let (groups, parked, places) = ledger.try_read(|tables| {
+        let unfinished = tables.unfinished_jobs(UNFINISHED_JOBS)?;
+        let (running, waiting) =
+            unfinished.into_iter().partition(|record| is_running(ledger, record));
+        let mut owing = Vec::new();
+        for sandbox in tables.present_sandboxes()?.iter().filter(|it| it.is_pending_removal()) {
+            owing.extend(tables.job(sandbox.ended_by().unwrap_or(sandbox.job_id()))?);
+        }
+        let recent = tables.recent_jobs(RECENT_JOBS)?;
+        let groups = [
+            ("running", running),
+            ("waiting", waiting),
+            ("owed_removals", owing),
+            ("recent", recent),
+        ];
+        Ok((groups, tables.count_waiting(WaitReason::Capacity)? as usize, tables.places_taken()?))
+    })?;
+    let (mut json, mut lines) = (Map::new(), vec![format!("\nsandboxes: {places}")]);
+    json.insert("sandboxes".to_owned(), places.into());
     for (name, records) in groups {
         let views: Vec<_> = records.iter().map(|record| describe(ledger, record)).collect();
-        let others =
-            records.iter().filter(|record| record.waiting_for() != Some(Wait::Capacity)).count();
+        let others = records
+            .iter()
+            .filter(|record| record.waiting_for() != Some(WaitReason::Capacity))
+            .count();
         let total = others + if name == "waiting" { parked } else { 0 };
         lines.push(format!("\n{}: {total}", name.replace('_', " ")));
         let shown = views.iter().take(others + SHOWN_PARKED_JOBS);
@@ -115,7 +123,18 @@ fn jobs(ledger: &Ledger) -> Result<View, LedgerError> {
         lines.extend((hidden > 0).then(|| format!("  and {hidden} more that wait for a place")));
         json.insert(name.to_owned(), views.into_iter().map(|view| view.json).collect());
     }
-    let grants = ledger.grants_in_use();
+    let stuck = ledger.stuck_processes().await;
+    for holder in &stuck {
+        let locks = Some(holder.locks.join(", "))
+            .filter(|locks| !locks.is_empty())
+            .unwrap_or("no lock".to_owned());
+        lines.push(format!(
+            "\n{holder} seems frozen, and holds {}; resume or kill it",
+            printable::text(locks)
+        ));
+    }
+    json.insert("stuck".to_owned(), json!(stuck));
+    let grants = ledger.locks().grants_in_use();
     if grants.len() > 1 {
         lines.push(
             "\nthe workers have different grants, so a job's verdict depends on who takes it:"
@@ -128,31 +147,36 @@ fn jobs(ledger: &Ledger) -> Result<View, LedgerError> {
 }
 
 fn one_job(ledger: &Ledger, job_id: &str, pool: &Pool) -> Result<View, CliError> {
-    let record = ledger.record(job_id)?.ok_or_else(|| {
+    let record = ledger.try_read(|tables| tables.job(job_id))?.ok_or_else(|| {
         let id = printable::text(job_id);
         CliError::Unavailable(format!("pool `{pool}` has no record of `{id}`: it is still queued, was rejected, or ended over a week ago"))
     })?;
     let mut view = describe(ledger, &record);
     view.lines.extend(record.verdict().iter().flat_map(|event| summary::setup_output(&event.data)));
     // The verdict never changes, so it may tell of a lease that has.
-    view.lines.extend(ledger.sandbox_of(&record)?.map(|sandbox| {
-        match (sandbox.reason, sandbox.expires_at) {
-            (Some(reason), _) if sandbox.outcome.is_some() => {
-                format!("now: the container is gone ({reason})")
-            }
-            (Some(reason), _) => format!("now: the container is being removed ({reason})"),
-            (None, Some(end)) => {
-                format!("now: the container is leased until {}", Timestamp::from(end))
-            }
-            (None, None) => "now: the container has no lease".to_owned(),
-        }
-    }));
+    view.lines.extend(sandbox_of(ledger, &record).and_then(|sandbox| present_state(&sandbox)));
     Ok(view)
+}
+
+fn sandbox_of(ledger: &Ledger, record: &Record) -> Option<Sandbox> {
+    ledger.try_read(|tables| tables.sandbox_of(record)).ok().flatten()
+}
+
+fn present_state(sandbox: &Sandbox) -> Option<String> {
+    let state = match (sandbox.state(), sandbox.release_reason(), sandbox.lease_end()) {
+        (State::Gone, Some(reason), _) => format!("is gone ({reason})"),
+        (State::Ending, Some(reason), _) => format!("is being removed ({reason})"),
+        (State::Live, _, Some(end)) => format!("is leased until {}", Timestamp::from(end)),
+        (State::Live, _, None) => "has no lease".to_owned(),
+        _ => return None,
+    };
+    Some(format!("now: the container {state}"))
 }
 
 /// A job that waits takes its lock now and then to look, and is still waiting.
 fn is_running(ledger: &Ledger, record: &Record) -> bool {
-    record.waiting_for().is_none() && ledger.is_running(&record.job_id)
+    record.waiting_for().is_none()
+        && ledger.locks().use_of(Key::Job(&record.job_id), ledger.now()) != Use::Free
 }
 
 /// The view's first line can stand alone.
@@ -164,15 +188,16 @@ fn describe(ledger: &Ledger, record: &Record) -> View {
         None if is_running(ledger, record) => "running".to_owned(),
         None => "waiting".to_owned(),
     };
-    let (changed, container) = (Timestamp::from(record.updated_at), record.container());
+    let (changed, container) = (Timestamp::from(record.updated_at), record.container.as_ref());
     let name = container.map_or("not known yet", |container| &container.name);
-    let waiting_for = record.waiting_for().map(Wait::as_str);
+    let waiting_for = record.waiting_for().map(WaitReason::as_str);
     let reason = waiting_for.map(|reason| format!(" ({reason})")).unwrap_or_default();
     let headline = event.as_ref().map_or_else(
         || {
             format!(
                 "{} {state}{reason}: attempt {}, container {name}",
-                record.job_id, record.attempts
+                record.job_id,
+                record.attempts()
             )
         },
         summary::one_line,
@@ -181,16 +206,18 @@ fn describe(ledger: &Ledger, record: &Record) -> View {
     lines.extend(
         event.iter().flat_map(|event| event.data.warnings.iter().flatten()).map(summary::warning),
     );
-    if record.owes_removal() {
+    let owes_removal =
+        sandbox_of(ledger, record).is_some_and(|sandbox| sandbox.is_pending_removal());
+    if owes_removal {
         lines.push(format!("container {name} is still to be removed; the workers keep trying"));
     }
     let json = json!({
         "job_id": record.job_id,
         "state": state,
         "waiting_for": waiting_for,
-        "attempts": record.attempts,
+        "attempts": record.attempts(),
         "container": container,
-        "owes_removal": record.owes_removal(),
+        "owes_removal": owes_removal,
         "updated_at": changed,
         "event": serde_json::from_slice::<Value>(body).ok(),
     });

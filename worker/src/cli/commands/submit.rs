@@ -54,7 +54,7 @@ pub struct Args {
 pub async fn run(args: Args) -> CommandResult {
     let jobs = args.job.jobs(Reader::Worker)?;
     if args.job.dry_run {
-        if jobs.iter().flat_map(|job| &job.sources).any(|source| source.path.is_empty()) {
+        if jobs.iter().flat_map(|job| &job.sources).any(|source| source.origin.path().is_none()) {
             output::note(
                 "note: a dry run fetches with your own access, and not with the pool's grants and logins",
             );
@@ -68,7 +68,7 @@ pub async fn run(args: Args) -> CommandResult {
             limits: Limits::NONE,
             stall_timeout: DRY_RUN_STALL_TIMEOUT,
             as_json: args.job.json,
-            lifecycle: None,
+            loader: None,
         };
         return listing.run(&jobs).await;
     }

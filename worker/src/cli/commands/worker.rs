@@ -6,9 +6,10 @@ use crate::{
         exit::{CliError, CommandResult, Exit},
         signals,
     },
-    engine::Engine,
+    engine::Docker,
+    schedule::Shutdown,
+    serve::worker::Worker,
     telemetry::logs,
-    worker::{self, Settings, Shutdown},
 };
 
 pub const EXAMPLES: &str = "\
@@ -19,23 +20,21 @@ Examples:
   longshore worker --allow-image 'sandbox/*' --max-sandboxes 50 --default-ttl 1h";
 
 pub async fn run(args: WorkerArgs) -> CommandResult {
-    let lifecycle = args.settings().map_err(CliError::usage)?;
+    let settings = args.settings().map_err(CliError::usage)?;
     args.check_terms().map_err(CliError::usage)?;
-    lifecycle.profiles.check().map_err(CliError::usage)?;
-    lifecycle.credentials.check().map_err(CliError::usage)?;
-    let settings = Settings {
+    settings.profiles.check().map_err(CliError::usage)?;
+    settings.credentials.check().map_err(CliError::usage)?;
+    let worker = Worker {
         broker: args.broker.address()?,
-        engine: Engine::from_environment()?,
+        engine: Docker::from_environment()?,
         pool: args.broker.pool,
-        lifecycle,
-        concurrency: args.concurrency,
+        settings,
         state_dir: args.state.directory(),
         listen: args.listen.address,
-        shutdown_grace: args.shutdown_grace,
     };
     logs::install(args.log_format, args.log_level);
     let shutdown = Shutdown::default();
     signals::cancel_in_turn(vec![shutdown.drain.clone(), shutdown.abort.clone()])?;
-    worker::run(settings, shutdown).await.map_err(CliError::unavailable)?;
+    worker.run(shutdown).await.map_err(CliError::unavailable)?;
     Ok(Exit::Done)
 }

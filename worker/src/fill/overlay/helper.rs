@@ -5,8 +5,9 @@ use std::sync::Arc;
 use super::{Overlays, random_name};
 use crate::{
     blocking,
-    engine::{EngineError, HelperSpec, Image, Mount, VolumeMount},
+    engine::{Engine, EngineError, HelperSpec, Image, Mount, VolumeMount},
     fill::rootfs::Rootfs,
+    process_name,
     sandbox::MANAGED_LABEL,
 };
 
@@ -30,7 +31,8 @@ impl Overlays {
         volume: Option<VolumeMount>,
     ) -> Result<Helper, EngineError> {
         // An image that was committed from a sandbox would pass on the label that opts in.
-        let labels = [(JOB_LABEL, job_id), (WORKER_LABEL, &self.worker), (MANAGED_LABEL, "false")];
+        let worker = process_name::own();
+        let labels = [(JOB_LABEL, job_id), (WORKER_LABEL, &worker), (MANAGED_LABEL, "false")];
         let (name, labels) = (format!("{NAME_PREFIX}{}", random_name()), self.labels(&labels));
         let spec = HelperSpec { name, labels, image, anonymous_volume, volume };
         Ok(Helper { id: self.engine.create_helper(&spec).await? })

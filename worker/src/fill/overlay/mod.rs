@@ -24,18 +24,16 @@ mod upkeep;
 
 use std::path::Path;
 
-use tokio::sync::Notify;
-
 use self::last_use::LastUse;
 pub use self::{
     error::{OverlayError, Unavailable},
     helper::Helper,
     layers::Layers,
     snapshot::Snapshot,
-    upkeep::{HelperOwner, Room},
+    upkeep::Room,
 };
 use crate::{
-    engine::{Engine, Labels, VolumeMount},
+    engine::{Docker, Labels, VolumeMount},
     sandbox::POOL_LABEL,
 };
 
@@ -45,32 +43,20 @@ const VIEW: &str = "view";
 
 /// The snapshots and views of one pool.
 pub struct Overlays {
-    engine: Engine,
+    engine: Docker,
     pool: String,
-    /// The name of this process.
-    worker: String,
     /// The most that the snapshots which no container has may take.
     max_unused_bytes: u64,
     last_use: LastUse,
-    /// This is notified when there may be something to tidy.
-    pub wake_upkeep: Notify,
 }
 
 impl Overlays {
-    pub fn new(
-        engine: Engine,
-        pool: &str,
-        worker: &str,
-        cache: &Path,
-        max_unused_bytes: u64,
-    ) -> Self {
+    pub fn new(engine: Docker, pool: &str, cache: &Path, max_unused_bytes: u64) -> Self {
         Self {
             engine,
             pool: pool.to_owned(),
-            worker: worker.to_owned(),
             max_unused_bytes,
             last_use: LastUse::new(cache.join("snapshots").join(pool)),
-            wake_upkeep: Notify::new(),
         }
     }
 

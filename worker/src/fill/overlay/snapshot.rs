@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Helper, KIND_LABEL, Overlays, random_name};
 use crate::{
-    engine::{Container, EngineError, Image, UNSEEN, Volume, VolumeMount},
+    engine::{Container, Engine, EngineError, Image, UNSEEN, Volume, VolumeMount},
     fill::rootfs::Rootfs,
     source::cache::{BOOT_ID, Key},
 };

@@ -1,15 +1,21 @@
 //! Removes what nobody needs any more: abandoned helpers, the volumes of removed sandboxes, half-made
 //! snapshots, and the least recently used whole ones.
 
-use std::{cmp::Reverse, collections::HashSet, time::SystemTime};
+use std::{
+    cmp::Reverse,
+    collections::HashSet,
+    time::{Duration, SystemTime},
+};
 
 use super::{
-    KIND_LABEL, Overlays, VIEW, helper,
+    Helper, KIND_LABEL, Overlays, VIEW, helper,
     layers::LAYERS_LABEL,
     snapshot::{self, Description, STAND_IN},
 };
 use crate::{
-    engine::{EngineError, Volume},
+    engine::{EngineError, Listed, Reason, Volume},
+    ledger::{Key, Ledger, Use},
+    process_name,
     sandbox::POOL_LABEL,
     source::cache,
     telemetry::metrics,
@@ -26,35 +32,41 @@ pub enum Room {
     AfterFailure(u64),
 }
 
-/// Who made a helper, and when.
-pub struct HelperOwner {
-    pub job_id: String,
-    /// The name of its process, as in events.
-    pub worker: String,
-    pub made_at: SystemTime,
+/// Nothing tells whether an `import` on another host still runs, but none takes this long.
+const LONGEST_IMPORT: Duration = Duration::from_secs(24 * 3600);
+
+async fn is_abandoned(helper: &Listed, ledger: &Ledger) -> bool {
+    let label = |name| helper.labels.get(name).map_or("", String::as_str);
+    let (job_id, worker) = (label(helper::JOB_LABEL), label(helper::WORKER_LABEL));
+    let is_old = helper.created_at.elapsed().is_ok_and(|age| age > LONGEST_IMPORT);
+    // Another `import` may have a job with the same id as ours.
+    let is_running = process_name::is_running(worker).filter(|_| worker != process_name::own());
+    match is_running {
+        None if ledger.read(|tables| tables.job(job_id)).await.is_some() => {
+            ledger.locks().use_of(Key::Job(job_id), ledger.now()) == Use::Free
+        }
+        _ => is_running == Some(false) || is_old,
+    }
 }
 
 impl Overlays {
-    /// Each helper's id, and its owner.
-    pub async fn helpers(&self) -> Result<Vec<(String, HelperOwner)>, EngineError> {
-        let listed =
-            self.engine.list_labelled(&[self.pool_label(), helper::JOB_LABEL.into()]).await?;
-        // Labels alone would not do, since an image passes its own on.
-        let helpers =
-            listed.into_iter().filter(|(_, each)| each.name.starts_with(helper::NAME_PREFIX));
-        let with_owner = helpers.map(|(id, mut each)| {
-            let owner = HelperOwner {
-                job_id: each.labels.remove(helper::JOB_LABEL).unwrap_or_default(),
-                worker: each.labels.remove(helper::WORKER_LABEL).unwrap_or_default(),
-                made_at: each.created_at,
-            };
-            (id, owner)
-        });
-        Ok(with_owner.collect())
+    pub async fn tidy(&self, ledger: &Ledger) -> Result<(), EngineError> {
+        for (id, found) in
+            self.engine.list_labelled(&[self.pool_label(), helper::JOB_LABEL.into()]).await?
+        {
+            // Labels alone would not do, since an image passes its own on.
+            if found.name.starts_with(helper::NAME_PREFIX) && is_abandoned(&found, ledger).await {
+                self.remove_helpers(vec![Helper { id }]).await;
+            }
+        }
+        match self.tidy_volumes().await {
+            // Behind such a proxy the pool can have none.
+            Err(error) if error.reason() == Some(&Reason::Forbidden) => Ok(()),
+            tidied => tidied,
+        }
     }
 
-    /// Says whether the pool had any volume.
-    pub async fn tidy_volumes(&self) -> Result<bool, EngineError> {
+    async fn tidy_volumes(&self) -> Result<(), EngineError> {
         let (label, listed_at) = (self.pool_label(), SystemTime::now());
         let unused = self.engine.volumes(&label, false).await?;
         let in_use = self.engine.volumes(&label, true).await?;
@@ -77,7 +89,7 @@ impl Overlays {
         let used: Vec<_> =
             in_use.iter().filter_map(Description::of).map(|each| each.bytes).collect();
         metrics::snapshots(&used, &kept, self.max_unused_bytes);
-        Ok(!unused.is_empty() || !in_use.is_empty())
+        Ok(())
     }
 
     /// The view goes last, since only its label tells of the layers.

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use crate::{
-    engine::{Engine, EngineError},
+    engine::{Docker, EngineError},
     fill::transport::Destination,
 };
 
@@ -13,7 +13,7 @@ const END_OF_ARCHIVE: [u8; 1024] = [0; 1024];
 
 /// Mounts below it, and the directories that lead to them, do not count.
 pub(super) async fn is_known_empty(
-    engine: &Engine,
+    engine: &Docker,
     container_id: &str,
     dest: &Destination,
 ) -> Result<bool, EngineError> {

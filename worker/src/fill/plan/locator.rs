@@ -9,7 +9,7 @@ use std::{
 use super::{Cause, PlanError, Refusal};
 use crate::{
     blocking,
-    engine::{Container, Engine, Mount, MountKind, Reason, State},
+    engine::{Container, Docker, Mount, MountKind, Reason, State},
     fill::{
         rootfs::{Node, Rootfs},
         transport::{ImageTar, TransportError},
@@ -53,7 +53,7 @@ pub enum Sight {
 
 #[derive(Clone)]
 pub struct Locator {
-    pub(super) engine: Engine,
+    pub(super) engine: Docker,
     container_id: String,
     sight: Sight,
     is_hidden: bool,
@@ -69,7 +69,7 @@ pub struct Locator {
 
 impl Locator {
     pub async fn new(
-        engine: &Engine,
+        engine: &Docker,
         container: &Container,
         sight: Sight,
         is_hidden: bool,

@@ -3,12 +3,11 @@
 
 use std::path::Path;
 
-use futures_util::TryStreamExt;
-
 use super::{Locator, locator::text};
 use crate::{
     blocking,
-    engine::{Command, Container, Engine, EngineError, Mount, MountKind, Output},
+    call::{Keep, Transcript},
+    engine::{Command, Container, Docker, Engine, EngineError, Mount, MountKind},
     fill::rootfs::MountTable,
 };
 
@@ -16,7 +15,7 @@ const MAX_TABLE_BYTES: usize = 4 << 20;
 
 /// What a running container has mounted. `None` if it can be neither seen from here nor asked.
 pub(super) async fn mounts_of(
-    engine: &Engine,
+    engine: &Docker,
     container: &Container,
 ) -> Result<Option<MountTable>, EngineError> {
     let seen = container.clone();
@@ -29,26 +28,15 @@ pub(super) async fn mounts_of(
     }
 }
 
-async fn ask(engine: &Engine, container: &Container) -> Result<Option<MountTable>, EngineError> {
-    let command = Command {
-        words: vec!["cat".to_owned(), "/proc/self/mountinfo".to_owned()],
-        user: None,
-        workdir: Some("/".to_owned()),
-        env: Vec::new(),
-        reads_input: false,
-    };
-    let exec_id = engine.create_exec(&container.id, command).await?;
-    let (mut output, mut table) = (engine.start_exec(&exec_id).await?.output, Vec::new());
-    while let Some(frame) = output.try_next().await? {
-        if let Output::Stdout(bytes) = frame {
-            table.extend_from_slice(&bytes);
-        }
-        if table.len() > MAX_TABLE_BYTES {
-            return Ok(None);
-        }
-    }
-    let has_worked = engine.exit_code(&exec_id).await? == Some(0);
-    Ok(Some(MountTable::parse(&table)).filter(|table| has_worked && !table.0.is_empty()))
+async fn ask(engine: &Docker, container: &Container) -> Result<Option<MountTable>, EngineError> {
+    let words = vec!["cat".to_owned(), "/proc/self/mountinfo".to_owned()];
+    let command = Command { words, workdir: Some("/".to_owned()), ..Command::default() };
+    let mut cat = engine.spawn(&container.id, command).await?;
+    let mut said = Transcript::new(Keep::First(MAX_TABLE_BYTES));
+    said.follow(&mut cat, |said| !said.stdout.is_cut() && !said.stderr.is_cut()).await?;
+    let table = MountTable::parse(&said.stdout.kept);
+    Ok(Some(table)
+        .filter(|table| said.exit_code == Some(0) && !said.is_broken && !table.0.is_empty()))
 }
 
 impl Locator {

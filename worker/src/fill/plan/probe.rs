@@ -10,14 +10,15 @@ use super::{
     own_mounts,
 };
 use crate::{
-    engine::{Container, State},
+    engine::{Container, Docker, State},
     fill::{
+        access::Access,
+        accounts::Accounts,
         rootfs::MountTable,
         transport::{
             ContainerFacts, Destination, Emptying, Facts, ImageTar, Obstacle, TarProbe, TreeFacts,
         },
     },
-    sandbox::{Access, Sandboxes},
     source::tree::{Tally, Tree},
 };
 
@@ -37,7 +38,8 @@ pub struct Wanted<'a> {
 
 /// One source, and the container that it is to go into.
 pub struct Probe<'a> {
-    pub sandboxes: &'a Sandboxes,
+    pub engine: &'a Docker,
+    pub accounts: &'a Accounts,
     pub container: &'a Container,
     pub access: &'a Access,
     pub wanted: Wanted<'a>,
@@ -67,7 +69,7 @@ impl Probe<'_> {
         let mut facts = self.cheap_facts(&view).await?;
         let needs_look = facts.replaces && !facts.dest.is_new() && !facts.is_dest_hidden();
         if needs_look && !facts.goes_direct() && !Emptying::can_engine_replace(&facts) {
-            let (engine, id) = (&self.sandboxes.engine, &self.container.id);
+            let (engine, id) = (self.engine, &self.container.id);
             facts.dest.is_known_empty = emptiness::is_known_empty(engine, id, &facts.dest).await?;
         }
         let needs_tar =
@@ -81,7 +83,7 @@ impl Probe<'_> {
             decided => return Ok((facts, decided?)),
         };
         if let (TarProbe::Found(tar), true) = (&facts.tar, facts.is_dest_hidden()) {
-            let tar = ImageTar::new(&self.sandboxes.engine, &self.container.id, *tar, self.owner);
+            let tar = ImageTar::new(self.engine, &self.container.id, *tar, self.owner);
             facts.dest = self.locate(Sight::EngineAndTar(tar), &view).await?.1;
         }
         let plan = decide(&facts)?;
@@ -102,7 +104,7 @@ impl Probe<'_> {
     }
 
     async fn view(&self) -> Result<View, PlanError> {
-        let (engine, container) = (&self.sandboxes.engine, self.container);
+        let (engine, container) = (self.engine, self.container);
         Ok(if engine.has_own_kernel(container).await? {
             View::Hidden
         } else if container.can_mount && container.state != State::Stopped {
@@ -117,7 +119,7 @@ impl Probe<'_> {
     }
 
     async fn locate(&self, sight: Sight, view: &View) -> Result<(Locator, Destination), PlanError> {
-        let (engine, is_hidden) = (&self.sandboxes.engine, matches!(view, View::Hidden));
+        let (engine, is_hidden) = (self.engine, matches!(view, View::Hidden));
         let mut locator = Locator::new(engine, self.container, sight, is_hidden).await?;
         if let View::OwnMounts(table) = view {
             locator.add_own_mounts(table, self.may_write_to_host);
@@ -168,7 +170,7 @@ impl Probe<'_> {
     }
 
     async fn has_headroom(&self) -> bool {
-        self.sandboxes.engine.headroom(self.container).await.is_ok_and(|left| {
+        self.engine.headroom(self.container).await.is_ok_and(|left| {
             left.memory_bytes.is_none_or(|bytes| bytes >= SPARE_MEMORY_BYTES)
                 && left.processes.is_none_or(|count| count >= SPARE_PROCESSES)
                 && left.cores.is_none_or(|cores| cores >= SPARE_CORES)
@@ -176,10 +178,8 @@ impl Probe<'_> {
     }
 
     async fn tar(&self) -> Result<TarProbe, PlanError> {
-        let user = self
-            .sandboxes
-            .look_up(self.container, &self.container.user, self.access.into())
-            .await?;
-        Ok(ImageTar::probe(&self.sandboxes.engine, self.container, user, self.owner).await?)
+        let user =
+            self.accounts.look_up(self.container, &self.container.user, self.access.into()).await?;
+        Ok(ImageTar::probe(self.engine, self.container, user, self.owner).await?)
     }
 }

@@ -15,7 +15,6 @@ mod error;
 mod ids;
 mod mounts;
 mod process;
-mod settling;
 mod sys;
 mod table;
 
@@ -35,8 +34,6 @@ use rustix::{
 pub use self::{
     directory::{Attributes, Directory, NewFile, Removal},
     error::{NoAccess, WriteError},
-    process::is_in_hosts_pid_namespace,
-    settling::has_settled,
     table::{MountTable, Place},
 };
 use self::{

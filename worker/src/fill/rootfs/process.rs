@@ -3,11 +3,7 @@
 //! The engine gives only a number. On another host, in another PID namespace, or after the process
 //! has ended, that number names some other process.
 
-use std::{
-    fs::{self, File},
-    io::Read,
-    os::{fd::OwnedFd, unix::fs::MetadataExt},
-};
+use std::{fs::File, io::Read, os::fd::OwnedFd};
 
 use rustix::{
     fs::{AtFlags, CWD, Mode, OFlags},
@@ -20,9 +16,6 @@ use super::{
     mounts::{self, LiveMount},
     sys::{self, NAME_ONLY},
 };
-
-/// The kernel gives its first PID namespace this fixed number.
-const HOSTS_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
 
 /// A process's directory in `/proc`. It goes on naming that process even if its number is reused.
 pub(super) struct Process(OwnedFd);
@@ -97,11 +90,6 @@ impl From<Errno> for NoAccess {
             _ => Self::Failed(errno),
         }
     }
-}
-
-/// Whether this process sees every process of its host.
-pub fn is_in_hosts_pid_namespace() -> bool {
-    fs::metadata("/proc/self/ns/pid").is_ok_and(|found| found.ino() == HOSTS_PID_NAMESPACE)
 }
 
 fn open_in(directory: impl std::os::fd::AsFd, path: &str, flags: OFlags) -> Result<OwnedFd, Errno> {

@@ -4,7 +4,7 @@ use std::{io, sync::Arc};
 
 use longshore_messages::Transport as Requested;
 
-use super::{EntryList, Journal, Transfer, TransportError, archive, direct, entries::Kind, exec};
+use super::{EntryList, Transfer, TransportError, archive, direct, entries::Kind, exec};
 use crate::{
     blocking,
     engine::{MountKind, State},
@@ -22,11 +22,7 @@ type Paths = Box<dyn Iterator<Item = Result<Vec<u8>, TransportError>> + Send>;
 impl Transfer<'_> {
     /// Deletes the listed entries that the tree does not have. A directory goes only if that
     /// leaves it empty.
-    pub async fn delete_unless_in_tree(
-        &self,
-        list: &EntryList,
-        journal: &mut impl Journal,
-    ) -> Result<(), TransportError> {
+    pub async fn delete_unless_in_tree(&self, list: &EntryList) -> Result<(), TransportError> {
         for kind in [Kind::Other, Kind::Directory] {
             let mut paths = self
                 .missing_from_tree(list.paths(kind).map_err(TransportError::List)?, kind)
@@ -40,7 +36,7 @@ impl Transfer<'_> {
                     break;
                 }
                 batch.retain(|path| !self.facts.dest.leads_to_mount(path));
-                self.delete(&batch, kind, journal).await?;
+                self.delete(&batch, kind).await?;
             }
         }
         Ok(())
@@ -80,12 +76,7 @@ impl Transfer<'_> {
         })))
     }
 
-    async fn delete(
-        &self,
-        relative: &[Vec<u8>],
-        kind: Kind,
-        journal: &mut impl Journal,
-    ) -> Result<(), TransportError> {
+    async fn delete(&self, relative: &[Vec<u8>], kind: Kind) -> Result<(), TransportError> {
         let (facts, dest) = (self.facts, &self.facts.dest);
         let paths: Vec<_> = relative.iter().map(|path| tree::join(&dest.path, path)).collect();
         if facts.goes_direct() {
@@ -103,12 +94,11 @@ impl Transfer<'_> {
         let paths = paths.into_iter().map(text).collect::<Result<Vec<_>, _>>()?;
         let has_tmpfs = dest.reached_mounts().any(|below| below.mount.kind == MountKind::Tmpfs);
         if facts.is_dest_hidden() || has_tmpfs {
-            return exec::delete(self, &paths, kind, journal).await;
+            return exec::delete(self, &paths, kind).await;
         }
         let may_exec =
             facts.container.state == State::Running && facts.requested != Requested::Archive;
-        if may_exec && paths.len() > FEW && exec::delete(self, &paths, kind, journal).await.is_ok()
-        {
+        if may_exec && paths.len() > FEW && exec::delete(self, &paths, kind).await.is_ok() {
             return Ok(());
         }
         archive::delete(self, &paths, kind).await

@@ -7,7 +7,7 @@ use std::fmt;
 
 use longshore_messages::Transport as Requested;
 
-use super::{Facts, Journal, Obstacle, Transfer, TransportError, archive, direct, exec};
+use super::{Facts, Obstacle, Transfer, TransportError, archive, direct, exec};
 use crate::engine::{MountKind, State};
 
 /// Who deletes.
@@ -64,15 +64,11 @@ impl fmt::Display for Emptying {
 
 impl Transfer<'_> {
     /// Fails if something stays. `find` and the engine then give [`TransportError::NotEmptied`].
-    pub async fn empty_dest(
-        &self,
-        emptying: Emptying,
-        journal: &mut impl Journal,
-    ) -> Result<(), TransportError> {
+    pub async fn empty_dest(&self, emptying: Emptying) -> Result<(), TransportError> {
         match emptying {
             Emptying::Direct => direct::empty_dest(self).await,
-            Emptying::Find => exec::empty_dest(self, journal).await,
-            Emptying::FindOrEngine => match exec::empty_dest(self, journal).await {
+            Emptying::Find => exec::empty_dest(self).await,
+            Emptying::FindOrEngine => match exec::empty_dest(self).await {
                 Err(TransportError::NotEmptied { .. }) => archive::empty_dest(self).await,
                 result => result,
             },

@@ -28,7 +28,7 @@ pub use self::{
     tar::directories as tar_of_directories,
 };
 use crate::{
-    engine::Engine,
+    engine::Docker,
     file_lock::Guard,
     fill::rootfs::{NoAccess, Rootfs},
     progress::Progress,
@@ -53,7 +53,6 @@ trait Transport {
     async fn send(
         layout: &Self::Layout,
         transfer: &Transfer<'_>,
-        journal: &mut impl Journal,
     ) -> Result<Self::Sent, TransportError>;
 
     /// Proves that all of it arrived. An unpacker's word for success is not enough.
@@ -160,7 +159,7 @@ impl fmt::Display for Layout {
 
 /// One tree on its way into one container.
 pub struct Transfer<'a> {
-    pub engine: &'a Engine,
+    pub engine: &'a Docker,
     pub container_id: &'a str,
     pub container_lock: Guard,
     /// The container's file system, if it can be reached from the host.
@@ -187,12 +186,6 @@ impl Written {
     }
 }
 
-/// A transport tells this of what would outlive it if the worker died now.
-pub trait Journal: Send {
-    /// An exec outlives its connection, and may go on writing.
-    fn will_exec(&mut self, exec_ids: &[String]) -> impl Future<Output = ()> + Send;
-}
-
 /// A tree that is proven to be in the container.
 #[derive(Default)]
 pub struct Arrived {
@@ -217,24 +210,16 @@ impl Arrived {
 }
 
 impl Transfer<'_> {
-    pub async fn execute(
-        &self,
-        layout: &Layout,
-        journal: &mut impl Journal,
-    ) -> Result<Arrived, TransportError> {
+    pub async fn execute(&self, layout: &Layout) -> Result<Arrived, TransportError> {
         match layout {
-            Layout::Archive(layout) => self.through::<Archive>(layout, journal).await,
-            Layout::Exec(layout) => self.through::<Exec>(layout, journal).await,
-            Layout::Direct(layout) => self.through::<Direct>(layout, journal).await,
+            Layout::Archive(layout) => self.through::<Archive>(layout).await,
+            Layout::Exec(layout) => self.through::<Exec>(layout).await,
+            Layout::Direct(layout) => self.through::<Direct>(layout).await,
         }
     }
 
-    async fn through<T: Transport>(
-        &self,
-        layout: &T::Layout,
-        journal: &mut impl Journal,
-    ) -> Result<Arrived, TransportError> {
-        let sent = T::send(layout, self, journal).await?;
+    async fn through<T: Transport>(&self, layout: &T::Layout) -> Result<Arrived, TransportError> {
+        let sent = T::send(layout, self).await?;
         T::verify(layout, self, sent).await
     }
 }

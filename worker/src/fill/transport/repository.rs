@@ -8,7 +8,7 @@ use std::{
     sync::Arc,
 };
 
-use super::{EntryList, Journal, Transfer, TransportError, entries::Kind};
+use super::{EntryList, Transfer, TransportError, entries::Kind};
 use crate::{
     blocking,
     source::tree::{Content, Flow, Limits, MAX_PATH_BYTES, Step, Walk},
@@ -22,10 +22,7 @@ const LEAVES: [&[u8]; 4] = [b"objects", b"refs", b"logs", b"lfs"];
 
 impl Transfer<'_> {
     /// Call this after the copy. It deletes no object, and no ref that only the container has.
-    pub async fn delete_outdated_git_files(
-        &self,
-        journal: &mut impl Journal,
-    ) -> Result<(), TransportError> {
+    pub async fn delete_outdated_git_files(&self) -> Result<(), TransportError> {
         let tree = Arc::clone(self.tree);
         let outdated = blocking::run(move |stop| {
             let list = EntryList::temporary().map_err(TransportError::List)?;
@@ -55,7 +52,7 @@ impl Transfer<'_> {
             })?;
             Ok::<_, TransportError>(list)
         });
-        self.delete_unless_in_tree(&outdated.await?, journal).await
+        self.delete_unless_in_tree(&outdated.await?).await
     }
 }
 

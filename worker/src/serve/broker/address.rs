@@ -17,8 +17,8 @@ use crate::printable;
 
 /// The limit for a connection, and for any exchange that should be quick. lapin sets no limits itself.
 pub(super) const CALL_TIMEOUT: Duration = Duration::from_secs(10);
-/// A dead peer is noticed after two of these.
-const HEARTBEAT_SECONDS: u16 = 15;
+/// A dead or frozen peer is noticed after two or three of these.
+const HEARTBEAT_SECONDS: u16 = 5;
 
 /// PEM files.
 #[derive(Default)]

@@ -39,7 +39,7 @@ pub(super) async fn acquire(
         }
         tokio::time::sleep(SETTLE).await;
         // Should a worker slip in before the delete, its consumer ends and it claims again.
-        if depth(connection, &queue).await?.consumers == 0 {
+        if depth(&connection.create_channel().await?, &queue).await?.consumers == 0 {
             let channel = connection.create_channel().await?;
             channel.queue_delete(queue.as_str().into(), QueueDeleteOptions::default()).await?;
         }
@@ -54,7 +54,7 @@ pub(super) async fn check(
     identity: &str,
 ) -> Result<(), BrokerError> {
     let queue = queue_name(pool);
-    let has_workers = match depth(connection, &queue).await {
+    let has_workers = match depth(&connection.create_channel().await?, &queue).await {
         Err(BrokerError::NoQueue(_)) => false,
         found => found?.consumers > 0,
     };

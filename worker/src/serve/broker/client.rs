@@ -10,10 +10,10 @@ use lapin::{
 use longshore_messages::{Control, EVENTS_EXCHANGE, Pool};
 
 use super::{
-    Address, BrokerError, Delivery,
+    Address, BrokerError, Message,
     address::{self, with_timeout},
     claim,
-    delivery::PUBLISHED_MS,
+    message::PUBLISHED_MS,
     outgoing::{Outgoing, confirming_channel},
     session,
     topology::{self, number, table},
@@ -39,7 +39,7 @@ pub struct Inbox {
 }
 
 impl Inbox {
-    pub async fn next(&mut self) -> Result<Delivery, BrokerError> {
+    pub async fn next(&mut self) -> Result<Message, BrokerError> {
         session::next(&mut self.consumer).await
     }
 }
@@ -60,7 +60,10 @@ impl Client {
     }
 
     pub async fn depth(&self, queue: &str) -> Result<Depth, BrokerError> {
-        with_timeout(topology::depth(&self.connection, queue)).await
+        with_timeout(async {
+            topology::depth(&self.connection.create_channel().await?, queue).await
+        })
+        .await
     }
 
     /// Fails if the pool has live workers on another state directory than `identity`.
@@ -102,16 +105,8 @@ impl Client {
         .await
     }
 
-    /// Publishes to no queue at all, which an alarm or a lack of permission stops all the same.
     pub async fn probe_publishing(&self) -> Result<(), BrokerError> {
-        match with_timeout(
-            Outgoing::to_queue("longshore.nowhere", b"{}", json_properties()).send(&self.channel),
-        )
-        .await
-        {
-            Err(BrokerError::NoQueue(_)) => Ok(()),
-            other => other,
-        }
+        with_timeout(Outgoing::to_nowhere().send(&self.channel)).await
     }
 
     pub async fn inbox(&self) -> Result<Inbox, BrokerError> {

@@ -4,7 +4,7 @@ use lapin::options::BasicGetOptions;
 use longshore_messages::{ErrorInfo, Timestamp};
 
 use super::{
-    BrokerError, Client, Delivery,
+    BrokerError, Client, Message,
     address::with_timeout,
     outgoing::Outgoing,
     topology::{Argument, text},
@@ -26,7 +26,7 @@ pub(super) fn headers(job_id: &str, error: &ErrorInfo) -> Vec<Argument> {
 
 /// A dead letter goes back to its queue when the client closes, unless it is replayed or acknowledged.
 pub struct DeadLetter {
-    pub delivery: Delivery,
+    pub message: Message,
     pub job_id: Option<String>,
     pub code: Option<String>,
     pub reason: Option<String>,
@@ -38,10 +38,10 @@ impl Client {
         let getting =
             self.channel.basic_get(self.pool.dead_queue().into(), BasicGetOptions::default());
         let Some(got) = with_timeout(async { Ok(getting.await?) }).await? else { return Ok(None) };
-        let delivery = Delivery(got.delivery);
+        let message = Message(got.delivery);
         let header = |name| {
             Some(
-                String::from_utf8_lossy(delivery.header(name)?.as_long_string()?.as_bytes())
+                String::from_utf8_lossy(message.header(name)?.as_long_string()?.as_bytes())
                     .into_owned(),
             )
         };
@@ -51,19 +51,19 @@ impl Client {
             code: header(CODE).or_else(|| header("x-first-death-reason")),
             reason: header(REASON),
             rejected_at: header(REJECTED_AT),
-            delivery,
+            message,
         }))
     }
 
     /// Moves it back to the job queue.
     pub async fn replay(&self, letter: &DeadLetter) -> Result<(), BrokerError> {
         let (body, properties) =
-            (letter.delivery.body(), letter.delivery.properties_for_copy(Vec::new()));
+            (letter.message.body(), letter.message.properties_for_copy(Vec::new()));
         with_timeout(
             Outgoing::to_queue(&self.pool.jobs_queue(), body, properties).send(&self.channel),
         )
         .await?;
-        letter.delivery.ack().await;
+        letter.message.ack().await;
         Ok(())
     }
 }

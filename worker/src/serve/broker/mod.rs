@@ -3,9 +3,11 @@
 mod address;
 mod claim;
 mod client;
+mod control;
 mod dead;
-mod delivery;
 mod error;
+mod intake;
+mod message;
 mod outgoing;
 mod publisher;
 mod sanitize;
@@ -16,9 +18,9 @@ pub use self::{
     address::{Address, TlsFiles},
     client::{Client, Depth, Inbox},
     dead::DeadLetter,
-    delivery::{Delivery, Sender},
     error::BrokerError,
+    intake::Broker,
+    message::Message,
     publisher::Publisher,
-    session::{Incoming, ParkingQueue, Session},
-    topology::{Delay, queue_names},
+    topology::queue_names,
 };

@@ -44,6 +44,11 @@ impl<'a> Outgoing<'a> {
         Self { is_mandatory: false, ..Self::to_queue(queue, body, properties) }
     }
 
+    /// It reaches no queue, but an alarm or a lack of permission stops it all the same.
+    pub fn to_nowhere() -> Self {
+        Self::reply("longshore.nowhere", b"{}", BasicProperties::default())
+    }
+
     pub fn to_subscribers(event: &Event, body: &'a [u8]) -> Self {
         let (key, properties) = (event.routing_key().into(), event_properties(event));
         Self { exchange: EVENTS_EXCHANGE, key, is_mandatory: false, body, properties }

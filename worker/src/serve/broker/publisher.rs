@@ -2,26 +2,30 @@
 //! broker ignores the acks of a connection that it has blocked for publishing.
 
 use std::{
-    sync::{
-        Arc, Mutex, PoisonError,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
+    sync::{Arc, Mutex, PoisonError},
     time::Duration,
 };
 
+use async_trait::async_trait;
 use deadpool::managed::{self, Metrics, PoolError, RecycleError, RecycleResult};
 use lapin::{Channel, Connection, types::AMQPValue};
-use longshore_messages::{ErrorInfo, Event, Pool};
+use longshore_messages::{Event, Pool};
 
 use super::{
-    Address, BrokerError, Delay, Delivery, Sender,
+    Address, BrokerError, Message,
     address::{self, CALL_TIMEOUT, with_timeout},
-    dead,
-    delivery::REPEATED,
+    message::REPEATED,
     outgoing::{Outgoing, confirming_channel, event_properties},
-    topology,
+    topology::{self, Argument},
 };
-use crate::backoff::Backoff;
+use crate::{
+    backoff::Backoff,
+    outlet::{Novelty, Outlet, Sender},
+};
+
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
+/// The broker says within this time that it has blocked a publisher.
+const PROBE_TIMEOUT: Duration = Duration::from_millis(500);
 
 struct Connector {
     address: Address,
@@ -72,10 +76,10 @@ impl managed::Manager for Connector {
 }
 
 pub struct Publisher {
-    pool: Pool,
+    pub(super) pool: Pool,
     channels: managed::Pool<Connector>,
-    /// How many messages that must go out have failed to so far.
-    stuck: AtomicUsize,
+    /// Each clone is a message that must go out, and has failed to so far.
+    stuck: Arc<()>,
 }
 
 impl Publisher {
@@ -94,7 +98,7 @@ impl Publisher {
             connection: Mutex::default(),
         };
         let channels = managed::Pool::builder(connector).max_size(2 * slots).build()?;
-        Ok(Self { pool, channels, stuck: AtomicUsize::new(0) })
+        Ok(Self { pool, channels, stuck: Arc::default() })
     }
 
     /// Connects ahead of need, so that the first job does not wait for it.
@@ -104,75 +108,26 @@ impl Publisher {
 
     /// Whether the broker has an alarm, or keeps refusing something that must go out.
     pub fn is_stuck(&self) -> bool {
-        self.is_blocked() || self.stuck.load(Relaxed) > 0
+        self.is_blocked() || Arc::strong_count(&self.stuck) > 1
     }
 
     fn is_blocked(&self) -> bool {
         self.channels.manager().current().is_some_and(|connection| connection.status().blocked())
     }
 
-    /// Publishes an event that is not terminal. It may be lost.
-    pub async fn publish_notice(&self, event: &Event) {
+    /// Whether the broker keeps producers from publishing. It tells only a connection that has tried.
+    pub(super) async fn meets_alarm(&self) -> bool {
         if !self.is_blocked() {
-            self.send_best_effort(&Outgoing::to_subscribers(event, &event.to_json())).await;
+            let _ = tokio::time::timeout(PROBE_TIMEOUT, self.send(&Outgoing::to_nowhere())).await;
         }
+        self.is_blocked()
     }
 
-    /// Returns once the results queue holds the terminal event, whose bytes are `body`.
-    pub async fn publish_terminal(
-        &self,
-        sender: &Sender,
-        event: &Event,
-        body: &[u8],
-        is_repeated: bool,
-    ) {
-        self.send_until_confirmed(&Outgoing::to_queue(
-            &self.pool.results_queue(),
-            body,
-            event_properties(event),
-        ))
-        .await;
-        let for_subscribers = Outgoing::to_subscribers(event, body);
-        let reply = self.reply(sender, event, body, is_repeated);
-        tokio::join!(reply, self.send_best_effort(&for_subscribers));
-    }
-
-    /// Publishes an event to its sender's own queue, if there is one. It may be lost.
-    pub async fn reply(&self, sender: &Sender, event: &Event, body: &[u8], is_repeated: bool) {
-        let Some(queue) = &sender.reply_to else { return };
-        let properties =
-            sender.correlation_id.iter().fold(event_properties(event), |properties, id| {
-                properties.with_correlation_id(id.as_str().into())
-            });
-        let repeated = is_repeated.then_some((REPEATED, AMQPValue::Boolean(true)));
-        let properties = properties.with_headers(topology::table(repeated));
-        self.send_best_effort(&Outgoing::reply(queue, body, properties)).await;
-    }
-
-    /// Returns once the dead-letter queue holds a copy.
-    pub async fn dead_letter(&self, delivery: &Delivery, job_id: &str, error: &ErrorInfo) {
-        let properties = delivery.properties_for_copy(dead::headers(job_id, error));
-        self.send_until_confirmed(&Outgoing::to_queue(
-            &self.pool.dead_queue(),
-            delivery.body(),
-            properties,
-        ))
-        .await;
-    }
-
-    /// Returns once a delay queue holds a copy.
-    pub async fn postpone(&self, delivery: &Delivery, delay: Delay) {
-        self.copy(delivery, &delay.queue(&self.pool)).await;
-    }
-
-    /// Returns once the queue of jobs that wait for a place holds a copy.
-    pub async fn park(&self, delivery: &Delivery) {
-        self.copy(delivery, &topology::parking_queue(&self.pool)).await;
-    }
-
-    async fn copy(&self, delivery: &Delivery, queue: &str) {
-        let properties = delivery.properties_for_copy(Vec::new());
-        self.send_until_confirmed(&Outgoing::to_queue(queue, delivery.body(), properties)).await;
+    /// Returns once the queue holds a copy.
+    pub(super) async fn copy(&self, message: &Message, queue: &str, headers: Vec<Argument>) {
+        let outgoing =
+            Outgoing::to_queue(queue, message.body(), message.properties_for_copy(headers));
+        self.insist(&outgoing, |_, _| true).await;
     }
 
     pub async fn close(&self) {
@@ -182,32 +137,22 @@ impl Publisher {
         }
     }
 
-    async fn send_until_confirmed(&self, outgoing: &Outgoing<'_>) {
-        let Err(mut error) = self.send(outgoing).await else { return };
-        self.stuck.fetch_add(1, Relaxed);
-        let mut backoff = Backoff::new();
-        loop {
-            tracing::warn!(%error, "cannot publish; trying again");
-            self.redeclare_after(&error).await;
-            backoff.pause().await;
+    /// Sends again for as long as `goes_on` says so, given the error and the number of tries so far.
+    async fn insist(&self, outgoing: &Outgoing<'_>, goes_on: fn(&BrokerError, u32) -> bool) {
+        let (mut backoff, mut stuck) = (Backoff::new(), None);
+        for tries in 1.. {
             match self.send(outgoing).await {
-                Ok(()) => break,
-                Err(again) => error = again,
+                Ok(()) => return,
+                Err(error) if !goes_on(&error, tries) => {
+                    return tracing::debug!(%error, "an event did not reach every subscriber");
+                }
+                Err(error) => {
+                    stuck.get_or_insert_with(|| Arc::clone(&self.stuck));
+                    tracing::warn!(%error, "cannot publish; trying again");
+                    self.redeclare_after(&error).await;
+                }
             }
-        }
-        self.stuck.fetch_sub(1, Relaxed);
-    }
-
-    /// A subscriber's full or unreachable queue must not hold up the pool, so this tries again
-    /// only after a fault of our own connection.
-    async fn send_best_effort(&self, outgoing: &Outgoing<'_>) {
-        let mut sent = self.send(outgoing).await;
-        if let Err(error @ BrokerError::Protocol(_)) = &sent {
-            self.redeclare_after(error).await;
-            sent = self.send(outgoing).await;
-        }
-        if let Err(error) = sent {
-            tracing::debug!(%error, "an event did not reach every subscriber");
+            backoff.pause().await;
         }
     }
 
@@ -248,4 +193,40 @@ impl Publisher {
             () = silence => Err(BrokerError::TimedOut),
         }
     }
+}
+
+#[async_trait]
+impl Outlet for Publisher {
+    fn progress_interval(&self) -> Duration {
+        PROGRESS_INTERVAL
+    }
+
+    async fn announce(&self, event: &Event, body: &[u8]) {
+        if event.kind().is_terminal() || !self.is_blocked() {
+            self.insist(&Outgoing::to_subscribers(event, body), is_our_own_fault).await;
+        }
+    }
+
+    async fn reply(&self, sender: &Sender, event: &Event, body: &[u8], novelty: Novelty) {
+        let Some(queue) = &sender.reply_to else { return };
+        let properties =
+            sender.correlation_id.iter().fold(event_properties(event), |properties, id| {
+                properties.with_correlation_id(id.as_str().into())
+            });
+        let repeated =
+            (novelty == Novelty::Repeated).then_some((REPEATED, AMQPValue::Boolean(true)));
+        let properties = properties.with_headers(topology::table(repeated));
+        self.insist(&Outgoing::reply(queue, body, properties), is_our_own_fault).await;
+    }
+
+    async fn store(&self, event: &Event, body: &[u8]) {
+        let outgoing =
+            Outgoing::to_queue(&self.pool.results_queue(), body, event_properties(event));
+        self.insist(&outgoing, |_, _| true).await;
+    }
+}
+
+/// A subscriber's full or unreachable queue must not hold up the pool.
+fn is_our_own_fault(error: &BrokerError, tries: u32) -> bool {
+    matches!((error, tries), (BrokerError::Unreachable { .. }, _) | (BrokerError::Protocol(_), 1))
 }

@@ -4,7 +4,7 @@
 //! change**. A queue with other arguments needs another name.
 
 use lapin::{
-    Channel, Connection, ExchangeKind,
+    Channel, ExchangeKind,
     options::{ExchangeDeclareOptions, QueueDeclareOptions},
     protocol::AMQPSoftError,
     types::{AMQPValue, FieldTable},
@@ -12,6 +12,7 @@ use lapin::{
 use longshore_messages::{EVENTS_EXCHANGE, Pool};
 
 use super::{BrokerError, Depth, error};
+use crate::schedule::Delay;
 
 /// RabbitMQ 4 would give up on a message after 20 deliveries, and 3.10 takes -1 for 0. The ledger
 /// counts attempts, not the broker.
@@ -20,26 +21,9 @@ const RESULTS_TTL_MS: i64 = 24 * 3600 * 1000;
 const DEAD_LETTERS: i64 = 10_000;
 const DEAD_BYTES: i64 = 512 << 20;
 
-/// How long a job waits in a delay queue before it is back in the job queue.
-#[derive(Clone, Copy)]
-pub enum Delay {
-    Short,
-    Long,
-}
-
-impl Delay {
-    pub const ALL: [Self; 2] = [Self::Short, Self::Long];
-
-    fn seconds(self) -> i64 {
-        match self {
-            Self::Short => 1,
-            Self::Long => 5,
-        }
-    }
-
-    pub fn queue(self, pool: &Pool) -> String {
-        format!("longshore.delay.{pool}.{}s", self.seconds())
-    }
+/// Where a job waits before it is back in the job queue.
+pub(super) fn delay_queue(pool: &Pool, delay: Delay) -> String {
+    format!("longshore.delay.{pool}.{}s", delay.duration().as_secs())
 }
 
 /// Where `create` jobs wait for a place. It is named like the delay queues, so that the broker
@@ -107,8 +91,11 @@ fn queues(pool: &Pool) -> Vec<(String, Vec<Argument>)> {
         (parking_queue(pool), Vec::new()),
     ];
     for delay in Delay::ALL {
-        let ttl = number("x-message-ttl", delay.seconds() * 1000);
-        queues.push((delay.queue(pool), [expiring_into(&pool.jobs_queue()), vec![ttl]].concat()));
+        let ttl = number("x-message-ttl", delay.duration().as_millis() as i64);
+        queues.push((
+            delay_queue(pool, delay),
+            [expiring_into(&pool.jobs_queue()), vec![ttl]].concat(),
+        ));
     }
     // This one comes last, since producers take this queue for the sign that the pool exists.
     queues.push((pool.jobs_queue(), expiring_into(&pool.dead_queue())));
@@ -128,15 +115,10 @@ pub(super) async fn declare_quorum_queue(
         .map(drop)
 }
 
-/// Takes a channel of its own, because the broker closes it if the queue is missing.
-pub(super) async fn depth(connection: &Connection, queue: &str) -> Result<Depth, BrokerError> {
+/// The broker closes the channel if the queue is missing.
+pub(super) async fn depth(channel: &Channel, queue: &str) -> Result<Depth, BrokerError> {
     let passive = QueueDeclareOptions { passive: true, ..Default::default() };
-    match connection
-        .create_channel()
-        .await?
-        .queue_declare(queue.into(), passive, FieldTable::default())
-        .await
-    {
+    match channel.queue_declare(queue.into(), passive, FieldTable::default()).await {
         Ok(found) => {
             Ok(Depth { messages: found.message_count(), consumers: found.consumer_count() })
         }

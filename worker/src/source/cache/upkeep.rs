@@ -113,8 +113,7 @@ impl Cache {
         self.sweep()
     }
 
-    /// Never returns.
-    pub async fn keep_tidy(self) {
+    pub async fn keep_tidy(self) -> std::convert::Infallible {
         let mut next_round = Instant::now();
         loop {
             let (cache, is_round_due) = (self.clone(), Instant::now() >= next_round);

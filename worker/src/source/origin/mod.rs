@@ -19,10 +19,10 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use longshore_messages::{Source, SourceReport, Warning};
+use longshore_messages::{Origin, Source, SourceReport, Warning};
 
 pub use self::{
-    archive::STDIN,
+    archive::{MemberKind, STDIN, each_tar_entry},
     credentials::{Credentials, CredentialsError},
     error::{Fault, OriginError},
     fetch::{Fetch, Patience},
@@ -132,10 +132,10 @@ impl Origins {
 
     /// Whether another job is fetching what this source needs. It asks no server.
     pub fn is_being_fetched(&self, source: &Source, pin: Option<&Pin>) -> bool {
-        match (&source.git, &source.archive, &source.file) {
-            (Some(git), ..) => git::is_being_fetched(self, git, pin),
-            (_, Some(archive), _) => archive::is_being_fetched(self, archive),
-            (.., Some(file)) => file::is_being_fetched(self, file),
+        match &source.origin {
+            Origin::Git(git) => git::is_being_fetched(self, git, pin),
+            Origin::Archive(archive) => archive::is_being_fetched(self, archive),
+            Origin::File(file) => file::is_being_fetched(self, file),
             _ => false,
         }
     }
@@ -159,8 +159,9 @@ impl Origins {
 impl Fetch<'_> {
     /// Asks which commit a git source's ref names now. `None` if the source has no ref to resolve.
     pub async fn resolve(&self, source: &Source) -> Result<Option<Pin>, OriginError> {
-        let Some(git) = source.git.as_ref().filter(|git| Pin::written_in(git).is_none()) else {
-            return Ok(None);
+        let git = match &source.origin {
+            Origin::Git(git) if Pin::written_in(git).is_none() => git,
+            _ => return Ok(None),
         };
         let origins = self.origins.for_one_job();
         let fetch = &Fetch { origins: &origins, ..*self };
@@ -170,10 +171,10 @@ impl Fetch<'_> {
 
     /// Gives the source's tree, if the grants allow it. Without a `pin`, a ref is resolved anew.
     pub async fn open(&self, source: &Source, pin: Option<&Pin>) -> Result<Opened, OriginError> {
-        let opened = match source.path.is_empty() {
+        let opened = match &source.origin {
+            Origin::Path(path) => path::open(self, source, path).await,
             // The futures are large, and most jobs need none of them.
-            true => Box::pin(self.open_in_cache(source, pin)).await,
-            false => path::open(self, source).await,
+            _ => Box::pin(self.open_in_cache(source, pin)).await,
         };
         opened.map_err(|fault| fault.about(label(source)))
     }
@@ -188,10 +189,10 @@ impl Fetch<'_> {
         let origins = self.origins.for_one_job();
         let fetch = &Fetch { origins: &origins, ..*self };
         let opening = async {
-            match (&source.git, &source.archive, &source.file) {
-                (Some(git), ..) => Box::pin(git::open(fetch, source, git, pin)).await,
-                (_, Some(archive), _) => Box::pin(archive::open(fetch, source, archive)).await,
-                (.., Some(file)) => Box::pin(file::open(fetch, source, file)).await,
+            match &source.origin {
+                Origin::Git(git) => Box::pin(git::open(fetch, source, git, pin)).await,
+                Origin::Archive(archive) => Box::pin(archive::open(fetch, source, archive)).await,
+                Origin::File(file) => Box::pin(file::open(fetch, source, file)).await,
                 _ => Err(Fault::NoSuchPath),
             }
         };
@@ -232,21 +233,24 @@ pub fn selection_of(source: &Source, version: &dyn Display) -> Key {
 }
 
 fn url_of(source: &Source) -> Option<&str> {
-    let git = source.git.as_ref().map(|git| &git.url).filter(|url| !url.starts_with('/'));
-    let archive = source.archive.as_ref().and_then(|archive| archive.url.as_ref());
-    git.or(archive).or(source.file.as_ref().and_then(|file| file.url.as_ref())).map(String::as_str)
+    match &source.origin {
+        Origin::Git(git) if !git.url.starts_with('/') => Some(&git.url),
+        Origin::Archive(archive) => archive.url.as_deref(),
+        Origin::File(file) => file.url.as_deref(),
+        _ => None,
+    }
 }
 
 /// What events and errors call a source. It holds no secret.
-fn label(source: &Source) -> String {
+pub fn label(source: &Source) -> String {
     if let Some(url) = url_of(source) {
         return RemoteUrl::parse(url).map_or_else(|| "the URL".to_owned(), |url| url.to_string());
     }
-    let path = match (&source.git, &source.archive, &source.file) {
-        (Some(git), ..) => Some(&git.url),
-        (_, Some(archive), _) => archive.path.as_ref().filter(|path| *path != STDIN),
-        (.., Some(_)) => None,
-        _ => Some(&source.path),
+    let path = match &source.origin {
+        Origin::Git(git) => Some(&git.url),
+        Origin::Archive(archive) => archive.path.as_ref().filter(|path| *path != STDIN),
+        Origin::Path(path) => Some(path),
+        _ => None,
     };
     path.map_or(INLINE, String::as_str).to_owned()
 }

@@ -10,8 +10,8 @@ use crate::{
     source::tree::{self, Roots, Rules, Tree, TreeError},
 };
 
-pub(super) async fn open(fetch: &Fetch<'_>, source: &Source) -> Result<Opened, Fault> {
-    let (path, rules) = (source.path.clone(), Rules::of(source));
+pub(super) async fn open(fetch: &Fetch<'_>, source: &Source, path: &str) -> Result<Opened, Fault> {
+    let (path, rules) = (path.to_owned(), Rules::of(source));
     let roots = fetch.origins.grants.roots.clone();
     blocking::run(move |_| {
         let real_path = resolve(&roots, path.as_ref())?;

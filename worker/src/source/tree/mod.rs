@@ -81,7 +81,7 @@ impl Rules {
             unreadable: source.unreadable,
             dest_bytes: source.dest.len(),
             // A fetched tree never changes, and is known by where it came from.
-            takes_fingerprint: source.method == Method::Overlay && !source.path.is_empty(),
+            takes_fingerprint: source.method == Method::Overlay && source.origin.path().is_some(),
         }
     }
 

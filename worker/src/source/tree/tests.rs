@@ -20,7 +20,13 @@ fn directory_with(files: &[&str]) -> TempDir {
 fn open(directory: &TempDir, excludes: &[&str]) -> Tree {
     let source = excludes.iter().fold(Source::copy("/src", "/dest"), |s, each| s.exclude(*each));
     let path = directory.path().canonicalize().unwrap();
-    Tree::open(source.path.clone(), path, Roots::anywhere(), Rules::of(&source)).unwrap()
+    Tree::open(
+        source.origin.path().unwrap().to_owned(),
+        path,
+        Roots::anywhere(),
+        Rules::of(&source),
+    )
+    .unwrap()
 }
 
 fn files_of(tree: &Tree, share: Share, limits: Limits) -> Result<Vec<String>, TreeError> {

@@ -8,7 +8,7 @@ use longshore_messages::{Warning, WarningCode};
 
 pub(super) use self::deleting::{delete, empty_dest};
 use super::{
-    Arrived, Facts, Journal, Obstacle, Rank, Transfer, Transport, TransportError,
+    Arrived, Facts, Obstacle, Rank, Transfer, Transport, TransportError,
     tar::{self, Existing, Packed, Packing, Placement},
 };
 use crate::{
@@ -64,11 +64,7 @@ impl Transport for Archive {
         Rank::Plain
     }
 
-    async fn send(
-        layout: &Layout,
-        transfer: &Transfer<'_>,
-        _: &mut impl Journal,
-    ) -> Result<Sent, TransportError> {
+    async fn send(layout: &Layout, transfer: &Transfer<'_>) -> Result<Sent, TransportError> {
         upload(transfer, Packing::new(transfer.facts, &layout.0)).await
     }
 

@@ -18,8 +18,7 @@ use tokio_util::sync::CancellationToken;
 
 pub(super) use self::emptying::{delete, empty_dest};
 use super::{
-    Arrived, Destination, Facts, Journal, Obstacle, Rank, Transfer, Transport, TransportError,
-    Written,
+    Arrived, Destination, Facts, Obstacle, Rank, Transfer, Transport, TransportError, Written,
 };
 use crate::{
     blocking,
@@ -69,11 +68,7 @@ impl Transport for Direct {
         Rank::Fastest
     }
 
-    async fn send(
-        layout: &Layout,
-        transfer: &Transfer<'_>,
-        _: &mut impl Journal,
-    ) -> Result<Self::Sent, TransportError> {
+    async fn send(layout: &Layout, transfer: &Transfer<'_>) -> Result<Self::Sent, TransportError> {
         let (target, _container_lock) = Target::of(transfer)?;
         let extra = transfer.spare_streams.take(if layout.may_split { usize::MAX } else { 0 });
         let stop = CancellationToken::new();

@@ -4,11 +4,8 @@
 //! end of a message decides anything. GNU tar escapes colons and newlines in names, so each of its
 //! lines is one message. Busybox does not, so only the very end of its output can be trusted.
 
-use super::{Flavor, output::Transcript};
-use crate::write_fault::WriteFault;
-
-/// The exit code of a program that could not be found.
-pub(super) const NOT_FOUND_STATUS: i64 = 127;
+use super::Flavor;
+use crate::{call::Transcript, engine::NOT_FOUND, write_fault::WriteFault};
 
 /// Reads the answer to `tar --version`. The loader may add noise to either stream.
 pub(super) fn flavor(version: &Transcript) -> Option<Flavor> {
@@ -21,15 +18,16 @@ pub(super) fn flavor(version: &Transcript) -> Option<Flavor> {
 }
 
 /// Whether a command failed for some other reason than what the image holds.
-pub(super) fn was_cut_short(transcript: &Transcript, status: Option<i64>) -> bool {
+pub(super) fn was_cut_short(transcript: &Transcript) -> bool {
+    let status = transcript.exit_code;
     let text = both_streams(transcript);
     // Runtimes exit with 126 or more whenever they cannot start a command.
-    let has_run = status.is_some_and(|status| status < 126 || status == NOT_FOUND_STATUS);
+    let has_run = status.is_some_and(|status| status < 126 || status == NOT_FOUND);
     text.is_empty() || !(has_run || text.contains("executable"))
 }
 
 fn both_streams(transcript: &Transcript) -> String {
-    String::from_utf8_lossy(&[&transcript.stdout_start[..], &transcript.stderr].concat())
+    String::from_utf8_lossy(&[&transcript.stdout.kept[..], &transcript.stderr.kept].concat())
         .into_owned()
 }
 

@@ -4,13 +4,13 @@
 
 use std::path::{Path, PathBuf};
 
-use futures_util::TryStreamExt;
 use longshore_messages::Owner;
 
-use super::{diagnostics, image_tar, output::Transcript};
+use super::{diagnostics, image_tar, output};
 use crate::{
-    engine::{EngineError, Privilege, Reason},
-    fill::transport::{Destination, Journal, Transfer, TransportError, entries::Kind},
+    call::Transcript,
+    engine::{Engine, EngineError, Privilege},
+    fill::transport::{Destination, Transfer, TransportError, entries::Kind},
 };
 
 /// A search for what is left ends with this path, so that output which was cut does not pass for none.
@@ -20,41 +20,40 @@ const OPEN_DIRECTORIES: [&str; 10] =
 // Some builds of busybox lack `-delete`. Names are printed so that a long run does not look like a stall.
 const DELETE_FILES: [&str; 9] = ["!", "-type", "d", "-print", "-exec", "rm", "-f", "{}", "+"];
 const DELETE_DIRECTORIES: [&str; 7] = ["-type", "d", "-print", "-exec", "rmdir", "{}", "+"];
+const REMOVE_FILES: &[&str] = &["rm", "-f", "--"];
+const REMOVE_DIRECTORIES: &[&str] = &["rmdir", "--"];
 
-/// Whether these are the words of a `find` that some import started to empty its destination.
+/// Whether these are the words of a command that some import started to delete in its destination.
 pub(super) fn is_deleting_command(words: &[String]) -> bool {
     let words: Vec<_> = words.iter().map(String::as_str).collect();
-    matches!(words[..], ["find", _, "-xdev", ..])
-        && (words.ends_with(&DELETE_FILES) || words.ends_with(&DELETE_DIRECTORIES))
+    let empties = words.ends_with(&DELETE_FILES) || words.ends_with(&DELETE_DIRECTORIES);
+    (empties && matches!(words[..], ["find", _, "-xdev", ..]))
+        || words.starts_with(REMOVE_FILES)
+        || words.starts_with(REMOVE_DIRECTORIES)
 }
 
 pub(in crate::fill::transport) async fn empty_dest(
     transfer: &Transfer<'_>,
-    journal: &mut impl Journal,
 ) -> Result<(), TransportError> {
     let (facts, commands) = (transfer.facts, Commands::for_dest(&transfer.facts.dest));
     let privilege = facts.container.privilege;
     let mut said = String::new();
     for user in users(transfer) {
-        let mut find = Find { transfer, user, journal: &mut *journal };
         if privilege != Privilege::Root {
-            find.run(&commands.open_directories).await?;
+            run(transfer, user, &commands.open_directories).await?;
         }
-        let (files, _) = find.run(&commands.delete_files).await?;
-        let (directories, _) = find.run(&commands.delete_directories).await?;
+        let files = run(transfer, user, &commands.delete_files).await?;
+        let directories = run(transfer, user, &commands.delete_directories).await?;
         // Those also fail for a mount that they may not enter, so only a second look can tell.
-        let (left, status) = find.run(&commands.list_what_is_left).await?;
-        if status == Some(0) && left.stdout_start == format!("{LAST_PATH}\n").as_bytes() {
+        let left = run(transfer, user, &commands.list_what_is_left).await?;
+        if left.exit_code == Some(0) && left.stdout.kept == format!("{LAST_PATH}\n").as_bytes() {
             return Ok(());
         }
-        if diagnostics::was_cut_short(&left, status) {
+        if diagnostics::was_cut_short(&left) {
             return Err(EngineError::Broken("`find` gave no answer".to_owned()).into());
         }
-        said = [&files, &directories]
-            .into_iter()
-            .find(|run| !run.stderr.is_empty())
-            .unwrap_or(&left)
-            .excerpt();
+        let complaining = [&files, &directories].into_iter().find(|run| run.stderr.bytes > 0);
+        said = output::excerpt(complaining.unwrap_or(&left));
     }
     Err(TransportError::NotEmptied {
         by: "the image's `find`",
@@ -68,18 +67,17 @@ pub(in crate::fill::transport) async fn delete(
     transfer: &Transfer<'_>,
     paths: &[String],
     kind: Kind,
-    journal: &mut impl Journal,
 ) -> Result<(), TransportError> {
-    let program: &[&str] = if kind == Kind::Directory { &["rmdir"] } else { &["rm", "-f"] };
+    let program = if kind == Kind::Directory { REMOVE_DIRECTORIES } else { REMOVE_FILES };
     let words = program.iter().map(|word| (*word).to_owned()).chain(paths.iter().cloned());
     let (words, mut said) = (Vec::from_iter(words), String::new());
     for user in users(transfer) {
-        let (transcript, status) =
-            Find { transfer, user, journal: &mut *journal }.run(&words).await?;
+        let transcript = run(transfer, user, &words).await?;
+        let status = transcript.exit_code;
         if status == Some(0) || (status == Some(1) && kind == Kind::Directory && user.is_none()) {
             return Ok(());
         }
-        said = transcript.excerpt();
+        said = output::excerpt(&transcript);
     }
     Err(TransportError::NotDeleted(paths.first().cloned().unwrap_or_default().into(), said))
 }
@@ -91,34 +89,20 @@ fn users(transfer: &Transfer<'_>) -> impl Iterator<Item = Option<Owner>> + use<>
     as_owner.then_some(Some(owner)).into_iter().chain([None])
 }
 
-struct Find<'a, J> {
-    transfer: &'a Transfer<'a>,
-    /// `None` stands for the container's user.
+/// It returns only once the command has ended, since one that ran on would delete the new files.
+async fn run(
+    transfer: &Transfer<'_>,
     user: Option<Owner>,
-    journal: &'a mut J,
-}
-
-impl<J: Journal> Find<'_, J> {
-    /// Gives the start of what it printed, and its exit code. It returns only once the command
-    /// has ended, since one that ran on would delete the new files.
-    async fn run(&mut self, words: &[String]) -> Result<(Transcript, Option<i64>), EngineError> {
-        let Transfer { engine, container_id, progress, .. } = self.transfer;
-        let command = image_tar::command(words, self.user, false);
-        let exec_id = engine.create_exec(container_id, command).await?;
-        self.journal.will_exec(std::slice::from_ref(&exec_id)).await;
-        let mut output = match engine.start_exec(&exec_id).await {
-            Err(EngineError::Refused(refusal)) if refusal.reason == Reason::NoSuchProgram => {
-                return Ok(Transcript::of_missing_program(&refusal.message));
-            }
-            started => started?.output,
-        };
-        let mut transcript = Transcript::default();
-        while let Some(frame) = output.try_next().await? {
-            progress.beat();
-            transcript.add(&frame);
-        }
-        Ok((transcript, engine.exit_code(&exec_id).await?))
-    }
+    words: &[String],
+) -> Result<Transcript, EngineError> {
+    let mut process =
+        transfer.engine.spawn(transfer.container_id, image_tar::command(words, user)).await?;
+    let mut said = output::transcript();
+    let note_progress = |_: &Transcript| {
+        transfer.progress.beat();
+        true
+    };
+    said.follow(&mut process, note_progress).await.map(|()| said)
 }
 
 struct Commands {

@@ -5,9 +5,10 @@
 
 use longshore_messages::Owner;
 
-use super::{diagnostics, output::Transcript};
+use super::{diagnostics, output};
 use crate::{
-    engine::{Command, Container, Engine, EngineError, Reason},
+    call::Transcript,
+    engine::{Command, Container, Docker, Engine, EngineError, Process},
     fill::transport::{TarProbe, TransportError},
 };
 
@@ -52,7 +53,7 @@ impl TarFacts {
 
 #[derive(Clone)]
 pub struct ImageTar {
-    pub(super) engine: Engine,
+    pub(super) engine: Docker,
     container_id: String,
     pub(super) facts: TarFacts,
     pub(super) owner: Owner,
@@ -61,7 +62,7 @@ pub struct ImageTar {
 
 impl ImageTar {
     /// It runs with all the privilege that it may have.
-    pub fn new(engine: &Engine, container_id: &str, facts: TarFacts, owner: Owner) -> Self {
+    pub fn new(engine: &Docker, container_id: &str, facts: TarFacts, owner: Owner) -> Self {
         let (engine, container_id) = (engine.clone(), container_id.to_owned());
         Self { engine, container_id, facts, owner, user: facts.strongest_user(owner) }
     }
@@ -72,7 +73,7 @@ impl ImageTar {
 
     /// Finds out which tar a running container has. `user` is the container's own.
     pub async fn probe(
-        engine: &Engine,
+        engine: &Docker,
         container: &Container,
         user: Owner,
         owner: Owner,
@@ -80,41 +81,30 @@ impl ImageTar {
         let is_privileged = user.uid == 0 && container.root_has_file_capabilities;
         let mut facts = TarFacts { flavor: Flavor::Gnu, user, is_privileged, has_shell: false };
         let tar = Self::new(engine, &container.id, facts, user);
-        let (version, status) =
-            tar.run(&tar.create_exec(&["tar", "--version"], false).await?).await?;
-        version.check_size()?;
+        let version = tar.run(&["tar", "--version"]).await?;
         let Some(flavor) = diagnostics::flavor(&version) else {
             // A cut connection, or a container that is stopping, says nothing about the image.
-            if diagnostics::was_cut_short(&version, status) {
-                return Err(version.error(facts.flavor, "/", "gave no answer"));
+            if diagnostics::was_cut_short(&version) {
+                return Err(output::failure(&version, facts.flavor, "/", "gave no answer"));
             }
-            return Ok(TarProbe::Unusable(format!("`tar --version` said: {}", version.excerpt())));
+            return Ok(TarProbe::Unusable(format!(
+                "`tar --version` said: {}",
+                output::excerpt(&version)
+            )));
         };
         facts.flavor = flavor;
         if flavor == Flavor::Busybox && (user != owner || !is_privileged) {
-            let exec_id = tar.create_exec(&["sh", "-c", "umask 0"], false).await?;
-            facts.has_shell = tar.run(&exec_id).await?.1 == Some(0);
+            facts.has_shell = tar.run(&["sh", "-c", "umask 0"]).await?.exit_code == Some(0);
         }
         Ok(TarProbe::Found(facts))
     }
 
-    /// Runs a command that reads no input. Gives what it printed, and its exit code.
-    pub(super) async fn run(
-        &self,
-        exec_id: &str,
-    ) -> Result<(Transcript, Option<i64>), EngineError> {
-        match self.engine.start_exec(exec_id).await {
-            Ok(exec) => {
-                let transcript = Transcript::record(exec.output, || 0).await;
-                let has_ended = transcript.check_size().is_ok();
-                let status = if has_ended { self.engine.exit_code(exec_id).await? } else { None };
-                Ok((transcript, status))
-            }
-            Err(EngineError::Refused(refusal)) if refusal.reason == Reason::NoSuchProgram => {
-                Ok(Transcript::of_missing_program(&refusal.message))
-            }
-            Err(error) => Err(error),
-        }
+    /// Runs a command that reads no input, and prints little.
+    pub(super) async fn run(&self, words: &[&str]) -> Result<Transcript, TransportError> {
+        let (mut said, mut process) =
+            (output::transcript(), self.spawn(self.command(words)).await?);
+        said.follow(&mut process, |said| output::check_size(said, 0).is_ok()).await?;
+        output::check_size(&said, 0).map(|()| said)
     }
 
     /// The words that run tar in `directory`, with the options that every call needs.
@@ -126,30 +116,23 @@ impl ImageTar {
         [shell, &["tar"], options, literally, &["--numeric-owner", "-C", directory]].concat()
     }
 
-    /// Gives the exec's id, which can be recorded before anything runs.
-    pub(super) async fn create_exec(
-        &self,
-        words: &[&str],
-        reads_input: bool,
-    ) -> Result<String, EngineError> {
-        self.engine
-            .create_exec(&self.container_id, command(words, self.user.ids, reads_input))
-            .await
+    pub(super) fn command(&self, words: &[&str]) -> Command {
+        command(words, self.user.ids)
+    }
+
+    pub(super) async fn spawn(&self, command: Command) -> Result<Process, EngineError> {
+        self.engine.spawn(&self.container_id, command).await
     }
 }
 
 /// A command for one of the image's programs. A `user` of `None` stands for the container's.
-pub(super) fn command(
-    words: &[impl AsRef<str>],
-    user: Option<Owner>,
-    reads_input: bool,
-) -> Command {
+pub(super) fn command(words: &[impl AsRef<str>], user: Option<Owner>) -> Command {
     Command {
         words: words.iter().map(|word| word.as_ref().to_owned()).collect(),
         user: user.map(|user| format!("{}:{}", user.uid, user.gid)),
         // The container's own working directory may be gone, or closed to this user.
         workdir: Some("/".to_owned()),
         env: ENVIRONMENT.iter().map(|&entry| entry.to_owned()).collect(),
-        reads_input,
+        ..Command::default()
     }
 }

@@ -6,12 +6,12 @@ use std::{
 };
 
 use futures_util::{StreamExt, future::ready, stream};
-use tar::{EntryType, Header};
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
-use super::{Flavor, ImageTar, diagnostics, output::Transcript};
+use super::{Flavor, ImageTar, diagnostics, output};
 use crate::{
     blocking,
+    call::Transcript,
     engine::Output,
     fill::{
         rootfs::Node,
@@ -21,10 +21,13 @@ use crate::{
         },
     },
     progress::Progress,
-    source::tree::Limits,
+    source::{
+        origin::{Fault, MemberKind, each_tar_entry},
+        tree::Limits,
+    },
 };
 
-const MAX_NAME_BYTES: u64 = 8 << 10;
+const MAX_NAME_BYTES: usize = 8 << 10;
 /// More than the padding that any tar writes after an archive's end.
 const MAX_PADDING_BYTES: u64 = 1 << 20;
 
@@ -103,17 +106,19 @@ impl ImageTar {
         progress: Arc<Progress>,
         mut visit: impl FnMut(&mut T, Listed) -> Result<bool, TransportError> + Send + 'static,
     ) -> Result<T, TransportError> {
-        let output = self.engine.start_exec(&self.create_listing(query, "-").await?).await?.output;
+        let output = self.spawn(self.command(&self.listing_words(query, "-"))).await?.output;
         let (flavor, directory) = (self.facts.flavor, query.directory.to_owned());
         let (mut folded, mut visit, transcript) = blocking::run(move |stop| {
-            let mut transcript = Transcript::default();
+            let mut transcript = output::transcript();
             let stdout = output.take_until(Box::pin(stop.cancelled())).filter_map(|frame| {
                 progress.beat();
                 ready(match frame {
                     Ok(Output::Stdout(bytes)) => Some(Ok(bytes)),
                     Ok(Output::Stderr(bytes)) => {
-                        transcript.add_stderr(&bytes);
-                        transcript.check_size().err().map(|error| Err(io::Error::other(error)))
+                        transcript.stderr.push(&bytes);
+                        output::check_size(&transcript, 0)
+                            .err()
+                            .map(|error| Err(io::Error::other(error)))
                     }
                     Err(error) => Some(Err(io::Error::other(error))),
                 })
@@ -123,11 +128,17 @@ impl ImageTar {
             let mut folded = T::default();
             let archive = SyncIoBridge::new(StreamReader::new(stdout));
             let read = each_entry(archive, |entry| visit(&mut folded, entry));
-            transcript.check_size()?;
-            read.map_err(|_| {
-                transcript.error(flavor, &directory, "broke off while listing files")
-            })??;
-            Ok::<_, TransportError>((folded, visit, transcript))
+            output::check_size(&transcript, 0)?;
+            match read {
+                Ok(()) | Err(Halt::Enough) => Ok((folded, visit, transcript)),
+                Err(Halt::Refused(error)) => Err(error),
+                Err(Halt::Broken) => Err(output::failure(
+                    &transcript,
+                    flavor,
+                    &directory,
+                    "broke off while listing files",
+                )),
+            }
         })
         .await?;
         for entry in self.unopened(query, &transcript).await? {
@@ -144,13 +155,13 @@ impl ImageTar {
         listing: &Transcript,
     ) -> Result<Vec<Listed>, TransportError> {
         let flavor = self.facts.flavor;
-        let names = diagnostics::unopened(flavor, &listing.stderr);
+        let names = diagnostics::unopened(flavor, &listing.stderr.kept);
         // Busybox lists a directory that it cannot open. GNU tar does not, but it opens no files
         // when it writes to /dev/null, so what it still cannot open then is a directory.
         let mut directories = Vec::new();
         if flavor == Flavor::Gnu && !names.is_empty() {
-            let (transcript, _) = self.run(&self.create_listing(query, "/dev/null").await?).await?;
-            directories = diagnostics::unopened(flavor, &transcript.stderr);
+            let transcript = self.run(&self.listing_words(query, "/dev/null")).await?;
+            directories = diagnostics::unopened(flavor, &transcript.stderr.kept);
         }
         let listed = |name| {
             let is_directory = directories.contains(&name);
@@ -160,60 +171,52 @@ impl ImageTar {
         Ok(names.into_iter().map(listed).collect())
     }
 
-    async fn create_listing(
-        &self,
-        query: Query<'_>,
-        output: &str,
-    ) -> Result<String, TransportError> {
+    fn listing_words<'q>(&self, query: Query<'q>, output: &'q str) -> Vec<&'q str> {
         let format = if self.facts.flavor == Flavor::Gnu { &["--format=gnu"][..] } else { &[] };
         let options = [&["-c", "-f", output], format, query.options].concat();
         let mut words = self.tar_words(&options, query.directory);
         words.push(query.name);
-        Ok(self.create_exec(&words, false).await?)
+        words
     }
 }
 
-/// Takes entries raw, because the tar crate would hold a long name of any length in memory.
+/// Why a listing was not read to its end.
+enum Halt {
+    Enough,
+    Refused(TransportError),
+    Broken,
+}
+
+impl From<Fault> for Halt {
+    fn from(_: Fault) -> Self {
+        Self::Broken
+    }
+}
+
 fn each_entry(
-    archive: impl Read,
+    mut archive: impl Read,
     mut visit: impl FnMut(Listed) -> Result<bool, TransportError>,
-) -> io::Result<Result<(), TransportError>> {
-    let (mut archive, mut long_name, mut long_target) = (tar::Archive::new(archive), None, None);
-    for entry in archive.entries()?.raw(true) {
-        let mut entry = entry?;
-        let long = match entry.header().entry_type() {
-            EntryType::GNULongName => &mut long_name,
-            EntryType::GNULongLink => &mut long_target,
-            _ => match visit(listed(entry.header(), long_name.take(), long_target.take())) {
-                Ok(true) => continue,
-                ended => return Ok(ended.map(drop)),
-            },
+) -> Result<(), Halt> {
+    each_tar_entry(&mut archive, |member, header, content| {
+        let node = match member.kind {
+            _ if member.name.len() > MAX_NAME_BYTES => return Err(Halt::Broken),
+            MemberKind::Directory => {
+                Node::Directory { mode: header.mode().unwrap_or(0o755) & 0o7777 }
+            }
+            MemberKind::Symlink(target) => {
+                Node::Symlink(String::from_utf8_lossy(&target).into_owned())
+            }
+            _ => Node::Other,
         };
-        if long.is_some() || entry.size() > MAX_NAME_BYTES {
-            return Err(io::ErrorKind::InvalidData.into());
+        let ids = header.uid().ok().zip(header.gid().ok());
+        if !visit(Listed { name: member.name, node, ids, size: content.limit() })
+            .map_err(Halt::Refused)?
+        {
+            return Err(Halt::Enough);
         }
-        let text = long.insert(Vec::new());
-        entry.read_to_end(text)?;
-        text.pop_if(|byte| *byte == 0);
-    }
+        io::copy(content, &mut io::sink()).map(drop).map_err(|_| Halt::Broken)
+    })?;
     // Read on until the stream ends, so that all of tar's stderr has been seen.
-    let _ = io::copy(&mut archive.into_inner().take(MAX_PADDING_BYTES), &mut io::sink());
-    Ok(Ok(()))
-}
-
-fn listed(header: &Header, long_name: Option<Vec<u8>>, long_target: Option<Vec<u8>>) -> Listed {
-    let node = match header.entry_type() {
-        EntryType::Directory => Node::Directory { mode: header.mode().unwrap_or(0o755) & 0o7777 },
-        EntryType::Symlink => {
-            let target = long_target.or_else(|| Some(header.link_name_bytes()?.into_owned()));
-            Node::Symlink(String::from_utf8_lossy(&target.unwrap_or_default()).into_owned())
-        }
-        _ => Node::Other,
-    };
-    Listed {
-        name: long_name.unwrap_or_else(|| header.path_bytes().into_owned()),
-        node,
-        ids: header.uid().ok().zip(header.gid().ok()),
-        size: header.entry_size().unwrap_or(0),
-    }
+    let _ = io::copy(&mut archive.take(MAX_PADDING_BYTES), &mut io::sink());
+    Ok(())
 }

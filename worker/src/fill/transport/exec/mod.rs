@@ -18,7 +18,7 @@ pub use self::{
 };
 use self::{layout::Preparation, unpack::Receipt};
 use super::{
-    Arrived, Facts, Journal, Obstacle, Rank, Transfer, Transport, TransportError, archive,
+    Arrived, Facts, Obstacle, Rank, Transfer, Transport, TransportError, archive,
     tar::{self, Existing, ExistingEntry, Packed, Packing},
 };
 use crate::{printable, source::tree::Share};
@@ -38,11 +38,7 @@ impl Transport for Exec {
         layout::rank(facts)
     }
 
-    async fn send(
-        layout: &Layout,
-        transfer: &Transfer<'_>,
-        journal: &mut impl Journal,
-    ) -> Result<Self::Sent, TransportError> {
+    async fn send(layout: &Layout, transfer: &Transfer<'_>) -> Result<Self::Sent, TransportError> {
         let (facts, tar) = (transfer.facts, image_tar(transfer, layout.tar));
         let directories =
             |placement| Packing { directories_only: true, ..Packing::new(facts, placement) };
@@ -55,7 +51,7 @@ impl Transport for Exec {
                 let mut packing = directories(placement);
                 packing.unpacker.is_unprivileged = !layout.tar.is_privileged;
                 let streams = Streams { tar: &tar, count: 1, sets_owner: true };
-                let sent = streams.run(transfer, packing, Existing::default(), journal);
+                let sent = streams.run(transfer, packing, Existing::default());
                 merge(transfer, sent.await?)?;
             }
         }
@@ -76,11 +72,11 @@ impl Transport for Exec {
             && existing.get(b"")? == Some(ExistingEntry::ReadOnlyDirectory)
         {
             let top = Packing { directories_only: true, ..packing.clone() };
-            merge(transfer, streams.run(transfer, top, Existing::default(), journal).await?)?;
+            merge(transfer, streams.run(transfer, top, Existing::default()).await?)?;
         }
         let extra = transfer.spare_streams.take(if layout.may_split { usize::MAX } else { 0 });
         streams.count += extra.len();
-        streams.run(transfer, packing, existing, journal).await
+        streams.run(transfer, packing, existing).await
     }
 
     async fn verify(
@@ -129,18 +125,13 @@ impl Streams<'_> {
         transfer: &Transfer<'_>,
         packing: Packing,
         mut existing: Existing,
-        journal: &mut impl Journal,
     ) -> Result<Vec<(Packed, Receipt)>, TransportError> {
         let directory = &packing.placement.directory;
-        let create = |_| self.tar.create_unpacking(directory, self.sets_owner);
-        let exec_ids = try_join_all((0..self.count).map(create)).await?;
-        journal.will_exec(&exec_ids).await;
-        let run = |(share, exec_id)| {
-            let unpack = move |stream| self.tar.unpack(exec_id, directory, stream);
+        let run = |share| {
+            let unpack = move |stream| self.tar.unpack(directory, self.sets_owner, stream);
             tar::pipe(transfer, packing.clone(), share, std::mem::take(&mut existing), unpack)
         };
-        let ids = exec_ids.iter().map(String::as_str);
-        let runs: Vec<_> = Share::each_of(self.count).zip(ids).map(run).collect();
+        let runs: Vec<_> = Share::each_of(self.count).map(run).collect();
         try_join_all(runs).await
     }
 }

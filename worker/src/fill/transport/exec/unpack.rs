@@ -5,9 +5,10 @@ use std::io;
 use futures_util::StreamExt;
 use tokio::io::AsyncWriteExt;
 
-use super::{Flavor, ImageTar, diagnostics, output::Transcript};
+use super::{Flavor, ImageTar, diagnostics, output};
 use crate::{
-    engine::{EngineError, Exec},
+    call::Transcript,
+    engine::{Command, EngineError},
     fill::transport::{
         TransportError,
         tar::{BLOCK_BYTES, Packed, TarStream},
@@ -46,31 +47,26 @@ pub(super) fn is_unpacking_command(words: &[String]) -> bool {
 }
 
 impl ImageTar {
-    /// Gives the id for [`Self::unpack`].
-    pub(super) async fn create_unpacking(
+    pub(super) async fn unpack(
         &self,
         directory: &str,
         sets_owner: bool,
-    ) -> Result<String, EngineError> {
+        mut archive: TarStream,
+    ) -> Result<Receipt, TransportError> {
+        let flavor = self.facts.flavor;
         let owner = if sets_owner { "--same-owner" } else { "--no-same-owner" };
-        let options: &[&str] = match self.facts.flavor {
+        let options: &[&str] = match flavor {
             // Records of 256 KiB instead of 10 spare most of its system calls.
             Flavor::Gnu => &[owner, "-b", "512", "--block-number", "--warning=no-timestamp"],
             Flavor::Busybox => &["-v"],
         };
-        self.create_exec(&self.tar_words(&[&EXTRACT, options].concat(), directory), true).await
-    }
-
-    pub(super) async fn unpack(
-        &self,
-        exec_id: &str,
-        directory: &str,
-        mut archive: TarStream,
-    ) -> Result<Receipt, TransportError> {
-        let Exec { mut input, output } = self.engine.start_exec(exec_id).await?;
+        let words = self.tar_words(&[&EXTRACT, options].concat(), directory);
+        let mut tar = self.spawn(Command { reads_input: true, ..self.command(&words) }).await?;
+        let mut input = std::mem::replace(&mut tar.input, Box::pin(tokio::io::sink()));
 
         // A list of names is shorter than the archive that holds them.
-        let recording = Transcript::record(output, archive.meter());
+        let sent = archive.meter();
+        let check_size = |said: &Transcript| output::check_size(said, sent());
         let feeding = async move {
             while let Some(chunk) = archive.next().await {
                 // A tar that has stopped reading says why in its output.
@@ -81,27 +77,25 @@ impl ImageTar {
             let _ = input.shutdown().await;
             io::Result::Ok(())
         };
-        let transcript = tokio::select! {
-            transcript = recording => transcript,
+        let mut said = output::transcript();
+        tokio::select! {
+            followed = said.follow(&mut tar, |said| check_size(said).is_ok()) => followed?,
             Err(abandoned) = feeding => return Err(EngineError::from(abandoned).into()),
         };
 
-        let flavor = self.facts.flavor;
-        let failed = |how: &str| Err(transcript.error(flavor, directory, how));
-        if transcript.check_size().is_err() {
-            return failed("was cut off");
-        }
-        match (self.engine.exit_code(exec_id).await?, flavor) {
+        check_size(&said)
+            .map_err(|long| output::write_error(&said, flavor, directory).unwrap_or(long))?;
+        let failed = |how: &str| Err(output::failure(&said, flavor, directory, how));
+        match (said.exit_code, flavor) {
             (Some(0), Flavor::Gnu) => {
-                Ok(Receipt::EndBlock(diagnostics::end_block(&transcript.stdout_start)))
+                Ok(Receipt::EndBlock(diagnostics::end_block(&said.stdout.kept)))
             }
-            (Some(0), _) if diagnostics::busybox_left_something_out(&transcript.stderr) => {
+            (Some(0), _) if diagnostics::busybox_left_something_out(&said.stderr.kept) => {
                 failed("left something out")
             }
-            (Some(0), _) => Ok(Receipt::Listing {
-                lines: transcript.stdout_lines,
-                bytes: transcript.stdout_bytes,
-            }),
+            (Some(0), _) => {
+                Ok(Receipt::Listing { lines: said.stdout.lines, bytes: said.stdout.bytes })
+            }
             (Some(code), _) => failed(&format!("exited with {code}")),
             (None, _) => failed("vanished"),
         }

@@ -30,6 +30,7 @@ use self::{
     unpacker::Unpacker,
     zip::Zip,
 };
+pub use self::{tar::each_entry as each_tar_entry, unpacker::MemberKind};
 use super::{
     Authority, Fault, Fetch, Opened, Origins,
     content::{Form, Wanted},

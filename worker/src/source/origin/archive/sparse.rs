@@ -16,7 +16,7 @@ const MAX_EXTENTS: usize = 1 << 18;
 const MAX_DIGITS: usize = 20;
 
 /// Where a file's content goes. What lies between the extents is a hole.
-pub(super) struct Layout {
+pub struct Layout {
     pub size: u64,
     /// Each is an offset and a length.
     pub extents: Vec<(u64, u64)>,

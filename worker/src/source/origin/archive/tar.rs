@@ -1,7 +1,7 @@
 //! Reads a tar. The tar crate's own reader will not do: it reads long names without a bound, and
 //! takes a stream that was cut between entries for a whole one.
 
-use std::io::Read;
+use std::io::{Read, Take};
 
 use tar::Header;
 
@@ -20,7 +20,7 @@ const MAX_EXTENSION_BYTES: u64 = 1 << 20;
 const MAX_EXTENSIONS_IN_A_ROW: usize = 16;
 
 /// How a tar ends, after its last whole entry.
-pub(super) enum Ending {
+pub enum Ending {
     /// With a block of zeros.
     Marked,
     Unmarked,
@@ -32,17 +32,27 @@ pub(super) fn begins_with(start: &[u8]) -> bool {
 }
 
 pub(super) fn read(mut stream: impl Read, unpacker: &mut Unpacker<'_>) -> Result<Ending, Fault> {
+    let (ending, is_empty) =
+        each_entry(&mut stream, |member, _, content| unpacker.add(member, content))?;
+    check_rest(stream, is_empty, unpacker).map(|()| ending)
+}
+
+/// `visit` must read each entry's content to its end. The flag says that there was no header at all.
+pub fn each_entry<R: Read, E: From<Fault>>(
+    stream: &mut R,
+    mut visit: impl FnMut(Member, &Header, &mut Take<&mut R>) -> Result<(), E>,
+) -> Result<(Ending, bool), E> {
     let (mut overrides, mut extensions, mut is_empty) = (Overrides::default(), 0, true);
     let mut block = Vec::with_capacity(BLOCK_BYTES);
-    while !is_zero(read_block(&mut stream, &mut block)?) {
+    while !is_zero(read_block(stream, &mut block)?) {
         if block.len() < BLOCK_BYTES {
-            return Err(ArchiveError::Cut.into());
+            return Err(Fault::from(ArchiveError::Cut).into());
         } else if !header::is_valid(&block) {
-            return Err(damaged("a header has a wrong checksum"));
+            return Err(damaged("a header has a wrong checksum").into());
         }
         is_empty = false;
         let header = Header::from_byte_slice(&block);
-        let mut content = || extension(&mut stream, header::size(header)?);
+        let mut content = || extension(stream, header::size(header)?);
         match header.entry_type().as_byte() {
             b'L' => overrides.long_name = Some(header::until_nul(&content()?).to_vec()),
             b'K' => overrides.long_link_target = Some(header::until_nul(&content()?).to_vec()),
@@ -50,23 +60,22 @@ pub(super) fn read(mut stream: impl Read, unpacker: &mut Unpacker<'_>) -> Result
             // A global header, as `git archive` writes it, and a volume's label describe no entry.
             b'g' | b'V' => drop(content()?),
             _ => {
-                entry(header, std::mem::take(&mut overrides), &mut stream, unpacker)?;
+                entry(header, std::mem::take(&mut overrides), stream, &mut visit)?;
                 extensions = 0;
                 continue;
             }
         }
         extensions += 1;
         if extensions > MAX_EXTENSIONS_IN_A_ROW {
-            return Err(damaged("it has too many extended headers in a row"));
+            return Err(damaged("it has too many extended headers in a row").into());
         }
     }
     let is_marked = block.len() == BLOCK_BYTES;
     let lacks_entry = overrides.name.is_some() || overrides.long_name.is_some();
     if lacks_entry || !is_marked && extensions > 0 {
-        return Err(ArchiveError::Cut.into());
+        return Err(Fault::from(ArchiveError::Cut).into());
     }
-    check_rest(stream, is_empty, unpacker)?;
-    Ok(if is_marked { Ending::Marked } else { Ending::Unmarked })
+    Ok((if is_marked { Ending::Marked } else { Ending::Unmarked }, is_empty))
 }
 
 /// The block is short at the end of the stream.
@@ -90,12 +99,12 @@ fn extension(stream: &mut impl Read, size: u64) -> Result<Vec<u8>, Fault> {
     Ok(content)
 }
 
-fn entry(
+fn entry<R: Read, E: From<Fault>>(
     header: &Header,
     overrides: Overrides,
-    stream: &mut impl Read,
-    unpacker: &mut Unpacker<'_>,
-) -> Result<(), Fault> {
+    stream: &mut R,
+    visit: impl FnOnce(Member, &Header, &mut Take<&mut R>) -> Result<(), E>,
+) -> Result<(), E> {
     let Overrides { name, link_target, long_name, long_link_target, size, mtime, sparse } =
         overrides;
     let name = sparse.name.clone().or(name).or(long_name).unwrap_or_else(|| header::name(header));
@@ -117,7 +126,7 @@ fn entry(
         // These are no files of their own: part of one from another volume, or notes on others.
         b'A' | b'E' | b'I' | b'M' | b'N' => {
             let what = format!("the entry type `{}`", type_flag.escape_ascii());
-            return Err(EntryProblem::Unsupported(what).of(&name));
+            return Err(EntryProblem::Unsupported(what).of(&name).into());
         }
         _ if name.ends_with(b"/") => MemberKind::Directory,
         // POSIX has a reader take a type that it does not know for a file.
@@ -127,12 +136,12 @@ fn entry(
         }),
     };
     let (mode, mtime) = (header::mode(header)?, mtime.unwrap_or(header::mtime(header)));
-    unpacker.add(Member { name, kind, mode, mtime }, &mut content)?;
+    visit(Member { name, kind, mode, mtime }, header, &mut content)?;
     if content.limit() > 0 {
-        return Err(ArchiveError::Cut.into());
+        return Err(Fault::from(ArchiveError::Cut).into());
     }
     let padding = (size.wrapping_neg() % BLOCK_BYTES as u64) as usize;
-    stream.read_exact(&mut [0; BLOCK_BYTES][..padding]).map_err(unreadable)
+    Ok(stream.read_exact(&mut [0; BLOCK_BYTES][..padding]).map_err(unreadable)?)
 }
 
 /// Reads to the very end, where a decompressor checks its checksum.

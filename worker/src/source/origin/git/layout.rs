@@ -10,8 +10,8 @@ use std::{
 
 const SHA256_DIGITS: usize = 64;
 
-/// The config of a repository, as its text.
-pub(super) struct Config(String);
+/// The config of a repository, as its text. It is `None` once it was given a name that a config cannot hold.
+pub(super) struct Config(Option<Vec<u8>>);
 
 impl Config {
     /// For a repository whose commits have ids like this one.
@@ -23,35 +23,32 @@ impl Config {
 
     pub fn with_extensions(extensions: Vec<(&str, &str)>) -> Self {
         let version = if extensions.is_empty() { "0" } else { "1" };
-        let config =
-            Self(String::new()).section("core", None, &[("repositoryFormatVersion", version)]);
+        let config = Self(Some(Default::default())).section(
+            "core",
+            None,
+            &[("repositoryFormatVersion", version)],
+        );
         if extensions.is_empty() { config } else { config.section("extensions", None, &extensions) }
     }
 
-    pub fn section(
-        mut self,
-        name: &str,
-        subsection: Option<&str>,
-        settings: &[(&str, &str)],
-    ) -> Self {
-        let subsection = subsection.map(|name| format!(" {}", quoted(name))).unwrap_or_default();
-        self.0 += &format!("[{name}{subsection}]\n");
-        for (key, value) in settings {
-            let is_plain =
-                value.chars().all(|c| c.is_ascii_alphanumeric() || "/:@.*+_-".contains(c));
-            let value = if is_plain { (*value).to_owned() } else { quoted(value) };
-            self.0 += &format!("\t{key} = {value}\n");
-        }
-        self
+    pub fn section(self, name: &str, subsection: Option<&str>, settings: &[(&str, &str)]) -> Self {
+        Self(self.0.and_then(|mut text| {
+            let mut file = gix_config::File::default();
+            let mut section = file.new_section(name, subsection.map(Into::into)).ok()?;
+            for (key, value) in settings {
+                section.push(key, *value).ok()?;
+            }
+            file.write_to(&mut text).ok().map(|()| text)
+        }))
     }
 
     pub fn write(&self, git_dir: &Path) -> io::Result<()> {
-        write(&git_dir.join("config"), &self.0)
+        let text = self
+            .0
+            .as_ref()
+            .ok_or_else(|| io::Error::other("git's config cannot hold one of its names"))?;
+        write(&git_dir.join("config"), text)
     }
-}
-
-fn quoted(text: &str) -> String {
-    format!("\"{}\"", text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n"))
 }
 
 /// Makes a repository that borrows the objects of `alternate`, if there is one.

@@ -39,14 +39,14 @@ const NEW_FILE: OFlags =
     OFlags::WRONLY.union(OFlags::CREATE).union(OFlags::EXCL).union(OFlags::CLOEXEC);
 
 /// An entry of an archive, in any format.
-pub(super) struct Member {
+pub struct Member {
     pub name: Vec<u8>,
     pub kind: MemberKind,
     pub mode: u32,
     pub mtime: i64,
 }
 
-pub(super) enum MemberKind {
+pub enum MemberKind {
     Directory,
     File(Layout),
     Symlink(Vec<u8>),

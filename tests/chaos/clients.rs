@@ -1,0 +1,81 @@
+//! Python programs that lease sandboxes from a pool of their own, which has too few places for them.
+
+use std::{
+    collections::HashMap,
+    process::Command,
+    time::{Duration, SystemTime},
+};
+
+use longshore_tests::*;
+use rustix::process::Signal;
+
+pub const PLACES: usize = 4;
+
+pub struct Clients {
+    programs: Vec<Running>,
+    /// What those that have ended had printed.
+    output: String,
+    started: usize,
+    pub link: Proxy,
+    pub pool: Pool,
+}
+
+/// The time in which a live client had a container.
+pub struct Use {
+    pub container_id: String,
+    pub from: SystemTime,
+    pub until: SystemTime,
+}
+
+impl Clients {
+    pub fn new(url: &str) -> Self {
+        let (pool, link) = (Pool::on(url), Proxy::to_broker(url));
+        Self { programs: Vec::new(), output: String::new(), started: 0, link, pool }
+    }
+
+    pub fn add_one(&mut self) {
+        self.started += 1;
+        let mut command = Command::new("python3");
+        command.arg(repository().join("tests/chaos/client.py")).arg(self.started.to_string());
+        command.env("PYTHONPATH", repository().join("messages/python/src"));
+        command
+            .env("LONGSHORE_AMQP_URL", &self.link.address)
+            .env("LONGSHORE_POOL", &self.pool.name);
+        let program = command.start();
+        // A client gives up if its first connection fails.
+        program.wait_until_it_says("connected");
+        self.programs.push(program);
+    }
+
+    /// Kills the oldest, which leaves its sandboxes to their leases.
+    pub fn kill_one(&mut self) {
+        let mut victim = self.programs.remove(0);
+        victim.signal(Signal::KILL);
+        let ran = victim.finish();
+        assert_eq!(ran.code, None, "{ran:#?}");
+        self.output += &ran.stdout;
+    }
+
+    pub fn stop(&mut self) {
+        for mut program in self.programs.drain(..) {
+            program.signal(Signal::TERM);
+            let ran = program.finish();
+            ran.ok();
+            self.output += &ran.stdout;
+        }
+    }
+
+    pub fn uses(&self) -> Vec<Use> {
+        let (mut entered, mut uses) = (HashMap::new(), Vec::new());
+        for line in self.output.lines() {
+            let (word, container_id, ms): (String, String, u64) =
+                serde_json::from_str(line).unwrap();
+            let time = SystemTime::UNIX_EPOCH + Duration::from_millis(ms);
+            match &*word {
+                "in" => _ = entered.insert(container_id, time),
+                _ => uses.push(Use { from: entered[&container_id], until: time, container_id }),
+            }
+        }
+        uses
+    }
+}

@@ -1,0 +1,212 @@
+//! The real [`Filler`]: what the attempts of one process share.
+
+use std::{
+    collections::BTreeMap,
+    path::Path,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
+
+use async_trait::async_trait;
+use longshore_messages::{ContainerRef, EventData, Job, Method, Transport};
+
+use super::{
+    FillError, Filled, Filler, Journal, Order, Surveyed,
+    access::{self, Access},
+    accounts::Accounts,
+    attempt::{self, Attempt},
+    checkout,
+    copy::Target,
+    create, inputs,
+    overlay::{Overlays, Room},
+    overlaying,
+    plan::Plan,
+    sources::Memo,
+    transport::is_writing_command,
+    written::Lists,
+};
+use crate::{
+    blocking,
+    engine::{Container, Docker, EngineError},
+    job::{Wait, WaitReason},
+    ledger::Ledger,
+    sandbox::{Containers, SandboxError, Specs, Upkeep},
+    settings::Settings,
+    source::{
+        cache,
+        origin::{self, Authority, Origins, Pin},
+        tree::SpareStreams,
+    },
+};
+
+pub struct Loader {
+    pub(super) settings: Settings,
+    pub(super) engine: Docker,
+    pub(super) containers: Containers,
+    pub(super) specs: Specs,
+    pub(super) origins: Origins,
+    pub(super) overlays: Overlays,
+    pub(super) accounts: Accounts,
+    pub(super) memo: Memo,
+    pub(super) lists: Lists,
+    /// They are bounded, since busy cores gain nothing from more, and each holds its buffers.
+    pub(super) spare_streams: SpareStreams,
+    /// A command that has made no helper and no volume leaves those of others alone.
+    has_upkeep: AtomicBool,
+}
+
+impl Loader {
+    pub fn new(engine: Docker, settings: Settings) -> Self {
+        let Settings { pool, grants, cache, .. } = &settings;
+        Self {
+            containers: Containers::new(Arc::new(engine.clone()), pool, grants.containers.clone()),
+            specs: Specs::new(pool, grants.clone(), settings.profiles.clone()),
+            origins: settings.origins(),
+            overlays: Overlays::new(
+                engine.clone(),
+                pool,
+                cache.directory(),
+                settings.snapshot_bytes,
+            ),
+            accounts: Accounts::new(engine.clone()),
+            memo: Memo::default(),
+            lists: Lists(settings.lists.clone()),
+            spare_streams: SpareStreams::new(settings.streams),
+            has_upkeep: AtomicBool::new(settings.authority == Authority::Operator),
+            settings,
+            engine,
+        }
+    }
+
+    /// The plan for each source that is copied into an existing container, as things are now.
+    pub async fn preview(
+        &self,
+        job: &Job,
+        sources: &[Surveyed<'_>],
+    ) -> Result<Vec<(String, Plan)>, FillError> {
+        let container =
+            self.containers.inspect(&self.containers.identify(&job.container).await?).await?;
+        let user = job.owner.as_deref().unwrap_or(&container.user);
+        let access = self.access(&container, job.transport).await?;
+        let owner = self.accounts.look_up(&container, user, (&access).into()).await?;
+        let target = Target { container, access, owner, inputs: inputs::of(sources).await };
+        let mut plans = Vec::new();
+        for each in sources.iter().filter(|each| each.source.method == Method::Copy) {
+            let (_, plan) = target.probe(self, each, job.transport).plan().await?;
+            plans.push((each.dest.clone(), plan));
+        }
+        Ok(plans)
+    }
+
+    pub(super) async fn access(
+        &self,
+        container: &Container,
+        requested: Transport,
+    ) -> Result<Access, EngineError> {
+        match access::check(&self.settings.grants, requested) {
+            Ok(()) => access::reach(&self.engine, container).await,
+            Err(why) => Ok(Err(why)),
+        }
+    }
+
+    /// Fails if a new copy of the tree cannot fit in this directory of the engine's host. What the
+    /// pool only keeps for later must never cost a job its room.
+    pub(super) async fn make_room_for(
+        &self,
+        each: &Surveyed<'_>,
+        directory: &Path,
+    ) -> Result<(), FillError> {
+        let Some(disk) = self.engine.disk_of(directory) else { return Ok(()) };
+        let (wanted, room) = (each.tally.disk_bytes(), || cache::room_at(disk).unwrap_or(u64::MAX));
+        if room() < wanted {
+            self.overlays.make_room(Room::For(wanted)).await?;
+            let (cache, disk) = (self.settings.cache.clone(), disk.to_owned());
+            let _ = blocking::run(move |_| cache.free_at(&disk, wanted)).await;
+        }
+        match room() {
+            room if room < wanted => {
+                Err(FillError::NoRoom { label: each.opened.tree.label().to_owned(), wanted, room })
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+#[async_trait]
+impl Filler for Loader {
+    fn check(&self, job: &Job) -> Result<(), FillError> {
+        job.create.iter().try_for_each(|create| self.specs.check(create))?;
+        let grants = &self.settings.grants;
+        if job.transport == Transport::Direct {
+            access::check(grants, job.transport).map_err(SandboxError::DirectNotAllowed)?;
+        }
+        if let Some(source) =
+            job.sources.iter().find(|source| source.writable && !grants.host_writes)
+        {
+            return Err(SandboxError::WritableMountNotAllowed(origin::label(source).into()).into());
+        }
+        Ok(job.sources.iter().try_for_each(|source| self.origins.check_url(source))?)
+    }
+
+    fn work_under_way(&self, job: &Job, pins: &BTreeMap<usize, Pin>) -> Option<Wait> {
+        let (cache, mut sources) = (&self.settings.cache, job.sources.iter().enumerate());
+        if let Some((_, source)) =
+            sources.clone().find(|(at, it)| self.origins.is_being_fetched(it, pins.get(at)))
+        {
+            return Some(WaitReason::Fetch.on(&origin::label(source)));
+        }
+        let image = &job.create.as_ref()?.image;
+        if cache.is_locked(&create::pull_lock(image)) {
+            return Some(WaitReason::Pull.on(image));
+        }
+        let (_, source) = sources.find(|(at, it)| {
+            it.method == Method::Overlay
+                && cache.is_locked(&overlaying::snapshot_lock(self, it, pins.get(at)))
+        })?;
+        Some(WaitReason::Snapshot.on(&origin::label(source)))
+    }
+
+    async fn is_being_written(&self, container: &ContainerRef) -> Result<bool, EngineError> {
+        Ok(self
+            .engine
+            .running_commands(&container.id)
+            .await?
+            .iter()
+            .any(|words| is_writing_command(words)))
+    }
+
+    async fn fill(
+        &self,
+        order: &Order<'_>,
+        journal: &mut dyn Journal,
+    ) -> Result<Filled, FillError> {
+        self.has_upkeep.fetch_or(
+            order.job.sources.iter().any(|source| source.method != Method::Copy),
+            Relaxed,
+        );
+        attempt::run(Attempt { loader: self, order, journal }).await
+    }
+
+    async fn finish(&self, job: &Job, container: &Container, data: &EventData) {
+        checkout::refresh_indexes(&self.engine, job, container, data).await;
+    }
+
+    async fn make_room(&self, bytes: u64) -> bool {
+        self.overlays.make_room(Room::AfterFailure(bytes)).await.unwrap_or(false)
+    }
+
+    fn forget(&self, job: &Job) {
+        self.lists.forget(job);
+        self.memo.forget_stdin();
+    }
+}
+
+#[async_trait]
+impl Upkeep for Loader {
+    async fn tidy(&self, ledger: &Ledger) -> Result<(), EngineError> {
+        self.lists.tidy(ledger).await;
+        if self.has_upkeep.load(Relaxed) { self.overlays.tidy(ledger).await } else { Ok(()) }
+    }
+}

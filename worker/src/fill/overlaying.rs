@@ -1,0 +1,299 @@
+//! Creates a container whose sources are overlays: finds or makes each snapshot, mounts the views,
+//! and proves that they show it.
+
+use std::{path::Path, sync::Arc};
+
+use longshore_messages::{Activity, Origin, Owner, Source, Transport};
+
+use super::{
+    FillError, Loader, Order, Surveyed, access,
+    accounts::Passwd,
+    attempt::Attempt,
+    copy::Target,
+    create::{self, Created},
+    mount_points::MountPoints,
+    overlay::{Helper, Layers, OverlayError, Snapshot, Unavailable},
+    plan::{Locator, PlanError, Probe, Sight, Wanted},
+    rootfs::NoAccess,
+    transport::{Transfer, Written},
+};
+use crate::{
+    engine::{Container, ContainerSpec, Engine, EngineError, Image, Profile, Reason},
+    sandbox::SandboxError,
+    source::{
+        cache::Key,
+        origin::{self, Pin},
+        tree::{TreeError, TreeErrorKind},
+    },
+    telemetry::Phase,
+};
+
+/// How often an attempt begins again because a snapshot or a helper was removed under it.
+const MAX_TRIES: u32 = 3;
+
+/// The overlays of one attempt.
+struct Overlaying<'r, 'a> {
+    attempt: &'r mut Attempt<'a>,
+    sources: Vec<&'r Surveyed<'r>>,
+    mount_points: &'r mut MountPoints,
+    image: Image,
+    may_write_directly: bool,
+    /// They keep the volumes until the sandbox has them.
+    helpers: Vec<Helper>,
+}
+
+/// Fails with [`OverlayError::Unavailable`] if the trees have to be copied instead. The job may then
+/// have a container already, which is of no use. The overlays' `mount_points` get their real paths.
+pub(super) async fn create(
+    attempt: &mut Attempt<'_>,
+    spec: &ContainerSpec,
+    sources: &[Surveyed<'_>],
+    mount_points: &mut MountPoints,
+) -> Result<Created, FillError> {
+    let Attempt { loader, order, .. } = *attempt;
+    if spec.profile.limits_storage() {
+        return Err(Unavailable::StorageLimit.into());
+    } else if spec.profile.chooses_user_namespace() {
+        return Err(Unavailable::UserNamespace.into());
+    } else if loader.engine.is_rootless().await? {
+        return Err(Unavailable::Rootless.into());
+    }
+    let mut overlaying = Overlaying {
+        image: create::image(attempt, &spec.create.image).await?,
+        may_write_directly: access::check(&loader.settings.grants, order.job.transport).is_ok(),
+        attempt,
+        sources: sources.iter().filter(|each| each.is_overlay()).collect(),
+        mount_points,
+        helpers: Vec::new(),
+    };
+    let created = overlaying.keep_creating(spec).await;
+    loader.overlays.remove_helpers(overlaying.helpers).await;
+    created
+}
+
+/// Unlike a snapshot's key, this is known before the tree is fetched and the owner looked up.
+pub(super) fn snapshot_lock(loader: &Loader, source: &Source, pin: Option<&Pin>) -> Key {
+    let version = match &source.origin {
+        Origin::Git(git) => pin.map(|pin| &pin.commit).or(git.reference.as_ref()),
+        Origin::Archive(archive) => {
+            [&archive.sha256, &archive.url, &archive.base64].into_iter().flatten().next()
+        }
+        _ => None,
+    };
+    let selection = origin::selection_of(source, &version.map_or("", String::as_str));
+    Key::of(&[&"snapshot", &loader.settings.pool, &selection])
+}
+
+impl Overlaying<'_, '_> {
+    /// The helpers stay from one try to the next, so what this job has made is not removed twice.
+    async fn keep_creating(&mut self, spec: &ContainerSpec) -> Result<Created, FillError> {
+        for _ in 0..MAX_TRIES {
+            let first_helper = self.helpers.len();
+            match self.create(spec.clone()).await {
+                Ok(created) => return Ok(created),
+                Err(FillError::Overlay(OverlayError::Removed)) => {}
+                Err(FillError::Sandbox(SandboxError::Engine(EngineError::Refused(refusal))))
+                    if refusal.reason == Reason::Forbidden =>
+                {
+                    return Err(Unavailable::Forbidden(refusal.message).into());
+                }
+                // A helper that has been pruned can cause any error.
+                Err(_) if self.has_lost_a_helper(first_helper).await => {}
+                Err(error) => return Err(error),
+            }
+            // Its stand-in for a marker would keep every job from publishing that snapshot.
+            self.attempt.journal.discard().await?;
+            self.attempt.order.progress.rewind((0, 0));
+        }
+        Err(OverlayError::Removed.into())
+    }
+
+    async fn has_lost_a_helper(&self, first: usize) -> bool {
+        for helper in self.helpers.iter().skip(first) {
+            if let Ok(None) = self.attempt.loader.engine.inspect(&helper.id).await {
+                return true;
+            }
+        }
+        false
+    }
+
+    async fn create(&mut self, mut spec: ContainerSpec) -> Result<Created, FillError> {
+        let (loader, Order { job, timings, .. }) = (self.attempt.loader, self.attempt.order);
+        let Loader { overlays, accounts, .. } = loader;
+        let helper =
+            timings.time(Phase::Create, overlays.begin_layers(&job.id, &self.image)).await?;
+        let helper = loader.engine.inspect(&self.helpers.push_mut(helper).id).await?;
+        let helper = helper.ok_or(OverlayError::Removed)?;
+        self.resolve_mount_points(&helper, &spec.profile).await?;
+        if helper.is_podmans() {
+            return Err(Unavailable::Podman.into());
+        }
+        if helper.mounts.iter().any(|mount| mount.local_volume.is_some()) {
+            return Err(Unavailable::ImageVolume.into());
+        }
+        let layers = Layers::of(&helper).ok_or(OverlayError::Removed)?;
+        // A snapshot's files have their owner, so that has to be known before the sandbox exists.
+        let user = job.owner.as_deref().or(spec.user()).unwrap_or(&helper.user).to_owned();
+        let owner = accounts.look_up(&helper, &user, Passwd::OfNewContainer);
+        let owner = timings.time(Phase::Owner, owner).await?;
+        self.attempt.order.progress.owned_by(owner);
+
+        let (mut snapshots, mut were_cached, mut tops) = (Vec::new(), Vec::new(), Vec::new());
+        for (index, each) in self.sources.clone().into_iter().enumerate() {
+            let (snapshot, was_cached) =
+                timings.time(Phase::Snapshot, self.obtain(each, owner)).await?;
+            let shown = (&snapshot, each.tally.has_hard_links);
+            overlays.add_view(
+                &mut spec,
+                (&layers, index),
+                shown,
+                &self.mount_points.overlays[index],
+            )?;
+            snapshots.push(snapshot);
+            were_cached.push(was_cached);
+            tops.push(each.opened.tree.top()?);
+        }
+        let making = overlays.make_directories(&layers, &tops, owner, self.may_write_directly);
+        timings.time(Phase::Create, making).await?;
+
+        let container = create::container(self.attempt, &spec).await?;
+        for snapshot in &snapshots {
+            if !overlays.is_intact(snapshot).await? {
+                return Err(OverlayError::Removed.into());
+            }
+        }
+        self.check_views(&container).await?;
+        let may_differ =
+            container.mounts.len() > self.sources.len() || container.image_id != helper.image_id;
+        if may_differ && accounts.look_up(&container, &user, Passwd::OfNewContainer).await? != owner
+        {
+            return Err(Unavailable::OtherOwner.into());
+        }
+        Ok(Created { owner: Some(owner), overlays: Ok(were_cached), ..container.into() })
+    }
+
+    /// Gives the source's snapshot, and whether it was there already.
+    async fn obtain(
+        &mut self,
+        each: &Surveyed<'_>,
+        owner: Owner,
+    ) -> Result<(Snapshot, bool), FillError> {
+        let (loader, Surveyed { source, opened, tally, .. }) = (self.attempt.loader, each);
+        let overlays = &loader.overlays;
+        let marker = match opened.selection(source) {
+            Some(selection) => overlays.marker_name(&selection, owner),
+            None => overlays.marker_name(&tally.fingerprint, owner),
+        };
+        let (mut found, mut lock) = (overlays.find(&marker).await?, None);
+        if found.is_none() {
+            let key = snapshot_lock(loader, source, self.attempt.journal.pins().get(&each.index));
+            lock = Some(
+                loader
+                    .settings
+                    .cache
+                    .try_lock(&key)
+                    .map_err(OverlayError::Lock)?
+                    .ok_or(OverlayError::Busy)?,
+            );
+            // Another job may have finished since the last look.
+            found = overlays.find(&marker).await?;
+        }
+        if let Some(snapshot) = found {
+            self.attempt.order.progress.sent(tally.files, tally.bytes);
+            return Ok((snapshot, true));
+        }
+        let mut snapshot = self.fill_snapshot(each, owner).await?;
+        overlays.publish(&mut snapshot, &marker, opened.tree.label(), tally.disk_bytes()).await?;
+        drop(lock);
+        Ok((snapshot, false))
+    }
+
+    async fn fill_snapshot(
+        &mut self,
+        each: &Surveyed<'_>,
+        owner: Owner,
+    ) -> Result<Snapshot, FillError> {
+        let (loader, tree) = (self.attempt.loader, &each.opened.tree);
+        let helper =
+            loader.overlays.begin_snapshot(&self.attempt.order.job.id, &self.image).await?;
+        let target =
+            loader.overlays.target_of(self.helpers.push_mut(helper), self.may_write_directly);
+        let (snapshot, target) = target.await?.ok_or(OverlayError::Removed)?;
+        let directory = std::path::PathBuf::from(snapshot.directory());
+        loader.make_room_for(each, directory.parent().unwrap_or(&directory)).await?;
+        let requested =
+            if target.rootfs.is_some() { Transport::Direct } else { Transport::Archive };
+        // A helper never runs, so without its volume's root there is no way in from the host.
+        let access = target.rootfs.clone().ok_or(NoAccess::Stopped);
+        let helper =
+            Target { container: target.container.clone(), access, owner, inputs: Arc::default() };
+        let wanted = Wanted { dest: &target.dest, into_directory: false, replace: false };
+        let (facts, plan) =
+            Probe { wanted, ..helper.probe(loader, each, requested) }.plan().await?;
+        tracing::info!(source = crate::printable::path(tree.label()), by = %plan.route, "making a snapshot");
+
+        tokio::time::sleep(each.tally.fingerprint.time_to_settle()).await;
+        self.attempt.order.progress.begin(Activity::Copying);
+        let transfer = Transfer {
+            engine: &loader.engine,
+            container_id: &target.container.id,
+            container_lock: Default::default(),
+            rootfs: target.rootfs.as_ref(),
+            tree,
+            facts: &facts,
+            limits: loader.settings.limits,
+            progress: self.attempt.order.progress,
+            spare_streams: &loader.spare_streams,
+            written: Written::default(),
+        };
+        let arrived = transfer.execute(&plan.layout).await;
+        self.attempt.order.progress.begin(Activity::Preparing);
+        if loader.engine.inspect(&target.container.id).await?.is_none() {
+            return Err(OverlayError::Removed.into());
+        }
+        // The snapshot is to be known by what the survey saw, so it must hold just that.
+        if arrived?.tally.fingerprint != each.tally.fingerprint {
+            return Err(TreeError::new(tree.label(), TreeErrorKind::Changed).into());
+        }
+        Ok(snapshot)
+    }
+
+    /// The engine mounts a container's volumes to look at its files, so this tries each overlay.
+    async fn check_views(&self, container: &Container) -> Result<(), FillError> {
+        let (engine, MountPoints { overlays, binds, .. }) =
+            (&self.attempt.loader.engine, &*self.mount_points);
+        let intended: Vec<_> = binds.iter().chain(overlays).map(Path::new).collect();
+        let locator = match Locator::new(engine, container, Sight::Engine, false).await {
+            Err(PlanError::Engine(EngineError::Refused(refusal))) => {
+                return Err(Unavailable::NotMounted(refusal.message).into());
+            }
+            locator => locator?,
+        };
+        for (each, point) in self.sources.iter().zip(overlays) {
+            if let Some(mount) =
+                locator.mount_over(point.as_ref(), &each.opened.tree, &intended).await?
+            {
+                return Err(Unavailable::Hidden(mount).into());
+            }
+        }
+        Ok(())
+    }
+
+    /// Some engines cannot mount through a symlink, so each `dest` is resolved in the bare image.
+    async fn resolve_mount_points(
+        &mut self,
+        helper: &Container,
+        profile: &Profile,
+    ) -> Result<(), FillError> {
+        let locator =
+            Locator::new(&self.attempt.loader.engine, helper, Sight::Engine, false).await?;
+        for point in &mut self.mount_points.overlays {
+            *point = locator.mount_point(point).await?;
+        }
+        self.mount_points.look_for_parents(&locator).await?;
+        match self.mount_points.overlays.iter().find(|point| profile.has_mount_at(point)) {
+            Some(point) => Err(Unavailable::Hidden(point.into()).into()),
+            None => Ok(()),
+        }
+    }
+}

@@ -1,2 +1,0 @@
--- A job's fingerprint may now be longer than one hash. No table changes, but a worker of an earlier
--- version would take such a job for another with the same id, so it must not use this ledger.

@@ -1,0 +1,52 @@
+//! The create request for a job's container, and the labels by which that is known again.
+
+use longshore_messages::{Create, Job};
+
+use super::{ProfileError, Profiles, SandboxError};
+use crate::{
+    engine::ContainerSpec,
+    grants::{Containers, Grants},
+};
+
+pub const MANAGED_LABEL: &str = "longshore.managed";
+pub const POOL_LABEL: &str = "longshore.pool";
+pub(super) const JOB_LABEL: &str = "longshore.job";
+
+/// What the operator has laid down for one pool's containers.
+pub struct Specs {
+    pool: String,
+    grants: Grants,
+    profiles: Profiles,
+}
+
+impl Specs {
+    pub fn new(pool: &str, grants: Grants, profiles: Profiles) -> Self {
+        Self { pool: pool.to_owned(), grants, profiles }
+    }
+
+    /// Refuses an image that the operator has not allowed, or a profile that there is not.
+    pub fn check(&self, create: &Create) -> Result<(), SandboxError> {
+        if !self.grants.allow_image(&create.image) {
+            return Err(SandboxError::ImageNotAllowed(create.image.clone()));
+        }
+        match self.profiles.load(create.profile.as_deref()) {
+            Err(missing @ ProfileError::Missing(_)) => Err(missing.into()),
+            _ => Ok(()),
+        }
+    }
+
+    /// It has no mounts yet.
+    pub fn of(&self, job: &Job, create: &Create) -> Result<ContainerSpec, SandboxError> {
+        let mut labels = Vec::new();
+        if let Containers::Labelled(label) = &self.grants.containers {
+            // Later jobs may use the container only if it has opted in.
+            labels.push((label.key.as_str(), label.example_value()));
+        }
+        labels.extend([(MANAGED_LABEL, "true"), (POOL_LABEL, &self.pool), (JOB_LABEL, &job.id)]);
+        Ok(ContainerSpec {
+            profile: self.profiles.load(create.profile.as_deref())?,
+            own_labels: labels.into_iter().map(|(key, value)| (key.into(), value.into())).collect(),
+            ..ContainerSpec::plain(&job.container, create)
+        })
+    }
+}

@@ -1,0 +1,208 @@
+//! The engine and the data path as a worker has them: slow, and now and then without an answer.
+
+use std::{collections::BTreeMap, io, sync::Arc};
+
+use async_trait::async_trait;
+use futures_util::{
+    StreamExt,
+    stream::{self, BoxStream},
+};
+use longshore_messages::{ContainerRef, EventData, Job};
+
+use super::{
+    checker::Violation,
+    tasks::OUTSIDE,
+    world::{POOL, Sabotage, World},
+};
+use crate::{
+    engine::{
+        Change, Command, Container, ContainerSpec, Engine, EngineError, Listed, Process, State,
+    },
+    fill::{FillError, Filled, Filler, Journal, Note, Order},
+    grants::Grants,
+    job::Wait,
+    ledger::Ledger,
+    sandbox::{Containers, Profiles, Specs, Upkeep},
+    source::{origin::Pin, tree::TreeError},
+};
+
+/// A copy of this path fails halfway.
+pub const UNREADABLE: &str = "/unreadable";
+
+#[derive(Clone)]
+pub struct Host(pub Arc<World>);
+
+impl Host {
+    async fn call<T>(
+        &self,
+        request: impl Future<Output = Result<T, EngineError>>,
+    ) -> Result<T, EngineError> {
+        let world = &self.0;
+        world.pause(20).await;
+        if world.facts().is_engine_down {
+            return Err(EngineError::Unreachable { address: "fake".into(), cause: "down".into() });
+        }
+        let answer = request.await;
+        world.pause(20).await;
+        if world.is_lost() { Err(EngineError::Broken("the answer is lost".into())) } else { answer }
+    }
+
+    async fn create_now(&self, spec: &ContainerSpec) -> Result<String, EngineError> {
+        let created = self.0.engine.create(spec).await;
+        self.0.note(format_args!(
+            "create {}: {:?}",
+            spec.name,
+            created.as_ref().map(|id| &id[..12]).ok()
+        ));
+        created
+    }
+}
+
+#[async_trait]
+impl Engine for Host {
+    async fn ping(&self) -> Result<(), EngineError> {
+        self.call(self.0.engine.ping()).await
+    }
+
+    async fn changes(&self) -> BoxStream<'static, Change> {
+        let is_down = self.0.facts().is_engine_down;
+        if is_down { stream::empty().boxed() } else { self.0.engine.changes().await }
+    }
+
+    async fn list(&self) -> Result<BTreeMap<String, Listed>, EngineError> {
+        self.call(self.0.engine.list()).await
+    }
+
+    async fn inspect(&self, name_or_id: &str) -> Result<Option<Container>, EngineError> {
+        self.call(self.0.engine.inspect(name_or_id)).await
+    }
+
+    async fn create(&self, spec: &ContainerSpec) -> Result<String, EngineError> {
+        if !self.0.is_lost() {
+            return self.call(self.create_now(spec)).await;
+        }
+        let (host, spec) = (self.clone(), spec.clone());
+        self.0.tasks.spawn(OUTSIDE, async move {
+            host.0.pause(3000).await;
+            let _ = host.create_now(&spec).await;
+        });
+        Err(EngineError::Broken("the request is late".into()))
+    }
+
+    async fn start(&self, id: &str) -> Result<Option<Container>, EngineError> {
+        self.call(self.0.engine.start(id)).await
+    }
+
+    async fn spawn(&self, id: &str, command: Command) -> Result<Process, EngineError> {
+        let script = command.words[2].clone();
+        self.call(async {
+            let process = self.0.engine.spawn(id, command).await?;
+            self.0.history(id, |it| it.commands.push(script));
+            Ok(process)
+        })
+        .await
+    }
+
+    async fn log_tail(&self, id: &str) -> Vec<u8> {
+        self.0.engine.log_tail(id).await
+    }
+
+    async fn kill(&self, id: &str) -> Result<(), EngineError> {
+        self.call(self.0.engine.kill(id)).await
+    }
+
+    async fn remove(&self, id: &str) -> Result<bool, EngineError> {
+        let world = &self.0;
+        self.call(async {
+            world.note(format_args!("remove {}", &id[..12]));
+            world.history(id, |it| _ = it.removed_at.get_or_insert(world.now()));
+            if world.sabotage == Some(Sabotage::PretendToRemove) {
+                Ok(true)
+            } else {
+                world.engine.remove(id).await
+            }
+        })
+        .await
+    }
+}
+
+/// Counts a job among those that write to a container, until it is dropped.
+struct Writer<'a>(&'a World, &'a str);
+
+impl Drop for Writer<'_> {
+    fn drop(&mut self) {
+        self.0.history(self.1, |it| it.writers -= 1);
+    }
+}
+
+#[async_trait]
+impl Filler for Host {
+    fn check(&self, _: &Job) -> Result<(), FillError> {
+        Ok(())
+    }
+
+    fn work_under_way(&self, _: &Job, _: &BTreeMap<usize, Pin>) -> Option<Wait> {
+        None
+    }
+
+    async fn is_being_written(&self, _: &ContainerRef) -> Result<bool, EngineError> {
+        self.call(async { Ok(false) }).await
+    }
+
+    async fn fill(
+        &self,
+        order: &Order<'_>,
+        journal: &mut dyn Journal,
+    ) -> Result<Filled, FillError> {
+        let (world, job, grants) = (&*self.0, order.job, Grants::unrestricted());
+        let containers = Containers::new(Arc::new(self.clone()), POOL, grants.containers.clone());
+        let container = match &job.create {
+            Some(create) => {
+                journal.create(&Specs::new(POOL, grants, Profiles(None)).of(job, create)?).await?
+            }
+            None => containers.inspect(order.container.as_ref().unwrap()).await?,
+        };
+        let was_stopped = container.state == State::Stopped;
+        journal.note(Note::Writing { directory: None, is_running: !was_stopped }).await;
+        let (writer, has_verdict) =
+            (Writer(world, &container.id), world.facts().verdicts.contains_key(&job.id));
+        let has_company = world.history(&container.id, |it| {
+            it.copies.insert(job.id.clone(), false);
+            it.writers += 1;
+            it.writers > 1
+        });
+        let broken =
+            [(has_verdict, Violation::WrittenAfterVerdict), (has_company, Violation::TwoWriters)];
+        world
+            .facts()
+            .violations
+            .extend(broken.into_iter().filter(|it| it.0).map(|it| (it.1, job.id.clone())));
+        world.pause(300).await;
+        if job.sources[0].origin.path() == Some(UNREADABLE) {
+            return Err(TreeError::unreadable(
+                UNREADABLE,
+                io::Error::from(rustix::io::Errno::ACCESS),
+            )
+            .into());
+        }
+        world.history(&container.id, |it| it.copies.insert(job.id.clone(), true));
+        drop(writer);
+        let container = containers.check_unchanged(job, &container).await?;
+        Ok(Filled { sources: Vec::new(), warnings: Vec::new(), container, was_stopped })
+    }
+
+    async fn finish(&self, _: &Job, _: &Container, _: &EventData) {}
+
+    async fn make_room(&self, _: u64) -> bool {
+        false
+    }
+
+    fn forget(&self, _: &Job) {}
+}
+
+#[async_trait]
+impl Upkeep for Host {
+    async fn tidy(&self, _: &Ledger) -> Result<(), EngineError> {
+        Ok(())
+    }
+}

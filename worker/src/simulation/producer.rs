@@ -1,0 +1,136 @@
+//! The jobs of a schedule, and what their producers do.
+
+use std::{sync::Arc, time::Duration};
+
+use longshore_messages::{Create, Job, OnFailure, SetupCommand, Source};
+use serde_json::{Value, json};
+use tokio::time::sleep;
+
+use super::{host::UNREADABLE, world::World};
+use crate::{
+    clock::Time,
+    engine::{ContainerSpec, Engine, fake::IMAGE},
+    outlet::Sender,
+    serve::memory::Queue,
+};
+
+pub const TTL: Duration = Duration::from_secs(3);
+pub const SETUP: [&str; 2] = ["echo first; exit 0", "echo second; exit 0"];
+/// The container that is there beforehand for several jobs, and the one that no job may touch.
+pub const SHARED: &str = "shared";
+pub const STRANGER: &str = "stranger";
+const GLANCE: Duration = Duration::from_millis(250);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Manner {
+    /// It takes no lease.
+    Lasting,
+    /// It renews for a while, and then releases.
+    Releases,
+    /// It renews for a while, and then dies.
+    Dies,
+    /// It dies as soon as it has sent its job.
+    Vanishes,
+    ReleasesEarly,
+    Cancels,
+}
+
+pub struct Producer {
+    pub job: Job,
+    pub manner: Manner,
+    /// Whether its job cannot succeed.
+    pub is_doomed: bool,
+    /// Until then its renewals, which were sent in time, entitle it to its container.
+    pub entitled_until: Option<Time>,
+    pub released_at: Option<Time>,
+}
+
+pub async fn make_container(world: &World, name: &str) -> String {
+    let id = world.engine.create(&ContainerSpec::plain(name, &Create::new(IMAGE))).await.unwrap();
+    world.engine.start(&id).await.unwrap();
+    id
+}
+
+impl Producer {
+    pub async fn new(world: &World, number: u64) -> Self {
+        use Manner::*;
+        let id = format!("job-{number}");
+        let (mut job, mut is_doomed) = (Job::new(&id, &id), world.below(5) == 0);
+        job.sources.push(Source::copy(if is_doomed { UNREADABLE } else { "/tree" }, "/app"));
+        let mut manner =
+            [Lasting, Releases, Releases, Dies, Dies, Vanishes, ReleasesEarly, Cancels]
+                [world.below(8) as usize];
+        match world.below(10) {
+            0 | 1 => {
+                (job.container, job.on_failure, manner) =
+                    (SHARED.into(), Some(OnFailure::Keep), Lasting)
+            }
+            2 => drop(make_container(world, &id).await),
+            3 => {
+                (job.container, job.create, is_doomed) =
+                    (STRANGER.into(), Some(Create::new(IMAGE)), true)
+            }
+            kind => {
+                job.create = Some(Create::new(IMAGE));
+                let scripts = SETUP.into_iter().filter(|_| kind > 6);
+                job.setup = scripts.map(|script| SetupCommand::new(["sh", "-c", script])).collect();
+                job.on_failure = (world.below(6) == 0).then_some(OnFailure::Keep);
+                // A sandbox that stays would keep a full pool full.
+                manner = if manner == Lasting { Dies } else { manner };
+            }
+        }
+        job.ttl_secs = (manner != Lasting).then_some(TTL.as_secs());
+        world
+            .note(format_args!("{manner:?}: {}", String::from_utf8_lossy(&job.to_json().unwrap())));
+        Self { job, manner, is_doomed, entitled_until: None, released_at: None }
+    }
+
+    pub async fn live(mut self, world: Arc<World>) -> Self {
+        let (id, body) = (self.job.id.clone(), self.job.to_json().unwrap());
+        let sender = Sender { reply_to: Some(id.clone()), correlation_id: None };
+        let control = |message: Value| {
+            world.note(&message);
+            world.queues.send(Queue::Control, message.to_string().as_bytes(), sender.clone());
+        };
+        world.pause(1500).await;
+        for _ in 0..=world.below(2) {
+            world.queues.send(Queue::Jobs, &body, sender.clone());
+            world.pause(500).await;
+        }
+        match self.manner {
+            Manner::Vanishes => return self,
+            Manner::Cancels => control(json!({"cancel": id})),
+            Manner::ReleasesEarly => {
+                self.released_at = Some(world.now());
+                control(json!({"release": id}));
+            }
+            _ => {}
+        }
+        let mut glances = 0;
+        while !world.facts().replies.contains_key(&id) {
+            glances += 1;
+            match glances {
+                1000 => return self,
+                _ if glances % 40 == 0 => world.queues.send(Queue::Jobs, &body, sender.clone()),
+                _ if glances % 8 == 0 => control(json!({"verdict": id})),
+                _ => {}
+            }
+            sleep(GLANCE).await;
+        }
+        self.entitled_until = world.facts().replies[&id].data.expires_at.map(Time::from);
+        if matches!(self.manner, Manner::Releases | Manner::Dies) {
+            for _ in 0..world.below(8) {
+                let now = world.now();
+                self.entitled_until =
+                    self.entitled_until.map(|end| if now < end { now + TTL } else { end });
+                control(json!({"renew": id, "ttl_secs": TTL.as_secs()}));
+                sleep(TTL / 3).await;
+            }
+        }
+        if self.manner == Manner::Releases {
+            self.released_at = Some(world.now());
+            control(json!({"release": id}));
+        }
+        self
+    }
+}

@@ -1,0 +1,169 @@
+//! What the processes of one schedule share, and the record of all that has happened in it.
+
+use std::{
+    collections::BTreeMap,
+    fmt::Display,
+    sync::{Arc, Mutex, MutexGuard},
+    time::Duration,
+};
+
+use async_trait::async_trait;
+use longshore_messages::Event;
+use tokio::time::{Instant, sleep};
+
+use super::{checker::Violation, tasks::Tasks};
+use crate::{
+    clock::{Clock, Time},
+    engine::fake::Fake,
+    ledger::Ledger,
+    outlet::{Novelty, Outlet, Sender},
+    serve::memory::Queues,
+};
+
+pub const POOL: &str = "default";
+const BEGINNING: Time = Time(1_800_000_000_000);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Sabotage {
+    /// Workers say that they have read the control messages, and have not.
+    EndLeasesUnheard,
+    PretendToRemove,
+    /// A worker that restarts has a new ledger.
+    ForgetTheLedger,
+}
+
+pub struct World {
+    pub tasks: Arc<Tasks>,
+    pub clock: Clock,
+    pub ledger: Ledger,
+    pub engine: Fake,
+    pub queues: Queues,
+    pub sabotage: Option<Sabotage>,
+    facts: Mutex<Facts>,
+}
+
+pub struct Facts {
+    pub rng: fastrand::Rng,
+    /// Of 100 replies and answers of the engine, this many are lost.
+    pub loss: u8,
+    pub is_engine_down: bool,
+    /// Every copy of each job's verdict.
+    pub verdicts: BTreeMap<String, Vec<Vec<u8>>>,
+    /// The verdicts that have reached their producers.
+    pub replies: BTreeMap<String, Event>,
+    /// By their ids. They stay here when they are removed.
+    pub containers: BTreeMap<String, History>,
+    pub violations: Vec<(Violation, String)>,
+    pub trace: Vec<String>,
+}
+
+/// What has been done to one container.
+#[derive(Default)]
+pub struct History {
+    /// Whether each job's copy is whole.
+    pub copies: BTreeMap<String, bool>,
+    pub writers: u32,
+    pub commands: Vec<String>,
+    pub removed_at: Option<Time>,
+    /// Whether someone other than the pool has killed or removed it.
+    pub is_harmed: bool,
+}
+
+impl World {
+    pub fn new(seed: u64, sabotage: Option<Sabotage>) -> Arc<Self> {
+        let began = Instant::now();
+        let clock: Clock = Arc::new(move || BEGINNING + began.elapsed());
+        let facts = Facts {
+            rng: fastrand::Rng::with_seed(seed),
+            loss: 0,
+            is_engine_down: false,
+            verdicts: BTreeMap::new(),
+            replies: BTreeMap::new(),
+            containers: BTreeMap::new(),
+            violations: Vec::new(),
+            trace: Vec::new(),
+        };
+        Arc::new(Self {
+            tasks: Arc::default(),
+            ledger: Ledger::temporary(POOL, "outside", Arc::clone(&clock)).unwrap(),
+            clock,
+            engine: Fake::default(),
+            queues: Queues::default(),
+            sabotage,
+            facts: Mutex::new(facts),
+        })
+    }
+
+    pub fn facts(&self) -> MutexGuard<'_, Facts> {
+        self.facts.lock().unwrap()
+    }
+
+    pub fn now(&self) -> Time {
+        (self.clock)()
+    }
+
+    pub fn note(&self, what: impl Display) {
+        let line = format!("{:7} {what}", self.now().since(BEGINNING).as_millis());
+        self.facts().trace.push(line);
+    }
+
+    pub fn history<T>(&self, id: &str, change: impl FnOnce(&mut History) -> T) -> T {
+        change(self.facts().containers.entry(id.to_owned()).or_default())
+    }
+
+    pub fn below(&self, limit: u64) -> u64 {
+        self.facts().rng.u64(..limit)
+    }
+
+    pub async fn pause(&self, longest_ms: u64) {
+        sleep(Duration::from_millis(self.below(longest_ms))).await;
+    }
+
+    pub fn is_lost(&self) -> bool {
+        self.below(100) < self.loss()
+    }
+
+    fn loss(&self) -> u64 {
+        self.facts().loss.into()
+    }
+
+    fn witness(&self, event: &Event, body: &[u8]) {
+        if event.kind().is_terminal() {
+            self.facts().verdicts.entry(event.data.job_id.clone()).or_default().push(body.to_vec());
+        }
+    }
+}
+
+#[async_trait]
+impl Outlet for World {
+    fn progress_interval(&self) -> Duration {
+        Duration::from_secs(60)
+    }
+
+    async fn announce(&self, event: &Event, body: &[u8]) {
+        self.pause(10).await;
+        let data = &event.data;
+        let error = data.error.as_ref().map(|error| &error.message);
+        self.note(format_args!(
+            "{} says {} {} {error:?} {:?}",
+            data.worker,
+            data.job_id,
+            event.kind(),
+            data.compensation
+        ));
+        self.witness(event, body);
+    }
+
+    async fn reply(&self, sender: &Sender, event: &Event, body: &[u8], _: Novelty) {
+        self.pause(10).await;
+        self.witness(event, body);
+        if sender.reply_to.is_some() && event.kind().is_terminal() && !self.is_lost() {
+            self.facts().replies.insert(event.data.job_id.clone(), event.clone());
+        }
+    }
+
+    async fn store(&self, event: &Event, body: &[u8]) {
+        self.pause(10).await;
+        self.witness(event, body);
+    }
+}
