@@ -25,7 +25,7 @@ def references(node: Any) -> Iterator[str]:
 
 
 def main() -> None:
-    for name in ("job", "event"):
+    for name in ("job", "event", "call", "answer"):
         schema = load(f"{name}.schema.json")
         Draft7Validator.check_schema(schema)
         for samples in MESSAGES.glob(f"samples/*/{name}s.jsonl"):

@@ -208,6 +208,8 @@ open_enum! {
         Direct = "direct",
         /// As a private, writable view of a snapshot.
         Overlay = "overlay",
+        /// Through Longshore's own program in the container.
+        Guest = "guest",
     }
 }
 
@@ -252,5 +254,27 @@ open_enum! {
         TtlShortened = "ttl_shortened",
         /// An overlay could not be mounted, so the tree was copied.
         OverlayUnavailable = "overlay_unavailable",
+    }
+}
+
+open_enum! {
+    /// Why a call has no result.
+    CallErrorCode {
+        /// The message is not a valid call.
+        InvalidCall = "invalid_call",
+        /// The pool has not created such a sandbox, or its job has no verdict yet.
+        NoSandbox = "no_sandbox",
+        /// The container is gone or stopped.
+        SandboxLost = "sandbox_lost",
+        /// An earlier release created the container, so it has no guest.
+        NoGuest = "no_guest",
+        /// The container has no such user or group.
+        NoSuchUser = "no_such_user",
+        /// The guest that was named has gone, and this message has not reached it.
+        GuestChanged = "guest_changed",
+        /// The command's guest has gone, or no longer knows it. The command may have run.
+        CommandLost = "command_lost",
+        /// The engine or the guest does not answer, or the worker is busy. Send the call again.
+        Unavailable = "unavailable",
     }
 }

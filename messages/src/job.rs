@@ -1,13 +1,13 @@
 //! The job: what to load into which container.
 
-use std::{collections::BTreeMap, fmt, time::Duration};
+use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    InvalidJob, SetupCommand, Source, Timestamp,
-    lenient::{map_or_empty_list, or_default, whole_number, without_nulls},
+    Create, InvalidJob, SetupCommand, Source, Timestamp,
+    lenient::{map_or_empty_list, or_default, whole_number},
     parse, text, validate,
 };
 
@@ -28,8 +28,9 @@ pub struct Job {
     /// The container's exact name, or at least 12 digits of its id. With `create`, its new name.
     #[schemars(pattern(r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,254}$"))]
     pub container: String,
-    /// What to load, applied in order.
-    #[schemars(length(min = 1, max = 256))]
+    /// What to load, applied in order. Only a job with `create` may have none.
+    #[serde(default, deserialize_with = "or_default")]
+    #[schemars(with = "Option<Vec<Source>>", length(max = 256))]
     pub sources: Vec<Source>,
     /// `uid`, `uid:gid`, `name` or `name:group`. By default the container's user.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -83,38 +84,6 @@ pub struct Job {
     pub version: Option<u32>,
 }
 
-/// The container to create. Its isolation comes from the operator's profile.
-#[derive(Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields, expecting = "an object with `image`")]
-#[non_exhaustive]
-pub struct Create {
-    /// The image, which is pulled if it is missing.
-    pub image: String,
-    /// The name of an operator's profile. By default `default`, if there is one.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub profile: Option<String>,
-    /// Replaces the image's entrypoint, and with it the image's command. `[]` clears the entrypoint.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub entrypoint: Option<Vec<String>>,
-    /// The command and its arguments.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub command: Option<Vec<String>>,
-    /// Environment variables. Their values are never logged or shown.
-    #[serde(default, deserialize_with = "without_nulls", skip_serializing_if = "is_default")]
-    #[schemars(with = "Option<BTreeMap<String, Option<String>>>")]
-    pub env: BTreeMap<String, String>,
-    /// The user that the container runs as.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub user: Option<String>,
-    /// The working directory.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub workdir: Option<String>,
-    /// Labels; none may begin with `longshore.`.
-    #[serde(default, deserialize_with = "without_nulls", skip_serializing_if = "is_default")]
-    #[schemars(with = "Option<BTreeMap<String, Option<String>>>")]
-    pub labels: BTreeMap<String, String>,
-}
-
 /// What becomes of the container when its job fails.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
@@ -131,7 +100,7 @@ pub enum OnFailure {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Transport {
-    /// `direct` where it can be used; else `exec` where that is needed or faster; else `archive`.
+    /// `direct` where it can be used; else `exec` or `guest` where that is needed or faster; else `archive`.
     #[default]
     Auto,
     /// The engine's archive endpoint, which runs nothing in the container.
@@ -140,6 +109,8 @@ pub enum Transport {
     Exec,
     /// From the host into the running container's file system. A worker needs `--allow-direct`.
     Direct,
+    /// Longshore's own program in a running container that a pool has created.
+    Guest,
 }
 
 pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -245,6 +216,12 @@ impl Job {
         self.start.unwrap_or(self.create.is_some() || self.start_first)
     }
 
+    /// Whether it starts its container before it fills it. In an idle one, nothing can miss the files.
+    pub fn starts_first(&self) -> bool {
+        let is_idle = self.create.as_ref().is_some_and(|create| create.idle);
+        self.start_first || (is_idle && self.starts() && self.transport != Transport::Archive)
+    }
+
     /// Reads and validates one job, in UTF-8 or UTF-16. Paths lose the slashes that mean nothing.
     pub fn parse(body: &[u8]) -> Result<Self, InvalidJob> {
         parse::one(body)
@@ -261,60 +238,5 @@ impl Job {
         let body = text::to_json(self);
         validate::size(body.len(), Self::MAX_BYTES)?;
         Ok(body)
-    }
-}
-
-impl Create {
-    /// A container of this image, with its defaults.
-    pub fn new(image: impl Into<String>) -> Self {
-        Self {
-            image: image.into(),
-            profile: None,
-            entrypoint: None,
-            command: None,
-            env: BTreeMap::new(),
-            user: None,
-            workdir: None,
-            labels: BTreeMap::new(),
-        }
-    }
-
-    /// Chooses one of the operator's profiles.
-    #[must_use]
-    pub fn profile(mut self, name: impl Into<String>) -> Self {
-        self.profile = Some(name.into());
-        self
-    }
-
-    /// Replaces the image's entrypoint. No words clear it.
-    #[must_use]
-    pub fn entrypoint(mut self, words: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.entrypoint = Some(words.into_iter().map(Into::into).collect());
-        self
-    }
-
-    /// Sets the command and its arguments.
-    #[must_use]
-    pub fn command(mut self, words: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.command = Some(words.into_iter().map(Into::into).collect());
-        self
-    }
-
-    /// Adds an environment variable.
-    #[must_use]
-    pub fn env(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
-        self.env.insert(name.into(), value.into());
-        self
-    }
-}
-
-/// Leaves out the values of `env`, which often hold secrets.
-impl fmt::Debug for Create {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Create")
-            .field("image", &self.image)
-            .field("profile", &self.profile)
-            .field("env", &self.env.keys())
-            .finish_non_exhaustive()
     }
 }

@@ -40,6 +40,19 @@ pub(crate) fn small_number<'de, D: Deserializer<'de>>(
     whole_number(deserializer)?.map(narrow).transpose()
 }
 
+/// A number of bytes, or text with a unit. As in Docker, `g`, `GB` and `GiB` all mean 2^30.
+pub(crate) fn byte_size<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<u64>, D::Error> {
+    let size = match Deserialize::deserialize(deserializer)? {
+        serde_json::Value::String(text) => {
+            parse_size::Config::new().with_binary().parse_size(text.trim()).ok().map(Some)
+        }
+        other => whole_number(other).ok(),
+    };
+    size.ok_or_else(|| de::Error::custom(r#"expected bytes, or text such as "2g" or "512MiB""#))
+}
+
 /// Refuses a number with a reason: 644 and 420 are both what some producer means by `rw-r--r--`.
 pub(crate) fn octal_text<'de, D: Deserializer<'de>>(
     deserializer: D,

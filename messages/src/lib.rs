@@ -22,8 +22,13 @@
 //!
 //! `examples/submit.rs` is a whole producer, which also waits for the verdict.
 
+#![forbid(unsafe_code)]
+
+mod answer;
+mod call;
 mod codes;
 mod control;
+mod create;
 mod event;
 mod invalid;
 mod job;
@@ -38,19 +43,23 @@ mod text;
 mod timestamp;
 mod validate;
 
+pub use answer::{Answer, CallError, CommandEnd, SandboxInfo, Stream};
+pub use call::{Call, CallKind, CommandInput, Program, Start, TerminalSize};
 pub use codes::{
-    Activity, Compensation, ErrorCode, EventKind, ReleaseReason, Route, SkipReason, WarningCode,
+    Activity, CallErrorCode, Compensation, ErrorCode, EventKind, ReleaseReason, Route, SkipReason,
+    WarningCode,
 };
 pub use control::{Cancel, Control, Release, Renew, VerdictRequest};
+pub use create::{Create, Network};
 pub use event::{
     ContainerRef, Endpoints, ErrorInfo, Event, EventData, InvalidEvent, Owner, PublishedPort,
     SkippedPath, SourceReport, Warning,
 };
 pub use invalid::InvalidJob;
-pub use job::{Create, Job, Metadata, OnFailure, Transport};
+pub use job::{Job, Metadata, OnFailure, Transport};
 pub use names::{EVENTS_EXCHANGE, InvalidPool, Pool};
 pub use origin::{ArchiveOrigin, FileOrigin, GitOrigin};
-pub use schema::{event_schema, job_schema};
+pub use schema::{answer_schema, call_schema, event_schema, job_schema};
 pub use setup::{SetupCommand, SetupReport};
 pub use source::{Method, Origin, Source, Symlinks, Unreadable};
 pub use timestamp::{InvalidTimestamp, Timestamp};

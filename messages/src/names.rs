@@ -40,6 +40,11 @@ impl Pool {
     pub fn control_queue(&self) -> String {
         format!("longshore.control.{self}")
     }
+
+    /// Where producers publish a [`Call`](crate::Call). It exists only while a worker reads it.
+    pub fn calls_queue(&self) -> String {
+        format!("longshore.calls.{self}")
+    }
 }
 
 impl Default for Pool {

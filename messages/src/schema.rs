@@ -2,7 +2,7 @@
 
 use schemars::{JsonSchema, generate::SchemaSettings};
 
-use crate::{Event, Job};
+use crate::{Answer, Call, Event, Job};
 
 /// The JSON Schema of a [`Job`], as text.
 pub fn job_schema() -> String {
@@ -12,6 +12,16 @@ pub fn job_schema() -> String {
 /// The JSON Schema of an [`Event`], as text.
 pub fn event_schema() -> String {
     schema::<Event>()
+}
+
+/// The JSON Schema of a [`Call`]'s first line, as text.
+pub fn call_schema() -> String {
+    schema::<Call>()
+}
+
+/// The JSON Schema of an [`Answer`]'s first line, as text.
+pub fn answer_schema() -> String {
+    schema::<Answer>()
 }
 
 /// Draft 7 is the one that AsyncAPI 3 tools must understand.

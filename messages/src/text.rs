@@ -37,3 +37,13 @@ pub(crate) fn excerpt(text: &str, limit: usize) -> String {
 pub(crate) fn to_json(value: &impl Serialize) -> Vec<u8> {
     serde_json::to_vec(value).unwrap_or_default()
 }
+
+/// The first line of a call or an answer, and the raw bytes after it.
+pub(crate) fn split_line(body: &[u8]) -> (&[u8], &[u8]) {
+    let mut parts = body.splitn(2, |byte| *byte == b'\n');
+    (parts.next().unwrap_or_default(), parts.next().unwrap_or_default())
+}
+
+pub(crate) fn join_line(line: &impl Serialize, data: &[u8]) -> Vec<u8> {
+    [&to_json(line), &b"\n"[..], data].concat()
+}

@@ -72,6 +72,12 @@ fn the_committed_schemas_are_current() {
     let update = "run: longshore schema NAME > messages/schemas/NAME.schema.json";
     assert_eq!(include_str!("../schemas/job.schema.json").trim_end(), job_schema(), "{update}");
     assert_eq!(include_str!("../schemas/event.schema.json").trim_end(), event_schema(), "{update}");
+    assert_eq!(include_str!("../schemas/call.schema.json").trim_end(), call_schema(), "{update}");
+    assert_eq!(
+        include_str!("../schemas/answer.schema.json").trim_end(),
+        answer_schema(),
+        "{update}"
+    );
 }
 
 #[test]
@@ -83,6 +89,7 @@ fn the_asyncapi_document_names_every_channel_and_kind() {
         ("results", pool.results_queue()),
         ("dead", pool.dead_queue()),
         ("control", pool.control_queue()),
+        ("calls", pool.calls_queue()),
     ];
     for (channel, queue) in channels {
         assert_eq!(

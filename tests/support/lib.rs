@@ -4,6 +4,7 @@
 mod amqp;
 mod command;
 mod engine;
+mod guest;
 mod listing;
 mod pool;
 mod proxy;
@@ -23,6 +24,7 @@ pub use command::{
     wrapped,
 };
 pub use engine::{BARE, BUSYBOX, Engine, GNU, Sandbox};
+pub use guest::GuestVolume;
 pub use listing::{Entry, Kind, Listing};
 pub use pool::Pool;
 pub use proxy::{Fault, Proxy, UPLOAD};
@@ -39,11 +41,14 @@ const DEADLINE: Duration = Duration::from_secs(90);
 pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
     let began = Instant::now();
     loop {
+        let looked_at = Instant::now();
         if let Some(found) = look() {
             return found;
         }
         assert!(began.elapsed() < DEADLINE, "gave up waiting for {what}");
-        std::thread::sleep(Duration::from_millis(25));
+        // A look that starts a program would otherwise take half a core from the other tests.
+        let pause = (3 * looked_at.elapsed()).min(Duration::from_millis(250));
+        std::thread::sleep(pause.max(Duration::from_millis(25)));
     }
 }
 

@@ -5,7 +5,7 @@ use std::{path::PathBuf, process::Command};
 use lapin::{BasicProperties, types::FieldTable};
 use serde_json::{Value, json};
 
-use crate::{Amqp, Json, Run, Tree, Worker, longshore, unique, wait_for, wait_until};
+use crate::{Amqp, Engine, Json, Run, Tree, Worker, longshore, unique, wait_for, wait_until};
 
 pub struct Pool {
     pub name: String,
@@ -198,5 +198,9 @@ impl Drop for Pool {
         let queues = ["jobs", "results", "dead", "control", "claim"].map(|kind| self.queue(kind));
         self.amqp.delete(&self.parking_queue());
         self.delay_queues().iter().chain(&queues).for_each(|queue| self.amqp.delete(queue));
+        let volumes = Engine::default().volumes_of(&self.name);
+        if !volumes.is_empty() {
+            Engine::default().command(&["volume", "rm"]).args(volumes).run();
+        }
     }
 }

@@ -7,6 +7,8 @@
 //! serve -> schedule -> job -> source -> fill -> call -> sandbox -> serve
 //! ```
 
+#![forbid(unsafe_code)]
+
 // The commands, and the way of a job.
 mod call;
 mod cli;

@@ -22,6 +22,9 @@ pub trait Outlet: Send + Sync {
     /// Tells the sender of one message. It may be lost.
     async fn reply(&self, sender: &Sender, event: &Event, body: &[u8], novelty: Novelty);
 
+    /// Tells the sender of a call. It may be lost, and this does not take long.
+    async fn answer(&self, sender: &Sender, body: &[u8]);
+
     /// Returns once the pool's results hold this verdict or rejection.
     async fn store(&self, event: &Event, body: &[u8]);
 }

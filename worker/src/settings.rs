@@ -12,6 +12,9 @@ use crate::{
     },
 };
 
+/// For `import`, this stands in events and labels where a worker's pool would.
+pub const IMPORT_POOL: &str = "local";
+
 #[derive(Clone)]
 pub struct Settings {
     /// The name in events, and in the labels of created containers.

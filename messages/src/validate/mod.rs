@@ -1,17 +1,22 @@
 //! The rules that a job's values must keep.
 
+mod call;
 mod origin;
 
 use std::collections::{BTreeMap, HashSet};
 
 use serde_json::Value;
 
+pub(crate) use self::call::call;
 use crate::{Create, InvalidJob, Job, Metadata, Method, Origin, SetupCommand, Source, text};
 
 const MAX_SOURCES: usize = 256;
 const MAX_SETUP_COMMANDS: usize = 32;
 /// Ten years.
 const MAX_TTL_SECONDS: u64 = 315_360_000;
+/// This is the engine's own minimum.
+const MIN_MEMORY_BYTES: u64 = 6 << 20;
+const MIN_PROCESSES: u32 = 16;
 const MAX_PATTERNS: usize = 10_000;
 const MAX_PATH_BYTES: usize = 4095;
 const MAX_METADATA_BYTES: usize = 16 << 10;
@@ -35,9 +40,9 @@ pub(crate) fn job(job: &Job) -> Checked {
         "expected a container's name or id: up to 255 letters, digits, `_`, `.` and `-`, beginning with a letter or digit",
     )?;
     require(
-        (1..=MAX_SOURCES).contains(&job.sources.len()),
+        (job.create.is_none().into()..=MAX_SOURCES).contains(&job.sources.len()),
         "sources",
-        "expected 1 to 256 sources",
+        "expected 1 to 256 sources; only a job with `create` may have none",
     )?;
     patterns(job.sources.iter().map(|each| each.exclude.len() + each.global_ignore.len()).sum())?;
     let mut mount_points = HashSet::new();
@@ -217,6 +222,26 @@ fn create(create: &Create) -> Checked {
     let mut entrypoint = create.entrypoint.iter().filter(|words| !words.is_empty());
     entrypoint.try_for_each(|words| command("create.entrypoint", words))?;
     create.command.iter().try_for_each(|words| command("create.command", words))?;
+    require(
+        !create.idle || (create.command.is_none() && create.entrypoint.iter().all(Vec::is_empty)),
+        "create.idle",
+        "an idle container runs no `command` and no `entrypoint`; leave those out, or start the program in `setup`",
+    )?;
+    require(
+        create.memory.is_none_or(|bytes| (MIN_MEMORY_BYTES..=i64::MAX as u64).contains(&bytes)),
+        "create.memory",
+        r#"expected at least 6 MiB; a number counts bytes, so give a unit, as in "512MiB""#,
+    )?;
+    require(
+        create.cpus.is_none_or(|cpus| (0.01..=1e6).contains(&cpus)),
+        "create.cpus",
+        "expected at least 0.01",
+    )?;
+    require(
+        create.pids.is_none_or(|count| count >= MIN_PROCESSES),
+        "create.pids",
+        "expected at least 16, since starting a command takes several for a moment",
+    )?;
     environment("create.env", &create.env)?;
     require(
         create.labels.keys().all(|key| !key.is_empty() && !key.starts_with("longshore.")),

@@ -99,7 +99,7 @@ fn every_panel_and_alert_finds_its_data() {
         ("enabled_plugins", "[rabbitmq_prometheus]."),
     ]);
     let rig = Rig::on(Pool::on(&broker.url), &Engine::default());
-    let worker = rig.worker(&[]);
+    let (worker, sandbox) = (rig.worker(&["--allow-image", BUSYBOX]), Sandbox::reserve());
     // The shipped configuration, with its addresses and its pace changed.
     let discovery =
         "dns_sd_configs: [{ names: [worker], type: A, port: 9464, refresh_interval: 10s }]";
@@ -135,6 +135,8 @@ fn every_panel_and_alert_finds_its_data() {
         rig.pool.command(&["submit", "--job", "-"]).run_with(job.to_string());
     }
     rig.pool.publish_raw(b"junk", Default::default());
+    rig.pool.run(&creating(&sandbox).with("id", "called")).assert_succeeded();
+    rig.pool.command(&["exec", "called", "--", "true"]).run().ok();
 
     let dashboard: Value = serde_json::from_str(&dashboards("grafana/longshore.json")).unwrap();
     let panels: Vec<_> = dashboard["panels"]

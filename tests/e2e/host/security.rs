@@ -62,6 +62,11 @@ fn a_pool_works_over_mutual_tls_with_the_least_permissions() {
     pool.next_event(&events);
     producer(&["cancel", "some-job"]).args(tls).run().ok();
     worker.process.wait_until_it_says("cancel noted");
+    producer(&["exec", "some-job"])
+        .args(tls)
+        .args(["--", "true"])
+        .run()
+        .assert_exit(125, "has no sandbox");
     pool.publish_raw(b"junk", Default::default());
     wait_until("the dead letter", || pool.waiting("dead") == 1);
 

@@ -21,7 +21,11 @@ fn missing_parents_are_made_for_the_owner_and_existing_ones_stay() {
 fn an_unprivileged_user_gets_a_dest_where_only_root_may_write() {
     let tree = Tree::small();
     for way in every_way(&["--user", "agent", "--cap-drop", "ALL"]) {
-        let event = way.import(&tree, "/workspace/app", &[]);
+        // The guest has only the user's rights, so `auto` must fall back.
+        let event = match way.transport {
+            "guest" => import(&tree, &way.sandbox, "/workspace/app", &[]),
+            _ => way.import(&tree, "/workspace/app", &[]),
+        };
         if is_gvisor() {
             event.assert_failed("dest_not_writable", "kept");
         } else {

@@ -222,7 +222,7 @@ fn a_stream_that_ends_between_two_entries_is_no_success() {
         tree.file(format!("{index}{}", "\n".repeat(90)), "");
     }
     let proxy = Proxy::to_engine(&Engine::default());
-    for way in every_way(&[]).filter(|way| way.transport != "direct") {
+    for way in every_way(&[]).filter(|way| ["archive", "exec"].contains(&way.transport)) {
         proxy.inject(
             if way.transport == "exec" { "/start" } else { UPLOAD },
             Fault::EndTarAfter(1536),

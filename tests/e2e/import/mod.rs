@@ -1,3 +1,4 @@
+mod calls;
 mod changing_sources;
 mod destinations;
 mod direct;
@@ -21,13 +22,14 @@ mod system_directories;
 
 use std::path::Path;
 
-use longshore_tests::{BUSYBOX, GNU, Kind, Listing, Sandbox, Value, import, is_root};
+use longshore_tests::{BUSYBOX, GNU, GuestVolume, Kind, Listing, Sandbox, Value, import, is_root};
 
 /// A container, and the transport to fill it through.
 pub struct Way {
     pub sandbox: Sandbox,
     pub transport: &'static str,
     image: &'static str,
+    _guest: Option<GuestVolume>,
 }
 
 /// `scripts/test engines` names the engine, for the differences that docs/transports.md lists.
@@ -62,13 +64,20 @@ pub fn has_direct() -> bool {
     is_root() && !is_gvisor()
 }
 
-/// The engine's unpacker, GNU tar, busybox tar and `direct`, each in a container run with `flags`.
+/// The engine's unpacker, GNU tar, busybox tar, the guest and `direct`, each in a container run with `flags`.
 pub fn every_way(flags: &[&str]) -> impl Iterator<Item = Way> {
-    let ways = [("archive", BUSYBOX), ("exec", GNU), ("exec", BUSYBOX)];
+    let ways = [("archive", BUSYBOX), ("exec", GNU), ("exec", BUSYBOX), ("guest", BUSYBOX)];
     let direct = has_direct().then_some(("direct", BUSYBOX));
     ways.into_iter().skip(is_gvisor().into()).chain(direct).map(move |(transport, image)| {
         println!("through {transport} into {image} {flags:?}");
-        Way { sandbox: Sandbox::run(image, flags), transport, image }
+        let guest = (transport == "guest").then(GuestVolume::default);
+        let mount = Vec::from_iter(guest.iter().map(|volume| volume.flag.as_str()));
+        Way {
+            sandbox: Sandbox::run(image, &[flags, &mount].concat()),
+            transport,
+            image,
+            _guest: guest,
+        }
     })
 }
 

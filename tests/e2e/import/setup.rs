@@ -103,7 +103,7 @@ fn a_time_limit_ends_the_command_even_in_a_container_that_is_kept() {
         let report = &verdict["data"]["setup"][0];
         assert_eq!((&report["exit_code"], report.text("/stdout")), (&Value::Null, "so far\n"));
         assert!(verdict.text("/data/error/message").contains("setup[0]"), "{verdict}");
-        wait_until("the container to stop", || sandbox.inspect("{{.State.Running}}") == "false");
+        wait_until("the command to end", || !sandbox.sh("ps").contains("sleep 1000"));
     }
 }
 
@@ -173,5 +173,6 @@ fn a_command_that_passes_the_memory_limit_is_said_to() {
     verdict.assert_failed("setup_failed", "removed");
     assert!(verdict.text("/data/error/message").contains("ran out of memory"), "{verdict}");
     let said = |index: usize| verdict["data"]["setup"][index]["out_of_memory"] == true;
-    assert!(!said(0) && said(1), "{verdict}");
+    // Under gVisor the whole container is killed.
+    assert!(!said(0) && (said(1) || super::is_gvisor()), "{verdict}");
 }

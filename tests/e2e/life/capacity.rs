@@ -15,6 +15,17 @@ fn cheap(sandbox: &Sandbox) -> Value {
     creating(sandbox).with("start", false)
 }
 
+/// The pool then needs no helper, which is a container too.
+fn hold_the_guests_volume(pool: &Pool) -> Sandbox {
+    let (mut worker, first) = (worker(pool, &[]), Sandbox::reserve());
+    let job = cheap(&first);
+    pool.run(&job).assert_succeeded();
+    let holder = Sandbox::create(BUSYBOX, &["-v", &format!("{}:/held", first.volumes()[0])]);
+    pool.release(&job);
+    worker.stop();
+    holder
+}
+
 fn parked(pool: &Pool) -> u32 {
     pool.amqp.depth(&pool.parking_queue()).unwrap().0
 }
@@ -32,6 +43,7 @@ fn park(pool: &Pool, jobs: &[Value]) {
 #[test]
 fn the_limit_is_exact_across_workers() {
     let (pool, proxy) = (Pool::declared(), Proxy::to_engine(&Engine::default()));
+    let _holder = hold_the_guests_volume(&pool);
     // Before each request for a container, this counts those that the engine has or was asked for.
     let (asked_for, most) = (Mutex::new(0), Arc::new(Mutex::new(0)));
     let (seen_most, removed) = (Arc::clone(&most), Mutex::new(HashSet::new()));

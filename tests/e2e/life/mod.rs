@@ -1,4 +1,5 @@
 mod absences;
+mod calls;
 mod capacity;
 mod commands;
 mod leases;

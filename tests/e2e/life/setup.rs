@@ -81,7 +81,7 @@ fn a_silent_command_is_no_stall_and_a_cancel_ends_it() {
     let verdict = pool.result_of(&job);
     verdict.assert_failed("cancelled", "kept");
     assert_eq!(verdict["data"]["setup"][0]["stdout"], "begun\n");
-    wait_until("the container to stop", || sandbox.inspect("{{.State.Running}}") == "false");
+    wait_until("the command to end", || !sandbox.sh("ps").contains("echo begun"));
 }
 
 #[test]

@@ -53,7 +53,8 @@ impl Rig {
     /// Publishes the job, and returns once its upload hangs halfway. `self.proxy.mend()` frees it.
     #[track_caller]
     pub fn stall(&self, job: &Value) {
-        self.proxy.inject("", Fault::HoldAfter(1 << 20));
+        // The guest, which a `create` job may upload first, is smaller.
+        self.proxy.inject("", Fault::HoldAfter(2 << 20));
         self.pool.publish(job);
         self.proxy.wait_until_holding(1);
     }

@@ -98,6 +98,9 @@ impl Scene {
         }
         assert_eq!(worker.metric("longshore_sandboxes "), 4.);
         look(self.container(&self.overlaid));
+        pool.command(&["exec", "lasting", "--", "true"])
+            .run()
+            .assert_exit(125, "make the sandbox anew");
 
         let leases = pool.command(&["sandboxes", "--json"]).run().json();
         let leased = leases.as_array().unwrap().iter().filter(|row| row["expires_at"].is_string());
@@ -112,7 +115,10 @@ impl Scene {
         pool.renew(&self.released, HOUR).assert_released("gone", "removed");
         assert!(self.container(&self.lasting).exists());
         wait_until("the overlay's volumes to go", || {
-            Engine::default().volumes_of(&pool.name).is_empty()
+            Engine::default()
+                .volumes_of(&pool.name)
+                .iter()
+                .all(|name| name.starts_with("longshore-guest."))
         });
         pool.assert_drained(worker);
     }

@@ -2,28 +2,20 @@
 
 use std::time::Duration;
 
-use futures_util::TryStreamExt;
 use longshore_messages::{Job, SetupCommand, SetupReport};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Keep, Transcript};
+use super::{GuestError, Guests, Keep, Transcript};
 use crate::{
-    engine::{
-        Command, Container, EngineError, NOT_FOUND, NOT_RUNNABLE, NotBegun, Process, Reason,
-        why_not_begun,
-    },
+    engine::{Command, Container, EngineError, NOT_FOUND, NOT_RUNNABLE},
     printable,
     sandbox::{Containers, SandboxError, Stop},
 };
 
 /// How much is kept of each of a command's two streams.
 const KEEP: Keep = Keep::Last(32 << 10);
-/// Most commands close their output sooner than this, and cost the engine one question.
-const FIRST_LOOK: Duration = Duration::from_millis(250);
-/// How long to read on after a command has ended. A daemon that it left may never close the output.
-const DRAIN: Duration = Duration::from_secs(2);
-/// A container that stops kills its commands, and the engine may report their end before its own.
 const KILLED: i64 = 137;
+/// A container that stops kills its guest, and the engine reports that before its own end.
 const STOP_LAG: Duration = Duration::from_millis(500);
 /// How much of a program's name an error shows.
 const SHOWN_CHARACTERS: usize = 100;
@@ -66,22 +58,18 @@ impl<'a> Setup<'a> {
     /// Gives the container as the last command left it.
     pub async fn run(
         &mut self,
-        containers: &Containers,
+        (containers, guests): (&Containers, &Guests),
         mut container: Container,
     ) -> Result<Container, SetupError> {
         for (index, setup) in self.job.setup.iter().enumerate() {
             let command = describe(index, setup);
-            let (exit_code, ran_out_of_memory) = match spawn(containers, &container, setup).await? {
-                Some(process) => {
-                    let begun = self.begun.push_mut(Begun::now());
-                    if !begun.follow(process, setup).await.map_err(SandboxError::from)? {
-                        let limit = Duration::from_secs(setup.timeout_secs.unwrap_or_default());
-                        return Err(SetupError::TimedOut { command, limit });
-                    }
-                    (begun.transcript.exit_code, begun.ran_out_of_memory)
-                }
-                None => (None, false),
+            let limit = setup.timeout_secs.map_or(Duration::MAX, Duration::from_secs);
+            let begun = self.begun.push_mut(Begun::now());
+            let Ok(followed) = timeout(limit, begun.follow(guests, &container, setup)).await else {
+                return Err(SetupError::TimedOut { command, limit });
             };
+            let (exit_code, ran_out_of_memory) =
+                (begun.transcript.exit_code, begun.ran_out_of_memory);
             let mut now = containers.inspect(&container.reference()).await?;
             if now.exit_code.is_none() && exit_code.is_none_or(|code| code == KILLED) {
                 sleep(STOP_LAG).await;
@@ -91,8 +79,12 @@ impl<'a> Setup<'a> {
                 let stop = containers.stop_of(self.job, &now).await;
                 return Err(SetupError::Stopped { command, stop });
             }
-            let lost = || EngineError::Broken(format!("it lost track of {command}"));
-            match exit_code.ok_or_else(lost).map_err(SandboxError::from)? {
+            let lost = || {
+                EngineError::Guest(format!(
+                    "something in the container killed the process that waited for {command}"
+                ))
+            };
+            match followed.and_then(|()| exit_code.ok_or_else(lost)).map_err(SandboxError::from)? {
                 exit_code if exit_code == 0 || !setup.check => container = now,
                 exit_code if ran_out_of_memory => {
                     return Err(SetupError::OutOfMemory { command, exit_code });
@@ -111,37 +103,11 @@ impl<'a> Setup<'a> {
         (!self.job.setup.is_empty()).then(|| self.begun.iter().map(Begun::report).collect())
     }
 
-    pub fn has_begun(&self) -> bool {
-        !self.begun.is_empty()
-    }
-
     /// What errors call the command that has begun and not ended, if there is one.
     pub fn unfinished(&self) -> Option<String> {
         let (index, (begun, setup)) =
             self.begun.iter().zip(&self.job.setup).enumerate().next_back()?;
         begun.took.is_none().then(|| describe(index, setup))
-    }
-}
-
-/// `None` if the container has stopped or gone, which the caller finds next.
-async fn spawn(
-    containers: &Containers,
-    container: &Container,
-    setup: &SetupCommand,
-) -> Result<Option<Process>, SandboxError> {
-    let command = Command {
-        words: setup.command.clone(),
-        user: setup.user.clone(),
-        workdir: setup.workdir.clone(),
-        env: setup.env.iter().map(|(name, value)| format!("{name}={value}")).collect(),
-        reads_input: false,
-        watches_memory: container.has_memory_limit(),
-    };
-    match containers.engine().spawn(&container.id, command).await {
-        Err(error) if matches!(error.reason(), Some(Reason::Conflict | Reason::NotFound)) => {
-            Ok(None)
-        }
-        spawned => Ok(Some(spawned?)),
     }
 }
 
@@ -151,48 +117,25 @@ impl Begun {
         Self { at: Instant::now(), took: None, transcript, ran_out_of_memory: false }
     }
 
-    /// Says whether the command ended within its time limit. Nothing here ends it.
+    /// Dropping the future kills the command.
     async fn follow(
         &mut self,
-        process: Process,
+        guests: &Guests,
+        container: &Container,
         setup: &SetupCommand,
-    ) -> Result<bool, EngineError> {
-        let Process { input: _open, mut output, mut handle } = process;
-        let limit = setup.timeout_secs.map_or(Duration::MAX, Duration::from_secs);
-        let mut is_open = true;
-        let mut read = async |transcript: &mut Transcript| {
-            while is_open && let Some(frame) = output.try_next().await? {
-                transcript.add(&frame);
-            }
-            is_open = false;
-            Ok::<_, EngineError>(())
+    ) -> Result<(), EngineError> {
+        let command = Command {
+            words: setup.command.clone(),
+            user: setup.user.clone(),
+            workdir: setup.workdir.clone(),
+            env: setup.env.iter().map(|(name, value)| format!("{name}={value}")).collect(),
+            reads_input: false,
         };
-        let exit_code = tokio::select! {
-            biased;
-            exit_code = async { read(&mut self.transcript).await?; handle.wait().await } => exit_code?,
-            exit_code = async { sleep(FIRST_LOOK).await; handle.wait().await } => exit_code?,
-            // Docker tells of a command's end only once it has closed the output that a daemon holds.
-            () = sleep(limit) => match timeout(DRAIN + FIRST_LOOK, handle.wait()).await {
-                Ok(Ok(Some(code))) => Some(code),
-                _ => return Ok(false),
-            },
-        };
-        (self.transcript.exit_code, self.took) = (exit_code, Some(self.at.elapsed()));
-        timeout(DRAIN, read(&mut self.transcript)).await.unwrap_or(Ok(()))?;
-        self.note_if_never_run(setup.command.first().map_or("", String::as_str));
-        self.ran_out_of_memory = handle.ran_out_of_memory().await;
-        Ok(true)
-    }
-
-    /// Gives a command that the runtime could not run the exit code that a shell would.
-    fn note_if_never_run(&mut self, program: &str) {
-        let said = self.transcript.stdout.text() + &self.transcript.stderr.text();
-        let code = self.transcript.exit_code;
-        let Some(why) = code.and_then(|code| why_not_begun(program, code, &said)) else { return };
-        self.transcript = Transcript::new(KEEP);
-        self.transcript.stderr.push(said.as_bytes());
-        self.transcript.exit_code =
-            Some(if why == NotBegun::Missing { NOT_FOUND } else { NOT_RUNNABLE });
+        let mut process = guests.spawn(container, command).await?;
+        self.transcript.follow(&mut process, |_| true).await?;
+        (self.took, self.ran_out_of_memory) =
+            (Some(self.at.elapsed()), process.handle.ran_out_of_memory());
+        if self.transcript.is_broken { Err(GuestError::HungUp.into()) } else { Ok(()) }
     }
 
     fn report(&self) -> SetupReport {

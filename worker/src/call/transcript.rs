@@ -71,7 +71,7 @@ impl Transcript {
         }
     }
 
-    /// Follows a command that leaves no daemon to its end, or until `may_go_on` says no.
+    /// Follows a command to its end, or until `may_go_on` says no.
     pub async fn follow(
         &mut self,
         process: &mut Process,

@@ -2,21 +2,33 @@
 
 use std::{fmt::Display, process::ExitCode};
 
-use longshore_messages::{Event, EventKind, InvalidJob};
+use longshore_messages::{CallError, CallErrorCode, Event, EventKind, InvalidJob};
 
 use super::output;
-use crate::{engine::EngineError, ledger::LedgerError, serve::broker::BrokerError};
+use crate::{engine::EngineError, ledger::LedgerError, printable, serve::broker::BrokerError};
 
 /// The exit status. Of several jobs, the highest counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Exit {
-    Done = 0,
-    Failed = 1,
-    Usage = 2,
-    NoVerdict = 3,
+    Done,
+    Failed,
+    Usage,
+    NoVerdict,
+    /// `exec` ends as its command has.
+    With(u8),
 }
 
 impl Exit {
+    pub fn status(self) -> u8 {
+        match self {
+            Self::Done => 0,
+            Self::Failed => 1,
+            Self::Usage => 2,
+            Self::NoVerdict => 3,
+            Self::With(status) => status,
+        }
+    }
+
     pub fn of(terminal: &Event) -> Self {
         match terminal.kind() {
             EventKind::Succeeded => Self::Done,
@@ -28,7 +40,7 @@ impl Exit {
 
 impl From<Exit> for ExitCode {
     fn from(exit: Exit) -> Self {
-        Self::from(exit as u8)
+        Self::from(exit.status())
     }
 }
 
@@ -52,6 +64,11 @@ impl CliError {
 
     pub fn unavailable(cause: impl Display) -> Self {
         Self::Unavailable(cause.to_string())
+    }
+
+    /// For a question that neither a ledger nor a worker could answer.
+    pub fn after(missing: &LedgerError, asking: &Self) -> Self {
+        Self::Unavailable(format!("{missing}. Asking through the broker failed too: {asking}"))
     }
 
     pub fn report(self) -> Exit {
@@ -91,5 +108,16 @@ impl From<EngineError> for CliError {
 impl From<LedgerError> for CliError {
     fn from(error: LedgerError) -> Self {
         Self::unavailable(error)
+    }
+}
+
+impl From<CallError> for CliError {
+    fn from(error: CallError) -> Self {
+        let message = printable::text(error.message);
+        if error.code == CallErrorCode::InvalidCall {
+            Self::Usage(message)
+        } else {
+            Self::Unavailable(message)
+        }
     }
 }

@@ -8,6 +8,7 @@ mod output;
 mod signals;
 mod summary;
 mod temporary_cache;
+mod terminal;
 
 use std::process::ExitCode;
 
@@ -25,6 +26,7 @@ Examples:
   longshore import . sandbox:/workspace --gitignore     fill a container, with no broker
   longshore worker --source-root /srv/repos             take jobs from RabbitMQ
   longshore submit /srv/repos/app sandbox:/workspace    send a job and wait for its verdict
+  longshore exec -it task-17 -- sh                      run a command in a job's sandbox
   longshore doctor --source-root /srv/repos             find out what is wrong
 
 Exit status: 0 done, 1 the job or a check failed, 2 wrong usage or an invalid job,

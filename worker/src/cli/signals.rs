@@ -18,7 +18,7 @@ pub(super) fn cancel_in_turn(tokens: Vec<CancellationToken>) -> Result<(), CliEr
             }
             match tokens.next() {
                 Some(token) => token.cancel(),
-                None => std::process::exit(Exit::NoVerdict as i32),
+                None => std::process::exit(Exit::NoVerdict.status().into()),
             }
         }
     });

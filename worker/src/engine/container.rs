@@ -16,7 +16,7 @@ use bollard::{
 use longshore_messages::{ContainerRef, Endpoints, PublishedPort};
 
 use super::{
-    Docker, EngineError, Mount, Reason, capabilities, states::in_dockers_words,
+    Docker, EngineError, GUEST_PATH, Mount, Reason, capabilities, states::in_dockers_words,
     usage::ResourceLimits,
 };
 
@@ -57,6 +57,9 @@ pub struct Container {
     pub ran_out_of_memory: bool,
     /// The directories on the engine's host that hold its root file system, if the engine says.
     pub root_directories: Vec<PathBuf>,
+    pub workdir: String,
+    /// The volume that holds its guest. That is not among the `mounts`.
+    pub guest_volume: Option<String>,
     pub mounts: Vec<Mount>,
     /// What it has below [`super::UNSEEN`].
     pub unseen_mounts: Vec<Mount>,
@@ -148,9 +151,7 @@ impl Docker {
         let is_sandboxing =
             |text: &str| ["runsc", "gvisor", "kata"].iter().any(|name| text.contains(name));
         let runtime = container.runtime.as_str();
-        if container.state == State::Stopped
-            || matches!(runtime, "" | PODMAN_RUNTIME | "runc" | "crun" | "io.containerd.runc.v2")
-        {
+        if container.state == State::Stopped || container.has_plain_runtime() {
             return Ok(false);
         }
         if is_sandboxing(runtime) {
@@ -192,8 +193,12 @@ impl Container {
         names.find(|name| *name != "busybox") == Some(program)
     }
 
-    pub fn has_memory_limit(&self) -> bool {
-        self.limits.memory_bytes.is_some()
+    pub fn is_idle(&self) -> bool {
+        self.command.first().is_some_and(|program| program == GUEST_PATH)
+    }
+
+    pub fn has_running_guest(&self) -> bool {
+        self.guest_volume.is_some() && self.state == State::Running
     }
 
     pub fn is_podmans(&self) -> bool {
@@ -204,6 +209,11 @@ impl Container {
     /// of the upload's directory, where a volume would later hide some of it.
     pub fn do_uploads_cross_mounts(&self) -> bool {
         self.state != State::Stopped || !self.is_podmans()
+    }
+
+    /// Whether its runtime is known by name to use the host's kernel.
+    pub fn has_plain_runtime(&self) -> bool {
+        matches!(&*self.runtime, "" | PODMAN_RUNTIME | "runc" | "crun" | "io.containerd.runc.v2")
     }
 
     /// This goes by the configured name, so root under another name counts as a plain user.
@@ -245,11 +255,18 @@ impl From<ContainerInspectResponse> for Container {
         let is_running = state.running == Some(true) && state.restarting != Some(true);
         let network = inspected.network_settings.filter(|_| is_running);
         let mounts = Mount::all_of(inspected.mounts.unwrap_or_default(), &host).into_iter();
-        let (unseen_mounts, mounts) = mounts.partition(Mount::is_unseen);
+        let (guest, mounts): (Vec<_>, Vec<_>) = mounts.partition(Mount::holds_guest);
+        let (unseen_mounts, mounts) = mounts.into_iter().partition(Mount::is_unseen);
         let storage = inspected.graph_driver.map(|driver| driver.data).unwrap_or_default();
         let directory = |name| storage.get(name).map(PathBuf::from);
         Self {
             program_paths: program_paths(&config),
+            workdir: config
+                .working_dir
+                .clone()
+                .filter(|path| !path.is_empty())
+                .unwrap_or("/".to_owned()),
+            guest_volume: guest.into_iter().find_map(|mount| mount.local_volume),
             command: config.entrypoint.iter().chain(&config.cmd).flatten().cloned().collect(),
             entrypoint: config.entrypoint.unwrap_or_default(),
             ran_out_of_memory: state.oom_killed == Some(true),

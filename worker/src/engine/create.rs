@@ -6,18 +6,17 @@ use std::{
 };
 
 use bollard::{
-    models::{ContainerCreateBody, HostConfig, Mount, MountBindOptions, MountType},
+    models::{ContainerCreateBody, HealthConfig, HostConfig, Mount, MountBindOptions, MountType},
     query_parameters::CreateContainerOptions,
 };
 use longshore_messages::Create;
 
 use super::{
-    Docker, EngineError, Labels, Profile, Reason, VolumeMount, error::unless_missing,
+    Docker, EngineError, GUEST_PATH, Labels, Profile, Reason, VolumeMount,
+    error::unless_missing,
+    limits::{self, DEFAULT_PROCESS_LIMIT},
     volumes::is_unseen,
 };
-
-/// Enough for a parallel build, and few enough that a fork bomb leaves the host its own.
-const DEFAULT_PROCESS_LIMIT: i64 = 4096;
 
 #[derive(Clone)]
 pub struct Bind {
@@ -105,11 +104,24 @@ impl ContainerSpec {
 
     fn request(&self) -> ContainerCreateBody {
         let (mut body, create) = (self.profile.0.clone(), self.create.clone());
+        limits::tighten(&mut body, &create);
         body.image = Some(create.image);
         body.entrypoint = create.entrypoint.or(body.entrypoint);
         body.cmd = create.command.or(body.cmd);
         body.user = create.user.or(body.user);
         body.working_dir = create.workdir.or(body.working_dir);
+        if create.idle {
+            (body.entrypoint, body.cmd) =
+                (Some(vec![GUEST_PATH.to_owned()]), Some(vec!["idle".to_owned()]));
+            // As the first process, it is safe from every signal that is sent inside.
+            body.host_config.get_or_insert_default().init = Some(false);
+            // The image's own are meant for the program that does not run.
+            body.stop_signal = Some("SIGTERM".to_owned());
+            body.healthcheck = Some(HealthConfig {
+                test: Some(vec!["NONE".to_owned()]),
+                ..HealthConfig::default()
+            });
+        }
 
         let env = body.env.get_or_insert_default();
         env.retain(|entry| !create.env.contains_key(entry.split('=').next().unwrap_or_default()));

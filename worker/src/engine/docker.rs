@@ -3,15 +3,14 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use bollard::query_parameters::{
-    KillContainerOptions, RemoveContainerOptions, StartContainerOptions,
-};
+use bollard::query_parameters::{RemoveContainerOptions, StartContainerOptions};
 use futures_util::stream::BoxStream;
+use hashlink::LruCache;
 use tokio::{net::UnixStream, sync::Mutex};
 
 use super::{
-    Change, Command, Container, ContainerSpec, Engine, EngineError, Listed, Process, Reason, about,
-    endpoint::Endpoint, error::unless_missing,
+    Change, Command, Container, ContainerSpec, Engine, EngineError, Listed, Process, Reason, Tail,
+    about, endpoint::Endpoint, error::unless_missing,
 };
 
 /// The limit for calls that should be quick. Uploads and pulls are bounded by their job instead.
@@ -25,6 +24,7 @@ pub(super) const NO_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 /// How often, and how far apart, to ask again while someone else's removal is under way.
 const REMOVAL_TRIES: u32 = 10;
 const REMOVAL_PAUSE: Duration = Duration::from_millis(200);
+const KNOWN_EXECS: usize = 4096;
 
 /// The engine that the docker command would use. It need not be up until it is called.
 #[derive(Clone)]
@@ -32,12 +32,19 @@ pub struct Docker {
     pub(super) endpoint: Arc<Endpoint>,
     client: Arc<Mutex<Option<bollard::Docker>>>,
     pub(super) answers: Arc<Mutex<about::Answers>>,
+    /// The execs that need not be asked about again, such as those of guests.
+    pub(super) other_execs: Arc<std::sync::Mutex<LruCache<String, ()>>>,
 }
 
 impl Docker {
     pub fn from_environment() -> Result<Self, EngineError> {
         let endpoint = Arc::new(Endpoint::from_environment()?);
-        Ok(Self { endpoint, client: Arc::default(), answers: Arc::default() })
+        Ok(Self {
+            endpoint,
+            client: Arc::default(),
+            answers: Arc::default(),
+            other_execs: Arc::new(LruCache::new(KNOWN_EXECS).into()),
+        })
     }
 
     pub fn address(&self) -> &str {
@@ -89,7 +96,7 @@ impl Engine for Docker {
     }
 
     async fn changes(&self) -> BoxStream<'static, Change> {
-        self.events(None).await
+        self.events().await
     }
 
     async fn list(&self) -> Result<BTreeMap<String, Listed>, EngineError> {
@@ -113,12 +120,13 @@ impl Engine for Docker {
         self.exec(id, command).await
     }
 
-    async fn log_tail(&self, id: &str) -> Vec<u8> {
-        self.last_lines(id).await
+    async fn log_tail(&self, id: &str, most: Tail) -> Result<(Vec<u8>, bool), EngineError> {
+        self.last_lines(id, most).await
     }
 
+    #[cfg(test)]
     async fn kill(&self, id: &str) -> Result<(), EngineError> {
-        Ok(self.client().await?.kill_container(id, None::<KillContainerOptions>).await?)
+        Ok(self.client().await?.kill_container(id, None).await?)
     }
 
     async fn remove(&self, id: &str) -> Result<bool, EngineError> {

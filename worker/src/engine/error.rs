@@ -11,7 +11,7 @@ use crate::{
 
 const MAX_MESSAGE_CHARACTERS: usize = 2000;
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 pub enum EngineError {
     #[error("cannot tell which engine to use: {0}")]
     Misconfigured(String),
@@ -23,12 +23,15 @@ pub enum EngineError {
     Refused(Refusal),
     #[error("the connection to the engine failed: {0}; check the engine's log")]
     Broken(String),
+    /// It could not run a command for a job.
+    #[error("{0}")]
+    Guest(String),
     #[error("cannot open a connection to the engine: {0}; raise the worker's limits")]
     Shortage(String),
 }
 
 /// An answer with an error status.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Refusal {
     pub status: u16,
     /// The engine's own words, for people. Code decides by `reason`.
@@ -95,7 +98,9 @@ impl Retryable for EngineError {
             Self::Shortage(_) => Retry::Shortage,
             _ if self.is_out_of_space() => Retry::Permanent,
             // A caller that knows a refusal to be final turns it into an error of its own.
-            Self::Unreachable { .. } | Self::Refused(_) | Self::Broken(_) => Retry::Transient,
+            Self::Unreachable { .. } | Self::Refused(_) | Self::Broken(_) | Self::Guest(_) => {
+                Retry::Transient
+            }
         }
     }
 }

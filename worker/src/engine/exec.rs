@@ -1,6 +1,6 @@
 //! Running a command through the engine's exec.
 
-use std::time::Duration;
+use std::{pin::Pin, sync::PoisonError, time::Duration};
 
 use async_trait::async_trait;
 use bollard::{
@@ -9,36 +9,26 @@ use bollard::{
     models::ExecConfig,
 };
 use futures_util::StreamExt;
-use tokio::time::{sleep, timeout};
-use tokio_util::task::AbortOnDropHandle;
+use tokio::{
+    io::{AsyncWrite, AsyncWriteExt},
+    time::sleep,
+};
 
 use super::{
-    ChangeKind, Command, Docker, EngineError, NOT_FOUND, NOT_RUNNABLE, Output, Process, Reason,
-    State, error::unless_missing, process::Handle,
+    Command, Docker, EngineError, Handle, Input, NOT_FOUND, NOT_RUNNABLE, Output, Process, Reason,
+    State, error::unless_missing,
 };
 
 /// No call waits for an exec, so the engine is asked, at least this often.
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
-/// The event that tells of a lack of memory may come after the end that it caused.
-const EVENT_LAG: Duration = Duration::from_millis(500);
 
 struct Exec {
     engine: Docker,
     id: String,
-    /// This gives `true` once the container has run out of memory.
-    out_of_memory: Option<AbortOnDropHandle<bool>>,
 }
 
 impl Docker {
     pub(super) async fn exec(&self, id: &str, command: Command) -> Result<Process, EngineError> {
-        let out_of_memory = match command.watches_memory {
-            true => {
-                let events = self.events(Some(id)).await;
-                let told = events.any(async |change| change.kind == ChangeKind::OutOfMemory);
-                Some(AbortOnDropHandle::new(tokio::spawn(told)))
-            }
-            false => None,
-        };
         let config = ExecConfig {
             cmd: Some(command.words),
             user: command.user,
@@ -70,25 +60,33 @@ impl Docker {
             LogOutput::StdErr { message } => Ok(Output::Stderr(message)),
             other => Ok(Output::Stdout(other.into_bytes())),
         });
-        let handle = Box::new(Exec { engine: self.clone(), id: exec_id, out_of_memory });
-        Ok(Process { input, output: output.boxed(), handle })
+        let handle = Box::new(Exec { engine: self.clone(), id: exec_id });
+        Ok(Process { input: Box::new(Stdin(input)), output: output.boxed(), handle })
     }
 
-    /// The words of each command that runs in the container now.
-    pub async fn running_commands(&self, id: &str) -> Result<Vec<Vec<String>>, EngineError> {
-        let mut commands = Vec::new();
+    /// Whether a command that `is_sought` runs in the container now. Always pass the same function.
+    pub async fn runs_command(
+        &self,
+        id: &str,
+        is_sought: fn(&[String]) -> bool,
+    ) -> Result<bool, EngineError> {
+        let others = || self.other_execs.lock().unwrap_or_else(PoisonError::into_inner);
         for exec_id in self.find(id).await?.map(|found| found.exec_ids).unwrap_or_default() {
-            let found = unless_missing(self.client().await?.inspect_exec(&exec_id).await)?;
-            let running = found.filter(|exec| exec.running == Some(true));
-            commands.extend(running.and_then(|exec| exec.process_config).map(|process| {
-                process
-                    .entrypoint
-                    .into_iter()
-                    .chain(process.arguments.unwrap_or_default())
-                    .collect()
-            }));
+            if others().get(&exec_id).is_some() {
+                continue;
+            }
+            let found = unless_missing(self.client().await?.inspect_exec(&exec_id).await)?
+                .unwrap_or_default();
+            let process = found.process_config.unwrap_or_default();
+            if !is_sought(&Vec::from_iter(
+                process.entrypoint.into_iter().chain(process.arguments.into_iter().flatten()),
+            )) {
+                others().insert(exec_id, ());
+            } else if found.running == Some(true) {
+                return Ok(true);
+            }
         }
-        Ok(commands)
+        Ok(false)
     }
 }
 
@@ -118,11 +116,17 @@ impl Handle for Exec {
             pause = LONGEST_PAUSE.min(2 * pause);
         }
     }
+}
 
-    async fn ran_out_of_memory(&mut self) -> bool {
-        let Some(told) = self.out_of_memory.take() else { return false };
-        let was_killed = matches!(self.wait().await, Ok(Some(137)));
-        let lag = if was_killed { EVENT_LAG } else { Duration::ZERO };
-        matches!(timeout(lag, told).await, Ok(Ok(true)))
+struct Stdin(Pin<Box<dyn AsyncWrite + Send>>);
+
+#[async_trait]
+impl Input for Stdin {
+    async fn write(&mut self, bytes: &[u8]) -> bool {
+        self.0.write_all(bytes).await.is_ok() && self.0.flush().await.is_ok()
+    }
+
+    async fn close(&mut self) {
+        let _ = self.0.shutdown().await;
     }
 }

@@ -15,7 +15,7 @@ use tokio::sync::mpsc;
 
 use super::{
     Change, ChangeKind, Command, Container, ContainerSpec, Engine, EngineError, Listed, Output,
-    Process, Reason, State, error::Refusal,
+    Process, Reason, State, Tail, error::Refusal,
 };
 
 pub const IMAGE: &str = "longshore-test/busybox";
@@ -120,6 +120,7 @@ impl Engine for Fake {
         container.labels =
             spec.create.labels.clone().into_iter().chain(spec.own_labels.clone()).collect();
         container.was_never_started = true;
+        container.guest_volume = spec.volumes.iter().find_map(|volume| volume.name.clone());
         host.save(container.clone(), ChangeKind::Created);
         Ok(container.id)
     }
@@ -143,8 +144,8 @@ impl Engine for Fake {
         Ok(Process::ended(Output::Stdout(format!("{word}\n").into()), code.parse().unwrap()))
     }
 
-    async fn log_tail(&self, _: &str) -> Vec<u8> {
-        Vec::new()
+    async fn log_tail(&self, id: &str, _: Tail) -> Result<(Vec<u8>, bool), EngineError> {
+        self.host().get(id).map(|_| (Vec::new(), false))
     }
 
     async fn kill(&self, id: &str) -> Result<(), EngineError> {

@@ -14,6 +14,7 @@ mod exec;
 #[cfg(test)]
 pub mod fake;
 mod files;
+mod limits;
 mod login;
 mod monitor;
 mod mounts;
@@ -41,11 +42,13 @@ pub use self::{
     login::LoginError,
     monitor::{Monitor, News},
     mounts::{Mount, MountKind},
-    process::{Command, NOT_FOUND, NOT_RUNNABLE, Output, Process},
+    process::{Command, Handle, Input, NOT_FOUND, NOT_RUNNABLE, Output, Process},
     profile::{InvalidProfile, Profile},
-    reason::{NotBegun, Reason, why_not_begun},
+    reason::{Reason, is_about_unknown_user},
     settling::is_in_hosts_pid_namespace,
-    volumes::{Labels, UNSEEN, Volume, VolumeMount},
+    volumes::{
+        GUEST_DIRECTORY, GUEST_PATH, GUEST_VOLUME_PREFIX, Labels, UNSEEN, Volume, VolumeMount,
+    },
 };
 
 /// `contract.rs` holds every implementation to what is said here.
@@ -72,14 +75,22 @@ pub trait Engine: Send + Sync {
     /// Runs a command in a running container. If that has stopped, the error is [`Reason::Conflict`].
     async fn spawn(&self, id: &str, command: Command) -> Result<Process, EngineError>;
 
-    /// The end of what the container's own command has printed. Some log drivers keep nothing.
-    async fn log_tail(&self, id: &str) -> Vec<u8>;
+    /// The end of what the container's own command has printed, and whether there was more. Some log
+    /// drivers keep nothing.
+    async fn log_tail(&self, id: &str, most: Tail) -> Result<(Vec<u8>, bool), EngineError>;
 
     /// Ends every process in a running container. Its files stay.
+    #[cfg(test)]
     async fn kill(&self, id: &str) -> Result<(), EngineError>;
 
     /// The one function that removes containers. Says whether there was one to remove.
     async fn remove(&self, id: &str) -> Result<bool, EngineError>;
+}
+
+#[derive(Clone, Copy)]
+pub struct Tail {
+    pub lines: usize,
+    pub bytes: usize,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -95,7 +106,5 @@ pub enum ChangeKind {
     Created,
     Started,
     Stopped,
-    /// The kernel has killed one of its processes for want of memory.
-    OutOfMemory,
     Removed,
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use bollard::models::{HostConfig, MountPoint};
 
-use super::{Docker, EngineError, volumes::is_unseen};
+use super::{Docker, EngineError, GUEST_DIRECTORY, GUEST_VOLUME_PREFIX, volumes::is_unseen};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Mount {
@@ -45,6 +45,12 @@ impl Mount {
 
     pub(super) fn is_unseen(&self) -> bool {
         self.kind != MountKind::Bind && is_unseen(&self.path)
+    }
+
+    pub(super) fn holds_guest(&self) -> bool {
+        let is_guests =
+            self.local_volume.as_ref().is_some_and(|name| name.starts_with(GUEST_VOLUME_PREFIX));
+        is_guests && self.path == GUEST_DIRECTORY && !self.is_writable
     }
 
     /// `--tmpfs` shows only in the host configuration, `--mount type=tmpfs` only among the mounts.

@@ -1,6 +1,5 @@
-//! A command in a container: its input, its output and its end.
-
-use std::pin::Pin;
+//! A command in a container: its input, its output and its end. The engine's exec gives one, and
+//! so does the guest.
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -8,7 +7,6 @@ use futures_util::{
     StreamExt,
     stream::{self, BoxStream},
 };
-use tokio::io::AsyncWrite;
 
 use super::EngineError;
 
@@ -26,14 +24,11 @@ pub struct Command {
     /// Entries as `NAME=VALUE`.
     pub env: Vec<String>,
     pub reads_input: bool,
-    /// Whether [`Handle::ran_out_of_memory`] is going to be asked. That costs a connection.
-    pub watches_memory: bool,
 }
 
-/// A command that has been started. Dropping this closes its input, but does not kill it.
+/// A command that has been started. If this is dropped, a guest kills it. The engine only closes its input.
 pub struct Process {
-    pub input: Pin<Box<dyn AsyncWrite + Send>>,
-    /// A daemon that the command leaves behind may keep this open.
+    pub input: Box<dyn Input>,
     pub output: BoxStream<'static, Result<Output, EngineError>>,
     pub handle: Box<dyn Handle>,
 }
@@ -45,12 +40,20 @@ pub enum Output {
 }
 
 #[async_trait]
+pub trait Input: Send {
+    /// Says whether the command still reads.
+    async fn write(&mut self, bytes: &[u8]) -> bool;
+
+    async fn close(&mut self);
+}
+
+#[async_trait]
 pub trait Handle: Send + Sync {
-    /// Gives the exit code. `None` if the container has stopped, and the engine has forgotten that.
+    /// Gives the exit code, once the output has ended. `None` if that has been lost with the container.
     async fn wait(&self) -> Result<Option<i64>, EngineError>;
 
-    /// Whether the kernel has killed in the container for want of memory, since the command began.
-    async fn ran_out_of_memory(&mut self) -> bool {
+    /// Whether the kernel killed in the container for want of memory, while the command ran.
+    fn ran_out_of_memory(&self) -> bool {
         false
     }
 }
@@ -58,12 +61,37 @@ pub trait Handle: Send + Sync {
 impl Process {
     /// One that has printed this, and ended.
     pub fn ended(output: Output, exit_code: i64) -> Self {
-        let (input, handle) = (Box::pin(tokio::io::sink()), Box::new(Ended(exit_code)));
+        let (input, handle) = (Box::new(Ended(exit_code)), Box::new(Ended(exit_code)));
         Self { input, output: stream::iter([Ok(output)]).boxed(), handle }
+    }
+
+    /// Gives a future that writes `chunks` to the command, and may run while its output is read. A
+    /// command that stops reading says why in its output.
+    pub fn feed<S, E>(&mut self, mut chunks: S) -> impl Future<Output = Result<(), E>> + use<S, E>
+    where
+        S: futures_util::Stream<Item = Result<Bytes, E>> + Unpin,
+    {
+        let mut input = std::mem::replace(&mut self.input, Box::new(Ended(0)));
+        async move {
+            while let Some(chunk) = chunks.next().await.transpose()?
+                && input.write(&chunk).await
+            {}
+            input.close().await;
+            Ok(())
+        }
     }
 }
 
 struct Ended(i64);
+
+#[async_trait]
+impl Input for Ended {
+    async fn write(&mut self, _: &[u8]) -> bool {
+        false
+    }
+
+    async fn close(&mut self) {}
+}
 
 #[async_trait]
 impl Handle for Ended {

@@ -111,37 +111,11 @@ impl Reason {
     }
 }
 
-/// Why a runtime could not begin a command.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum NotBegun {
-    /// The program is missing, or its interpreter.
-    Missing,
-    NotRunnable,
-}
-
-/// A runtime that cannot begin `program` prints one line of its own, and gives an exit code that a
-/// program might give too. `output` is all that the exec printed.
-pub fn why_not_begun(program: &str, exit_code: i64, output: &str) -> Option<NotBegun> {
-    let line = output.trim_end().to_lowercase();
-    let (context, cause) = split_cause(&line);
-    let is_about_program =
-        context.starts_with("exec ") && context.ends_with(&program.to_lowercase());
-    let starts =
-        ["oci runtime exec failed: ", "standard_init_linux.go:", "exec container process "];
-    let is_runtimes = is_about_program || starts.iter().any(|start| line.starts_with(start));
-    if !is_runtimes || line.contains('\n') || !matches!(exit_code, 1 | 126 | 127 | 128 | 255) {
-        return None;
-    }
-    // Docker adds a word to the runtime's error.
-    let cause = if cause == "unknown" { split_cause(context).1 } else { cause };
-    let is_missing =
-        cause.starts_with("executable file not found") || cause == "no such file or directory";
-    // A missing `workdir` has that cause too.
-    Some(if is_missing && !line.contains("chdir to cwd") {
-        NotBegun::Missing
-    } else {
-        NotBegun::NotRunnable
-    })
+/// Whether this is what an engine says when it cannot find the user or the group of an exec.
+pub fn is_about_unknown_user(text: &str) -> bool {
+    ["unable to find user", "unable to find group", "no matching entries in"]
+        .iter()
+        .any(|words| text.contains(words))
 }
 
 /// Splits a Go error into its context and its innermost cause.
@@ -198,31 +172,6 @@ mod tests {
         for (text, reason) in cases {
             let text = format!("Error processing tar file(exit status 1): {text}");
             assert_eq!(Reason::of_upload(500, &text), reason, "{text}");
-        }
-    }
-
-    #[test]
-    fn only_the_runtimes_own_line_says_that_a_command_never_began() {
-        use super::NotBegun::{Missing, NotRunnable};
-        let cases = [
-            (1, "exec /bin/run: no such file or directory\n", Some(Missing)),
-            (255, "exec /bin/run: argument list too long\n", Some(NotRunnable)),
-            (
-                1,
-                "standard_init_linux.go:228: exec user process caused: exec format error\n",
-                Some(NotRunnable),
-            ),
-            (
-                126,
-                "OCI runtime exec failed: exec: \"run\": executable file not found in $PATH: unknown\r\n",
-                Some(Missing),
-            ),
-            (1, "exec /bin/other: no such file or directory\n", None),
-            (1, "began\nexec /bin/run: no such file or directory\n", None),
-            (2, "exec /bin/run: no such file or directory\n", None),
-        ];
-        for (exit_code, output, expected) in cases {
-            assert_eq!(super::why_not_begun("run", exit_code, output), expected, "{output}");
         }
     }
 

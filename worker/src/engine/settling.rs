@@ -16,14 +16,16 @@ const HOSTS_PID_NAMESPACE: &str = "pid:[4026531836]";
 
 impl Docker {
     pub(super) async fn settled(&self, id: &str) -> Result<Option<Container>, EngineError> {
-        let give_up_at = Instant::now() + LONGEST_SETTLE;
+        let began = Instant::now();
         loop {
-            sleep(SETTLE).await;
+            let is_late_enough = began.elapsed() >= SETTLE;
             let Some(now) = self.find(id).await? else { return Ok(None) };
-            let is_over = now.exit_code.is_some() || Instant::now() > give_up_at;
-            if is_over || self.has_settled(&now).await? {
+            let is_over =
+                now.exit_code.is_some() || now.is_idle() || began.elapsed() > LONGEST_SETTLE;
+            if is_over || (is_late_enough && self.has_settled(&now).await?) {
                 return Ok(Some(now));
             }
+            sleep(SETTLE).await;
         }
     }
 

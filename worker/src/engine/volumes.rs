@@ -14,6 +14,10 @@ use super::{Docker, EngineError, Reason, error::unless_missing};
 /// Below this directory lie the volumes that a container has only so that the engine keeps them.
 /// A tmpfs at the same path makes the engine leave such a volume unmounted.
 pub const UNSEEN: &str = "/dev/.longshore";
+/// A container has its guest here, in a read-only volume whose name begins with the prefix.
+pub const GUEST_DIRECTORY: &str = "/.longshore";
+pub const GUEST_PATH: &str = "/.longshore/guest";
+pub const GUEST_VOLUME_PREFIX: &str = "longshore-guest.";
 
 pub(super) fn is_unseen(path: &str) -> bool {
     std::path::Path::new(path).starts_with(UNSEEN)
@@ -54,7 +58,7 @@ impl VolumeMount {
             typ: Some(MountType::VOLUME),
             source: self.name.clone(),
             target: Some(self.dest.clone()),
-            read_only: Some(is_unseen(&self.dest)),
+            read_only: Some(is_unseen(&self.dest) || self.dest == GUEST_DIRECTORY),
             volume_options: Some(MountVolumeOptions {
                 no_copy: Some(true),
                 labels: Some(self.labels.clone()),

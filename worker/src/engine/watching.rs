@@ -1,6 +1,11 @@
 //! What a container has said, and what has befallen it.
 
-use std::{collections::HashMap, future::ready, pin::pin, time::SystemTime};
+use std::{
+    collections::{HashMap, VecDeque},
+    future::ready,
+    pin::pin,
+    time::SystemTime,
+};
 
 use bollard::{
     models::EventMessage,
@@ -11,46 +16,47 @@ use futures_util::{
     stream::{self, BoxStream},
 };
 
-use super::{Change, ChangeKind, Docker};
+use super::{Change, ChangeKind, Docker, EngineError, Tail};
 
 /// Podman has words of its own for two of these.
-const ACTIONS: [(&str, ChangeKind); 7] = [
+const ACTIONS: [(&str, ChangeKind); 6] = [
     ("create", ChangeKind::Created),
     ("start", ChangeKind::Started),
     ("die", ChangeKind::Stopped),
     ("died", ChangeKind::Stopped),
-    ("oom", ChangeKind::OutOfMemory),
     ("destroy", ChangeKind::Removed),
     ("remove", ChangeKind::Removed),
 ];
-const LOG_LINES: usize = 20;
-const LOG_BYTES: usize = 2 << 10;
 
 impl Docker {
-    pub(super) async fn last_lines(&self, id: &str) -> Vec<u8> {
-        let (Ok(client), mut tail) = (self.client().await, Vec::new()) else { return Vec::new() };
+    pub(super) async fn last_lines(
+        &self,
+        id: &str,
+        most: Tail,
+    ) -> Result<(Vec<u8>, bool), EngineError> {
         let options = LogsOptions {
             stdout: true,
             stderr: true,
-            tail: LOG_LINES.to_string(),
+            tail: most.lines.to_string(),
             ..Default::default()
         };
-        let mut frames = pin!(client.logs(id, Some(options)));
-        while let Some(Ok(frame)) = frames.next().await {
-            tail.extend_from_slice(&frame.into_bytes());
-            tail.drain(..tail.len().saturating_sub(LOG_BYTES));
+        let (mut frames, mut tail) =
+            (pin!(self.client().await?.logs(id, Some(options))), VecDeque::new());
+        let (mut lines, mut bytes) = (0, 0);
+        while let Some(frame) = frames.next().await.transpose()? {
+            (lines, bytes) = (lines + 1, bytes + frame.as_ref().len());
+            tail.extend(frame.as_ref());
+            tail.drain(..tail.len().saturating_sub(most.bytes));
         }
-        tail
+        Ok((tail.into(), lines >= most.lines || bytes > most.bytes))
     }
 
-    /// The changes of one container, or of all.
-    pub(super) async fn events(&self, container: Option<&str>) -> BoxStream<'static, Change> {
+    pub(super) async fn events(&self) -> BoxStream<'static, Change> {
         let Ok(client) = self.client().await else { return stream::empty().boxed() };
-        let mut filters = HashMap::from([
+        let filters = HashMap::from([
             ("type".to_owned(), vec!["container".to_owned()]),
             ("event".to_owned(), ACTIONS.iter().map(|(action, _)| (*action).to_owned()).collect()),
         ]);
-        filters.extend(container.map(|id| ("container".to_owned(), vec![id.to_owned()])));
         // The request is sent only when the stream is first read.
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let since = Some(format!("{}.{:09}", now.as_secs(), now.subsec_nanos()));

@@ -55,7 +55,7 @@ pub(super) async fn run(mut attempt: Attempt<'_>) -> Result<Filled, FillError> {
     progress.owned_by(owner);
     Box::pin(mount_points.give_parents_to(owner, &attempt, &container, &sources)).await?;
     let was_stopped = container.state == State::Stopped;
-    if job.start_first {
+    if job.starts_first() {
         container =
             timings.time(Phase::Start, containers.start(job, &container.reference())).await?;
         access = loader.access(&container, job.transport).await?;

@@ -6,7 +6,10 @@
 use futures_util::StreamExt;
 use longshore_messages::{EventData, Job, Origin, Transport};
 
-use crate::engine::{Command, Container, Engine, State};
+use crate::{
+    call::Guests,
+    engine::{Command, Container, State},
+};
 
 /// Reading a larger tree would cost more than its overlay saves.
 const MAX_BYTES: u64 = 256 << 20;
@@ -15,12 +18,14 @@ const IDLERS: [&str; 3] = ["sleep", "tail", "cat"];
 
 /// This does nothing in a container without git, and no failure matters.
 pub(super) async fn refresh_indexes(
-    engine: &dyn Engine,
+    guests: &Guests,
     job: &Job,
     container: &Container,
     data: &EventData,
 ) {
-    let is_idle = job.create.is_none() || IDLERS.iter().any(|name| container.runs(name));
+    let is_idle = job.create.is_none()
+        || container.is_idle()
+        || IDLERS.iter().any(|name| container.runs(name));
     if container.state != State::Running || !is_idle || job.transport == Transport::Archive {
         return;
     }
@@ -36,7 +41,7 @@ pub(super) async fn refresh_indexes(
             workdir: Some(top),
             ..Command::default()
         };
-        match engine.spawn(&container.id, command).await {
+        match guests.spawn(container, command).await {
             Ok(process) => _ = process.output.count().await,
             Err(error) => tracing::debug!(%error, "cannot refresh the checkout's index"),
         }

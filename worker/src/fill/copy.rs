@@ -15,7 +15,9 @@ use super::{
     attempt::Attempt,
     plan::{self, Input, Plan, PlanError, Probe},
     rootfs::NoAccess,
-    transport::{Arrived, EntryList, Facts, Obstacle, Transfer, TransportError, Written},
+    transport::{
+        Arrived, EntryList, Facts, GuestFiles, Obstacle, Transfer, TransportError, Written,
+    },
 };
 use crate::{
     engine::{Container, State},
@@ -36,6 +38,10 @@ pub(super) struct Target {
 }
 
 impl Target {
+    fn guest(&self, loader: &Loader) -> Option<GuestFiles> {
+        GuestFiles::of(&loader.guests, &self.container, self.owner)
+    }
+
     pub fn probe<'a>(
         &'a self,
         loader: &'a Loader,
@@ -47,6 +53,7 @@ impl Target {
             accounts: &loader.accounts,
             container: &self.container,
             access: &self.access,
+            guest: self.guest(loader),
             wanted: each.wanted(),
             inputs: &self.inputs,
             tree: &each.opened.tree,
@@ -293,6 +300,7 @@ impl<'r, 'a> Copying<'r, 'a> {
             container_id: &self.target.container.id,
             container_lock: journal.container_lock(),
             rootfs: self.target.access.as_ref().ok(),
+            guest: self.target.guest(loader),
             tree: &each.opened.tree,
             facts,
             limits: self.limits,

@@ -15,7 +15,7 @@ use crate::{
     engine::{Bind, Container, ContainerSpec, Docker, EngineError, Image, Reason},
     progress::Progress,
     sandbox::SandboxError,
-    source::cache::Key,
+    source::{cache::Key, origin::Authority},
     telemetry::Phase,
 };
 
@@ -47,6 +47,13 @@ pub(super) async fn sandbox(
 ) -> Result<Created, FillError> {
     let Attempt { loader, order, .. } = *attempt;
     let mut spec = loader.specs.of(order.job, create)?;
+    // Nobody can call a container that `import` has made.
+    if loader.settings.authority == Authority::Operator
+        || create.idle
+        || !order.job.setup.is_empty()
+    {
+        spec.volumes.push(loader.overlays.guest_volume());
+    }
     for each in sources.iter().filter(|each| each.source.method == Method::Mount) {
         spec.binds.push(bind(&loader.engine, each).await?);
     }
@@ -77,13 +84,18 @@ pub(super) async fn container(
         return Err(SandboxError::MountMisread(path.into()));
     }
     let timings = attempt.order.timings;
-    match timings.time(Phase::Create, attempt.journal.create(spec)).await {
+    let container = match timings.time(Phase::Create, attempt.journal.create(spec)).await {
         Err(SandboxError::ImageMissing(_)) => {
             image(attempt, &spec.create.image).await?;
             timings.time(Phase::Create, attempt.journal.create(spec)).await
         }
         created => created,
+    }?;
+    if container.guest_volume.is_some() {
+        let installing = attempt.loader.overlays.install_guest(&attempt.order.job.id, &container);
+        timings.time(Phase::Create, Box::pin(installing)).await?;
     }
+    Ok(container)
 }
 
 /// Pulls the image if it is missing.

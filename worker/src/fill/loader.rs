@@ -29,6 +29,7 @@ use super::{
 };
 use crate::{
     blocking,
+    call::Guests,
     engine::{Container, Docker, EngineError},
     job::{Wait, WaitReason},
     ledger::Ledger,
@@ -39,12 +40,14 @@ use crate::{
         origin::{self, Authority, Origins, Pin},
         tree::SpareStreams,
     },
+    supervisor::Supervisor,
 };
 
 pub struct Loader {
     pub(super) settings: Settings,
     pub(super) engine: Docker,
     pub(super) containers: Containers,
+    pub(super) guests: Arc<Guests>,
     pub(super) specs: Specs,
     pub(super) origins: Origins,
     pub(super) overlays: Overlays,
@@ -58,10 +61,11 @@ pub struct Loader {
 }
 
 impl Loader {
-    pub fn new(engine: Docker, settings: Settings) -> Self {
+    pub fn new(engine: Docker, settings: Settings, supervisor: Supervisor) -> Self {
         let Settings { pool, grants, cache, .. } = &settings;
         Self {
             containers: Containers::new(Arc::new(engine.clone()), pool, grants.containers.clone()),
+            guests: Arc::new(Guests::new(Arc::new(engine.clone()), supervisor)),
             specs: Specs::new(pool, grants.clone(), settings.profiles.clone()),
             origins: settings.origins(),
             overlays: Overlays::new(
@@ -78,6 +82,15 @@ impl Loader {
             settings,
             engine,
         }
+    }
+
+    pub fn guests(&self) -> Arc<Guests> {
+        Arc::clone(&self.guests)
+    }
+
+    /// Removes what would otherwise outlast the process for no reason.
+    pub async fn close(&self) {
+        self.overlays.remove_guest_volume().await;
     }
 
     /// The plan for each source that is copied into an existing container, as things are now.
@@ -169,12 +182,7 @@ impl Filler for Loader {
     }
 
     async fn is_being_written(&self, container: &ContainerRef) -> Result<bool, EngineError> {
-        Ok(self
-            .engine
-            .running_commands(&container.id)
-            .await?
-            .iter()
-            .any(|words| is_writing_command(words)))
+        self.engine.runs_command(&container.id, is_writing_command).await
     }
 
     async fn fill(
@@ -190,7 +198,7 @@ impl Filler for Loader {
     }
 
     async fn finish(&self, job: &Job, container: &Container, data: &EventData) {
-        checkout::refresh_indexes(&self.engine, job, container, data).await;
+        checkout::refresh_indexes(&self.guests, job, container, data).await;
     }
 
     async fn make_room(&self, bytes: u64) -> bool {

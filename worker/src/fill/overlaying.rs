@@ -239,6 +239,7 @@ impl Overlaying<'_, '_> {
             container_id: &target.container.id,
             container_lock: Default::default(),
             rootfs: target.rootfs.as_ref(),
+            guest: None,
             tree,
             facts: &facts,
             limits: loader.settings.limits,

@@ -236,9 +236,10 @@ fn sandbox_code(error: &SandboxError) -> ErrorCode {
         | AccountFileChanged(_)
         | AccountFileUnreadable(..) => ErrorCode::EngineError,
         NotFound(_) | BeingRemoved { .. } | Ended(_) => ErrorCode::ContainerNotFound,
-        NotManaged { .. } => ErrorCode::ContainerNotManaged,
+        NotManaged { .. } | OfOtherPool { .. } => ErrorCode::ContainerNotManaged,
         NameTaken(_) => ErrorCode::ContainerExists,
         ImageNotAllowed(_)
+        | LimitNotAllowed { .. }
         | DirectNotAllowed(_)
         | WritableMountNotAllowed(_)
         | Profile(ProfileError::Missing(_)) => ErrorCode::NotAllowed,

@@ -29,6 +29,7 @@ pub use self::{
     watchdog::until_unwanted,
 };
 use crate::{
+    call::Guests,
     engine::Monitor,
     fill::Filler,
     ledger::Ledger,
@@ -42,6 +43,7 @@ pub struct Context {
     pub rules: Rules,
     pub ledger: Arc<Ledger>,
     pub containers: Containers,
+    pub guests: Arc<Guests>,
     pub monitor: Arc<Monitor>,
     pub reconciler: Arc<Reconciler>,
     pub filler: Arc<dyn Filler>,

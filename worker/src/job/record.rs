@@ -48,8 +48,6 @@ pub struct Record {
     pub(super) written: BTreeMap<String, bool>,
     /// Whether an attempt has written to the container while that was running.
     pub(super) saw_running: bool,
-    /// Whether a set-up command may be running in the container.
-    pub(super) is_setting_up: bool,
     /// What a verdict of success has to say of earlier attempts.
     pub(super) warnings: Vec<Warning>,
     /// Whether the ledger held something else, which this version could not read.
@@ -127,7 +125,7 @@ impl Record {
 
     /// What was written stays noted, since it may lie on a volume that outlives the container.
     pub(super) fn forget_container(&mut self) {
-        (self.container, self.saw_running, self.is_setting_up) = (None, false, false);
+        (self.container, self.saw_running) = (None, false);
     }
 
     pub fn attempts(&self) -> u32 {

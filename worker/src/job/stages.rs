@@ -12,7 +12,7 @@ use std::{
     time::Duration,
 };
 
-use longshore_messages::{Activity, EventData, EventKind, Job, OnFailure, Warning, WarningCode};
+use longshore_messages::{Activity, EventData, EventKind, Job, Warning, WarningCode};
 use tokio::time::timeout;
 
 use super::{
@@ -24,7 +24,7 @@ use super::{
 };
 use crate::{
     call::Setup,
-    engine::{Container, State},
+    engine::{Container, EngineError, State},
     fill::{Journal, Order},
     ledger::Durability,
     outlet::Novelty,
@@ -172,7 +172,7 @@ impl Run<'_> {
         (data.owner, data.sources, data.warnings) =
             (progress.owner(), Some(filled.sources), Some(warnings));
         let mut container = filled.container;
-        if container.state == State::Stopped && job.starts() && !job.start_first {
+        if container.state == State::Stopped && job.starts() && !job.starts_first() {
             if job.setup.is_empty() {
                 return Ok((data, Some(NeedsStart)));
             }
@@ -182,10 +182,13 @@ impl Run<'_> {
         }
         context.filler.finish(job, &container, &data).await;
         if !job.setup.is_empty() {
-            self.entry.update(|record, _| record.is_setting_up = true).await;
             progress.begin(Activity::SettingUp);
-            container =
-                timings.time(Phase::Setup, self.setup.run(&context.containers, container)).await?;
+            container = timings
+                .time(
+                    Phase::Setup,
+                    self.setup.run((&context.containers, &context.guests), container),
+                )
+                .await?;
         }
         self.note_readiness(&mut data, container).await?;
         Ok((data, None))
@@ -228,6 +231,10 @@ impl Run<'_> {
             let mut warning = Warning::new(WarningCode::ContainerExited, message, "/");
             warning.exit_code = Some(code);
             data.warnings.get_or_insert_default().push(warning);
+        }
+        if container.is_idle() && container.has_running_guest() {
+            // Nothing else has shown that it works, and the first call then finds the link open.
+            self.context.guests.greet(&container).await.map_err(EngineError::from)?;
         }
         data.endpoints = Some(container.endpoints);
         Ok(())
@@ -309,7 +316,6 @@ impl Run<'_> {
                 error,
                 verdict::without_removal(job, self.entry.record(), error),
             );
-            self.end_setup().await;
         }
         self.entry
             .transact(Durability::Flushed, |record, tables| {
@@ -317,22 +323,6 @@ impl Run<'_> {
             })
             .await;
         Continue(())
-    }
-
-    /// Ends a command that still runs in a container that is kept. An engine cannot kill one
-    /// command, so this stops the container, whose files stay.
-    async fn end_setup(&self) {
-        let record = self.entry.record();
-        let has_ended = self.setup.has_begun() && self.setup.unfinished().is_none();
-        let may_run =
-            record.is_setting_up && !has_ended && self.job.on_failure == Some(OnFailure::Keep);
-        let Some(container) = record.container.as_ref().filter(|_| may_run) else { return };
-        if !matches!(
-            timeout(REMOVAL_TIME.0, self.context.containers.engine().kill(&container.id)).await,
-            Ok(Ok(()))
-        ) {
-            tracing::warn!("cannot end the set-up command");
-        }
     }
 
     /// Has a failed job's container removed, and fixes the event that says how that went. Whatever

@@ -33,6 +33,30 @@ impl Tables<'_> {
         )
     }
 
+    /// The latest verdicts, one on each line, and whether the most that fit are not all.
+    pub fn verdicts(
+        &self,
+        failed: Option<bool>,
+        since: Time,
+        (count, bytes): (u32, usize),
+    ) -> Result<(Vec<u8>, bool)> {
+        let select = "
+            SELECT report FROM jobs WHERE pool = ?1 AND stage = 3 AND updated_at >= ?2
+              AND (?3 IS NULL OR ?3 = (CAST(report AS TEXT) ->> '$.data.error' IS NOT NULL))
+            ORDER BY updated_at DESC";
+        let (mut statement, mut lines) = (self.db.prepare_cached(select)?, Vec::new());
+        for (index, report) in (0..).zip(
+            statement.query_map((self.pool, since.0, failed), |row| row.get::<_, Vec<u8>>(0))?,
+        ) {
+            if index == count || lines.len() > bytes {
+                return Ok((lines, true));
+            }
+            lines.extend(report?);
+            lines.push(b'\n');
+        }
+        Ok((lines, false))
+    }
+
     fn jobs_where(&self, condition: &str, values: impl Params) -> Result<Vec<Record>> {
         let columns = "id, fingerprint, stage, updated_at, record, report";
         self.rows(&format!("SELECT {columns} FROM jobs WHERE {condition}"), values, read)

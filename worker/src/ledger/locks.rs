@@ -38,7 +38,7 @@ pub enum Use {
     Frozen,
 }
 
-#[derive(Debug, serde::Serialize)]
+#[derive(Debug, serde::Serialize, serde::Deserialize)]
 pub struct Holder {
     /// Its host's name and its number, as in events.
     pub process: String,

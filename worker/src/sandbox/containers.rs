@@ -6,9 +6,12 @@ use longshore_messages::{ContainerRef, Job};
 
 use super::{POOL_LABEL, SandboxError, Stop, spec::JOB_LABEL};
 use crate::{
-    engine::{Container, ContainerSpec, Engine, EngineError, Reason, State},
+    engine::{Container, ContainerSpec, Engine, EngineError, Reason, State, Tail},
     grants,
+    settings::IMPORT_POOL,
 };
+
+const SHOWN_LOG: Tail = Tail { lines: 20, bytes: 2 << 10 };
 
 /// The containers of one pool.
 #[derive(Clone)]
@@ -35,6 +38,13 @@ impl Containers {
     pub async fn identify(&self, name_or_id: &str) -> Result<ContainerRef, SandboxError> {
         let found = self.engine.inspect(name_or_id).await?;
         let container = found.ok_or_else(|| SandboxError::NotFound(name_or_id.to_owned()))?;
+        // Unlike a label, this mount is not passed on by an image that was committed from a sandbox.
+        let creator = container.guest_volume.as_ref().and_then(|name| name.split('.').nth(1));
+        if let Some(pool) = creator
+            .filter(|pool| ![&self.pool, IMPORT_POOL].contains(pool) && self.pool != IMPORT_POOL)
+        {
+            return Err(SandboxError::OfOtherPool { pool: pool.to_owned(), name: container.name });
+        }
         let label = match &self.allowed {
             grants::Containers::Labelled(label) if !label.accepts(container.label(&label.key)) => {
                 Some(label.clone())
@@ -68,7 +78,7 @@ impl Containers {
         let now = self.inspect(&earlier.reference()).await?;
         if !now.has_changed_since(earlier) {
             Ok(now)
-        } else if now.exit_code.is_some() && job.start_first && job.create.is_some() {
+        } else if now.exit_code.is_some() && job.starts_first() && job.create.is_some() {
             // Another attempt would start the same command too early again.
             Err(SandboxError::ExitedBeforeFilled(self.stop_of(job, &now).await))
         } else {
@@ -146,6 +156,10 @@ impl Containers {
     }
 
     pub async fn stop_of(&self, job: &Job, container: &Container) -> Stop {
-        Stop::of(job, container, self.engine.log_tail(&container.id).await)
+        Stop::of(
+            job,
+            container,
+            self.engine.log_tail(&container.id, SHOWN_LOG).await.unwrap_or_default().0,
+        )
     }
 }

@@ -28,6 +28,8 @@ pub enum SandboxError {
     Ended(String),
     #[error("container `{name}` has not opted in; {}", opt_in_advice(.label.as_ref()))]
     NotManaged { name: String, label: Option<RequiredLabel> },
+    #[error("container `{name}` is a sandbox of the pool `{pool}`; send the job there")]
+    OfOtherPool { name: String, pool: String },
     #[error(
         "a container named `{0}` exists already; choose another name, or drop `create` to fill that one"
     )]
@@ -43,6 +45,10 @@ pub enum SandboxError {
 
     #[error("this pool may not create containers of `{0}`; ask its operator for an --allow-image")]
     ImageNotAllowed(String),
+    #[error(
+        "`create.{field}` may be at most {most} with this profile; ask for less, or for another profile"
+    )]
+    LimitNotAllowed { field: &'static str, most: f64 },
     #[error("`direct` cannot be used, because {0} (`transport: auto` would try the others)")]
     DirectNotAllowed(NoAccess),
     #[error("{} may not be mounted writable; mount it read-only, or ask the operator for --allow-host-writes", printable::path(.0))]

@@ -157,7 +157,7 @@ impl Rounds {
         let is_ours = change.labels.get(POOL_LABEL).is_some_and(|pool| pool == containers.pool());
         let reading = ledger.read(|tables| match change.kind {
             ChangeKind::Created if is_ours => tables.sandboxes_named(&change.name),
-            ChangeKind::Created | ChangeKind::OutOfMemory => Ok(Vec::new()),
+            ChangeKind::Created => Ok(Vec::new()),
             _ => Ok(Vec::from_iter(tables.sandbox_with(&change.id)?)),
         });
         let mut concerned = reading.await;

@@ -4,7 +4,7 @@ use longshore_messages::{Create, Job};
 
 use super::{ProfileError, Profiles, SandboxError};
 use crate::{
-    engine::ContainerSpec,
+    engine::{ContainerSpec, Profile},
     grants::{Containers, Grants},
 };
 
@@ -31,7 +31,8 @@ impl Specs {
         }
         match self.profiles.load(create.profile.as_deref()) {
             Err(missing @ ProfileError::Missing(_)) => Err(missing.into()),
-            _ => Ok(()),
+            Ok(profile) => within_limits(profile, create).map(drop),
+            Err(_) => Ok(()),
         }
     }
 
@@ -44,9 +45,16 @@ impl Specs {
         }
         labels.extend([(MANAGED_LABEL, "true"), (POOL_LABEL, &self.pool), (JOB_LABEL, &job.id)]);
         Ok(ContainerSpec {
-            profile: self.profiles.load(create.profile.as_deref())?,
+            profile: within_limits(self.profiles.load(create.profile.as_deref())?, create)?,
             own_labels: labels.into_iter().map(|(key, value)| (key.into(), value.into())).collect(),
             ..ContainerSpec::plain(&job.container, create)
         })
+    }
+}
+
+fn within_limits(profile: Profile, create: &Create) -> Result<Profile, SandboxError> {
+    match profile.exceeded_by(create) {
+        Some((field, most)) => Err(SandboxError::LimitNotAllowed { field, most }),
+        None => Ok(profile),
     }
 }

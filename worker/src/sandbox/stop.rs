@@ -20,7 +20,8 @@ pub struct Stop {
 
 impl Stop {
     pub(super) fn of(job: &Job, container: &Container, log: Vec<u8>) -> Self {
-        let is_foreign = job.create.as_ref().is_some_and(|create| create.entrypoint.is_none());
+        let is_foreign =
+            job.create.as_ref().is_some_and(|create| create.entrypoint.is_none() && !create.idle);
         Self {
             exit_code: container.exit_code,
             ran_out_of_memory: container.ran_out_of_memory,
@@ -46,7 +47,7 @@ impl fmt::Display for Stop {
                 "its entrypoint `{}` takes the command as its arguments, so set `create.entrypoint` to [] (--entrypoint \"\") to run the command itself",
                 printable::text(program)
             ),
-            None => f.write_str("give it a command that keeps running, such as `sleep infinity`"),
+            None => f.write_str("give it a command that keeps running, such as `sleep infinity`, or set `create.idle`"),
         }?;
         match self.log.trim_ascii() {
             [] => Ok(()),

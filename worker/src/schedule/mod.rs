@@ -1,6 +1,7 @@
 //! The core: it takes messages from an intake, sees each job through to its one verdict, and gives
 //! the events to an outlet. RabbitMQ is one such pair, and `import` another.
 
+mod calls;
 mod capacity;
 mod control;
 mod dispatch;
@@ -19,6 +20,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 pub use self::intake::{Delay, Delivery, Demand, Intake, Parking, Settlement};
 use self::{slots::Slots, wait_list::WaitList};
 use crate::{
+    call::Guests,
     clock::Time,
     engine::{Engine, Monitor},
     fill::Filler,
@@ -42,6 +44,7 @@ pub struct Parts {
     pub allowed: grants::Containers,
     pub ledger: Arc<Ledger>,
     pub engine: Arc<dyn Engine>,
+    pub guests: Arc<Guests>,
     pub filler: Arc<dyn Filler>,
     pub reporter: Reporter,
     pub supervisor: Supervisor,
@@ -62,6 +65,7 @@ pub struct Core {
     rounds: Arc<Rounds>,
     slots: Slots,
     wait_list: WaitList,
+    call_room: calls::Room,
     /// This is notified when a parked job may be able to move.
     capacity_news: Notify,
     supervisor: Supervisor,
@@ -72,8 +76,18 @@ pub struct Core {
 
 impl Core {
     pub fn new(parts: Parts) -> Arc<Self> {
-        let Parts { pool, rules, allowed, ledger, engine, filler, reporter, supervisor, shutdown } =
-            parts;
+        let Parts {
+            pool,
+            rules,
+            allowed,
+            ledger,
+            engine,
+            guests,
+            filler,
+            reporter,
+            supervisor,
+            shutdown,
+        } = parts;
         let monitor = Arc::new(Monitor::new(Arc::clone(&engine)));
         let containers = Containers::new(engine, &pool, allowed);
         let reconciler = Reconciler::new(
@@ -90,6 +104,7 @@ impl Core {
                 rules,
                 ledger,
                 containers,
+                guests,
                 monitor,
                 reconciler,
                 filler,
@@ -99,6 +114,7 @@ impl Core {
             rounds: Arc::new(rounds),
             slots: Slots::new(rules.slots),
             wait_list: WaitList::default(),
+            call_room: calls::Room::default(),
             capacity_news: Notify::new(),
             supervisor,
             in_hand: TaskTracker::new(),
@@ -134,6 +150,11 @@ impl Core {
     /// that messages take effect in their order.
     pub async fn take_control(self: &Arc<Self>, delivery: Box<dyn Delivery>) {
         control::take(self, delivery).await;
+    }
+
+    /// The intake calls this with each call, and then drops it: a caller who gets no answer asks again.
+    pub fn take_call(self: &Arc<Self>, delivery: &dyn Delivery) {
+        calls::take(self, delivery);
     }
 
     /// The intake says how far the control messages have been read. No lease ends beyond that.

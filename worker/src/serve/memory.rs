@@ -21,6 +21,7 @@ pub enum Queue {
     Jobs,
     Control,
     Parked,
+    Calls,
 }
 
 #[derive(Clone, Default)]
@@ -120,6 +121,10 @@ impl Intake for Connection {
                 core.hear(Hearing::Until(asked_at));
             } else {
                 core.hear(Hearing::Elsewhere);
+            }
+            while let Some(delivery) = self.take(Queue::Calls) {
+                core.take_call(&*delivery);
+                delivery.settle(Settlement::Done).await;
             }
             let (demand, (held, ready_at)) = (core.demand(), self.jobs());
             let has_room = demand == Demand::Usual && held < core.context().rules.slots.into();

@@ -78,13 +78,16 @@ impl Worker {
         let publisher =
             Arc::new(Publisher::new(address.clone(), pool.clone(), &name, rules.slots.into())?);
         let supervisor = Supervisor::default();
+        let allowed = settings.grants.containers.clone();
+        let loader = Arc::new(Loader::new(engine.clone(), settings, supervisor.clone()));
         let core = Core::new(Parts {
             pool: pool.to_string(),
             rules,
-            allowed: settings.grants.containers.clone(),
+            allowed,
             ledger,
-            engine: Arc::new(engine.clone()),
-            filler: Arc::new(Loader::new(engine, settings)),
+            engine: Arc::new(engine),
+            guests: loader.guests(),
+            filler: loader.clone(),
             reporter: Reporter::new(publisher.clone(), pool.as_str(), &name, clock::system()),
             supervisor: supervisor.clone(),
             shutdown,
@@ -100,7 +103,7 @@ impl Worker {
         supervisor.keep_running("health", health.keep_watching());
         supervisor.keep_running("cache", cache.keep_tidy());
         core.serve(broker).await.map_err(StartError::Intake)?;
-        publisher.close().await;
+        tokio::join!(publisher.close(), loader.close());
         tracing::info!("stopped");
         Ok(())
     }

@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use longshore_messages::{Compensation, ErrorCode, Event};
+use longshore_messages::{CallErrorCode, Compensation, ErrorCode, Event};
 use tokio::time::sleep;
 
 use super::{
-    producer::{Manner, Producer, SETUP, SHARED, STRANGER},
+    guest::output_of,
+    producer::{Manner, Producer, SETUP, SHARED, STRANGER, command},
     schedule::Blow,
     world::{Facts, World},
 };
@@ -34,6 +35,11 @@ pub enum Violation {
     /// A message, or a place that is still taken.
     WorkLeft,
     TaskDied,
+    CommandRanTwice,
+    /// Output that is lost or repeated, or an exit code that is not the command's.
+    WrongResult,
+    /// A caller got an error, though nothing had harmed its guest.
+    CommandLost,
 }
 
 pub async fn check(world: &World, producers: &[Producer], blows: &[Blow], rules: Rules) {
@@ -89,7 +95,7 @@ async fn leftovers(world: &World, producers: &[Producer]) -> Vec<(Violation, Str
 }
 
 fn judge(facts: &Facts, producer: &Producer, blows: &[Blow]) -> Vec<Violation> {
-    let Producer { job, manner, is_doomed, entitled_until, released_at } = producer;
+    let Producer { job, manner, is_doomed, entitled_until, released_at, command: ran } = producer;
     let Some(Event { data, time, .. }) = verdict_of(facts, producer) else {
         let is_purged = *manner == Manner::Vanishes && blows.contains(&Blow::PurgeJobs);
         return Vec::from_iter((!is_purged).then_some(Violation::NoVerdict));
@@ -101,7 +107,7 @@ fn judge(facts: &Facts, producer: &Producer, blows: &[Blow]) -> Vec<Violation> {
         None => !is_doomed,
         Some(ErrorCode::SourceUnreadable | ErrorCode::ContainerExists) => *is_doomed,
         Some(ErrorCode::Cancelled) => matches!(manner, Manner::Cancels | Manner::ReleasesEarly),
-        Some(ErrorCode::EngineError) => is_any(&[Blow::LoseAnswers]),
+        Some(ErrorCode::EngineError) => is_any(&[Blow::LoseAnswers, Blow::KillGuest]),
         Some(ErrorCode::WorkerLost) => {
             is_any(&[Blow::Kill, Blow::FillDiskAndKill]) && blows.len() > 2
         }
@@ -109,7 +115,8 @@ fn judge(facts: &Facts, producer: &Producer, blows: &[Blow]) -> Vec<Violation> {
         Some(_) => is_any(&[Blow::KillContainer, Blow::RemoveContainer]),
     };
     let is_whole = history.is_some_and(|it| {
-        it.copies.get(&job.id) == Some(&true) && it.commands == SETUP[..job.setup.len()]
+        it.copies.get(&job.id) == Some(&true)
+            && it.commands.iter().filter(|name| *name != "call").eq(&SETUP[..job.setup.len()])
     });
     let removed_at = history.filter(|it| !it.is_harmed).and_then(|it| it.removed_at);
     let lease_end = entitled_until.or(data.expires_at.map(Time::from)).unwrap_or(Time(i64::MAX));
@@ -118,7 +125,25 @@ fn judge(facts: &Facts, producer: &Producer, blows: &[Blow]) -> Vec<Violation> {
         removed_at.is_some_and(|at| at < lease_end.min(released_at.unwrap_or(lease_end)));
     let is_still_there =
         history.is_none_or(|it| !it.is_harmed) && removed_at.is_none_or(|at| at > time.into());
+    let runs = history.map_or(0, |it| it.commands.iter().filter(|name| *name == "call").count());
+    let whole = output_of(&command());
+    let is_wrong = ran.as_ref().is_some_and(|(output, end)| match end {
+        Ok(exit_code) => (output, *exit_code, runs) != (&whole, 7, 1),
+        Err(_) => !whole.starts_with(output),
+    });
+    // Its lease may have ended before its verdict came.
+    let has_excuse = |code: &CallErrorCode| match code {
+        CallErrorCode::SandboxLost => {
+            history.is_some_and(|it| it.is_harmed)
+                || *entitled_until <= data.expires_at.map(Time::from)
+        }
+        CallErrorCode::Unavailable => blows.len() > 1,
+        _ => is_any(&[Blow::KillGuest]),
+    };
     let findings = [
+        (Violation::CommandRanTwice, runs > 1),
+        (Violation::WrongResult, is_wrong),
+        (Violation::CommandLost, matches!(ran, Some((_, Err(code))) if !has_excuse(code))),
         (Violation::TwoVerdicts, copies.iter().any(|copy| *copy != copies[0])),
         (Violation::WrongVerdict, !is_fair),
         (Violation::FalseSuccess, code.is_none() && !is_whole),

@@ -11,12 +11,14 @@ use longshore_messages::{ContainerRef, EventData, Job};
 
 use super::{
     checker::Violation,
+    guest,
     tasks::OUTSIDE,
     world::{POOL, Sabotage, World},
 };
 use crate::{
     engine::{
         Change, Command, Container, ContainerSpec, Engine, EngineError, Listed, Process, State,
+        Tail, VolumeMount,
     },
     fill::{FillError, Filled, Filler, Journal, Note, Order},
     grants::Grants,
@@ -93,18 +95,14 @@ impl Engine for Host {
         self.call(self.0.engine.start(id)).await
     }
 
-    async fn spawn(&self, id: &str, command: Command) -> Result<Process, EngineError> {
-        let script = command.words[2].clone();
-        self.call(async {
-            let process = self.0.engine.spawn(id, command).await?;
-            self.0.history(id, |it| it.commands.push(script));
-            Ok(process)
-        })
-        .await
+    async fn spawn(&self, id: &str, _: Command) -> Result<Process, EngineError> {
+        let words = ["sh", "-c", "echo is running; exit 0"].map(str::to_owned).into();
+        let checking = self.0.engine.spawn(id, Command { words, ..Command::default() });
+        self.call(async { checking.await.map(|_| guest::relay(&self.0, id)) }).await
     }
 
-    async fn log_tail(&self, id: &str) -> Vec<u8> {
-        self.0.engine.log_tail(id).await
+    async fn log_tail(&self, id: &str, most: Tail) -> Result<(Vec<u8>, bool), EngineError> {
+        self.call(self.0.engine.log_tail(id, most)).await
     }
 
     async fn kill(&self, id: &str) -> Result<(), EngineError> {
@@ -115,6 +113,7 @@ impl Engine for Host {
         let world = &self.0;
         self.call(async {
             world.note(format_args!("remove {}", &id[..12]));
+            world.kill_guest(id);
             world.history(id, |it| _ = it.removed_at.get_or_insert(world.now()));
             if world.sabotage == Some(Sabotage::PretendToRemove) {
                 Ok(true)
@@ -158,7 +157,10 @@ impl Filler for Host {
         let containers = Containers::new(Arc::new(self.clone()), POOL, grants.containers.clone());
         let container = match &job.create {
             Some(create) => {
-                journal.create(&Specs::new(POOL, grants, Profiles(None)).of(job, create)?).await?
+                let mut spec = Specs::new(POOL, grants, Profiles(None)).of(job, create)?;
+                spec.volumes
+                    .push(VolumeMount { name: Some("guest".into()), ..VolumeMount::default() });
+                journal.create(&spec).await?
             }
             None => containers.inspect(order.container.as_ref().unwrap()).await?,
         };

@@ -4,6 +4,7 @@
 //! `SIMULATION_SEED=N` replays one schedule and prints it. `SIMULATION_SCHEDULES=N` runs more or fewer.
 
 mod checker;
+mod guest;
 mod host;
 mod producer;
 mod schedule;
@@ -58,6 +59,7 @@ fn a_guarantee_that_is_broken_on_purpose_is_caught() {
         (Sabotage::EndLeasesUnheard, Violation::LiveSandboxLost),
         (Sabotage::PretendToRemove, Violation::ContainerLeft),
         (Sabotage::ForgetTheLedger, Violation::TwoVerdicts),
+        (Sabotage::StartEveryCopy, Violation::CommandRanTwice),
     ];
     for (sabotage, expected) in cases {
         let is_caught =

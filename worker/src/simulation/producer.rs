@@ -1,13 +1,17 @@
 //! The jobs of a schedule, and what their producers do.
 
-use std::{sync::Arc, time::Duration};
+use std::{cell::Cell, sync::Arc, time::Duration};
 
-use longshore_messages::{Create, Job, OnFailure, SetupCommand, Source};
+use futures_util::future::join;
+use longshore_messages::{
+    Call, CallError, CallErrorCode, Create, Job, OnFailure, Program, SetupCommand, Source, Start,
+};
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use super::{host::UNREADABLE, world::World};
 use crate::{
+    call::Caller,
     clock::Time,
     engine::{ContainerSpec, Engine, fake::IMAGE},
     outlet::Sender,
@@ -15,7 +19,7 @@ use crate::{
 };
 
 pub const TTL: Duration = Duration::from_secs(3);
-pub const SETUP: [&str; 2] = ["echo first; exit 0", "echo second; exit 0"];
+pub const SETUP: [&str; 2] = ["first", "second"];
 /// The container that is there beforehand for several jobs, and the one that no job may touch.
 pub const SHARED: &str = "shared";
 pub const STRANGER: &str = "stranger";
@@ -43,6 +47,12 @@ pub struct Producer {
     /// Until then its renewals, which were sent in time, entitle it to its container.
     pub entitled_until: Option<Time>,
     pub released_at: Option<Time>,
+    /// The output of its command, and how that ended.
+    pub command: Option<(Vec<u8>, Result<u8, CallErrorCode>)>,
+}
+
+pub fn command() -> Vec<String> {
+    ["call", "a", "b", "c", "d", "7"].map(str::to_owned).into()
 }
 
 pub async fn make_container(world: &World, name: &str) -> String {
@@ -73,7 +83,7 @@ impl Producer {
             kind => {
                 job.create = Some(Create::new(IMAGE));
                 let scripts = SETUP.into_iter().filter(|_| kind > 6);
-                job.setup = scripts.map(|script| SetupCommand::new(["sh", "-c", script])).collect();
+                job.setup = scripts.map(|script| SetupCommand::new([script, "0"])).collect();
                 job.on_failure = (world.below(6) == 0).then_some(OnFailure::Keep);
                 // A sandbox that stays would keep a full pool full.
                 manner = if manner == Lasting { Dies } else { manner };
@@ -82,7 +92,7 @@ impl Producer {
         job.ttl_secs = (manner != Lasting).then_some(TTL.as_secs());
         world
             .note(format_args!("{manner:?}: {}", String::from_utf8_lossy(&job.to_json().unwrap())));
-        Self { job, manner, is_doomed, entitled_until: None, released_at: None }
+        Self { job, manner, is_doomed, entitled_until: None, released_at: None, command: None }
     }
 
     pub async fn live(mut self, world: Arc<World>) -> Self {
@@ -119,13 +129,26 @@ impl Producer {
         }
         self.entitled_until = world.facts().replies[&id].data.expires_at.map(Time::from);
         if matches!(self.manner, Manner::Releases | Manner::Dies) {
-            for _ in 0..world.below(8) {
-                let now = world.now();
-                self.entitled_until =
-                    self.entitled_until.map(|end| if now < end { now + TTL } else { end });
-                control(json!({"renew": id, "ttl_secs": TTL.as_secs()}));
-                sleep(TTL / 3).await;
-            }
+            let calls =
+                self.job.create.is_some() && world.facts().replies[&id].data.error.is_none();
+            let is_calling = Cell::new(calls);
+            let calling = async {
+                let ran = if calls { Some(run_command(&world, &id).await) } else { None };
+                is_calling.set(false);
+                ran
+            };
+            let renewing = async {
+                let mut renewals = world.below(8);
+                while renewals > 0 || is_calling.get() {
+                    let now = world.now();
+                    self.entitled_until =
+                        self.entitled_until.map(|end| if now < end { now + TTL } else { end });
+                    control(json!({"renew": id, "ttl_secs": TTL.as_secs()}));
+                    renewals = renewals.saturating_sub(1);
+                    sleep(TTL / 3).await;
+                }
+            };
+            (self.command, ()) = join(calling, renewing).await;
         }
         if self.manner == Manner::Releases {
             self.released_at = Some(world.now());
@@ -133,4 +156,22 @@ impl Producer {
         }
         self
     }
+}
+
+async fn run_command(world: &Arc<World>, job_id: &str) -> (Vec<u8>, Result<u8, CallErrorCode>) {
+    let (caller, mut whom, mut output) = (Caller(Arc::clone(world)), Call::default(), Vec::new());
+    whom.job_id = Some(job_id.to_owned());
+    let running = async {
+        let command =
+            caller.start(&whom, "only".into(), Start::new(Program::Argv(command()))).await?;
+        loop {
+            let answer = command.read().await?;
+            output.extend(&answer.data);
+            if let Some(end) = answer.end {
+                return Ok::<_, CallError>(end.exit_code);
+            }
+        }
+    };
+    let ended = running.await.map_err(|error| error.code);
+    (output, ended)
 }

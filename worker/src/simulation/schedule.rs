@@ -14,6 +14,7 @@ use super::{
     world::{POOL, Sabotage, World},
 };
 use crate::{
+    call::Guests,
     engine::Engine,
     grants::Containers,
     ledger::Ledger,
@@ -47,6 +48,7 @@ pub enum Blow {
     PurgeJobs,
     KillContainer,
     RemoveContainer,
+    KillGuest,
 }
 
 /// A worker's connection, which is `None` while it is cut.
@@ -119,6 +121,7 @@ impl Worker {
             allowed: Containers::Any,
             ledger: Arc::new(ledger),
             engine: host.clone(),
+            guests: Arc::new(Guests::new(host.clone(), supervisor.clone())),
             filler: host,
             reporter: Reporter::new(world.clone(), POOL, &name, world.clock.clone()),
             supervisor: supervisor.clone(),
@@ -188,7 +191,9 @@ impl Worker {
                 world.facts().loss = 0;
             }
             Blow::PurgeJobs => world.queues.purge_jobs(),
-            Blow::KillContainer | Blow::RemoveContainer => harm_a_container(blow, world).await,
+            Blow::KillContainer | Blow::RemoveContainer | Blow::KillGuest => {
+                harm_a_container(blow, world).await
+            }
         }
         if !matches!(blow, Blow::Kill | Blow::Terminate | Blow::FillDiskAndKill) {
             return self;
@@ -216,8 +221,10 @@ async fn harm_a_container(blow: Blow, world: &World) {
     });
     let Some(id) = world.facts().rng.choice(listed.keys()) else { return };
     world.note(format_args!("harm {}", &id[..12]));
-    world.history(id, |it| it.is_harmed = true);
+    world.kill_guest(id);
+    world.history(id, |it| it.is_harmed |= blow != Blow::KillGuest);
     match blow {
+        Blow::KillGuest => {}
         Blow::KillContainer => world.engine.kill(id).await.unwrap(),
         _ => drop(world.engine.remove(id).await),
     }
@@ -225,7 +232,7 @@ async fn harm_a_container(blow: Blow, world: &World) {
 
 async fn play(world: &Arc<World>) {
     use Blow::*;
-    const DECK: [Blow; 14] = [
+    const DECK: [Blow; 15] = [
         Kill,
         Kill,
         Terminate,
@@ -240,6 +247,7 @@ async fn play(world: &Arc<World>) {
         PurgeJobs,
         KillContainer,
         RemoveContainer,
+        KillGuest,
     ];
     let rules = Rules {
         slots: 1 + world.below(2) as u16,

@@ -8,16 +8,20 @@ use std::{
 };
 
 use async_trait::async_trait;
-use longshore_messages::Event;
-use tokio::time::{Instant, sleep};
+use longshore_messages::{Answer, Call, Event};
+use tokio::{
+    sync::oneshot,
+    time::{Instant, sleep},
+};
 
-use super::{checker::Violation, tasks::Tasks};
+use super::{checker::Violation, guest::Guest, tasks::Tasks};
 use crate::{
+    call::Line,
     clock::{Clock, Time},
     engine::fake::Fake,
     ledger::Ledger,
     outlet::{Novelty, Outlet, Sender},
-    serve::memory::Queues,
+    serve::memory::{Queue, Queues},
 };
 
 pub const POOL: &str = "default";
@@ -30,6 +34,8 @@ pub enum Sabotage {
     PretendToRemove,
     /// A worker that restarts has a new ledger.
     ForgetTheLedger,
+    /// A guest runs a command for each copy of its start.
+    StartEveryCopy,
 }
 
 pub struct World {
@@ -51,6 +57,8 @@ pub struct Facts {
     pub verdicts: BTreeMap<String, Vec<Vec<u8>>>,
     /// The verdicts that have reached their producers.
     pub replies: BTreeMap<String, Event>,
+    /// Those who wait for the answer to a call, by its correlation id.
+    pub askers: BTreeMap<String, oneshot::Sender<Answer>>,
     /// By their ids. They stay here when they are removed.
     pub containers: BTreeMap<String, History>,
     pub violations: Vec<(Violation, String)>,
@@ -63,7 +71,9 @@ pub struct History {
     /// Whether each job's copy is whole.
     pub copies: BTreeMap<String, bool>,
     pub writers: u32,
+    /// The first word of each command that has run.
     pub commands: Vec<String>,
+    pub guest: Option<Arc<Guest>>,
     pub removed_at: Option<Time>,
     /// Whether someone other than the pool has killed or removed it.
     pub is_harmed: bool,
@@ -79,6 +89,7 @@ impl World {
             is_engine_down: false,
             verdicts: BTreeMap::new(),
             replies: BTreeMap::new(),
+            askers: BTreeMap::new(),
             containers: BTreeMap::new(),
             violations: Vec::new(),
             trace: Vec::new(),
@@ -109,6 +120,10 @@ impl World {
 
     pub fn history<T>(&self, id: &str, change: impl FnOnce(&mut History) -> T) -> T {
         change(self.facts().containers.entry(id.to_owned()).or_default())
+    }
+
+    pub fn kill_guest(&self, container_id: &str) {
+        self.history(container_id, |it| it.guest.take()).inspect(|guest| guest.kill());
     }
 
     pub fn below(&self, limit: u64) -> u64 {
@@ -162,8 +177,36 @@ impl Outlet for World {
         }
     }
 
+    async fn answer(&self, sender: &Sender, body: &[u8]) {
+        self.pause(10).await;
+        let (answer, id) = (Answer::parse(body).unwrap(), sender.correlation_id.as_ref().unwrap());
+        self.note(format_args!("answer to {id}: {:?}", String::from_utf8_lossy(body)));
+        if !self.is_lost()
+            && let Some(asker) = self.facts().askers.remove(id)
+        {
+            let _ = asker.send(answer);
+        }
+    }
+
     async fn store(&self, event: &Event, body: &[u8]) {
         self.pause(10).await;
         self.witness(event, body);
+    }
+}
+
+#[async_trait]
+impl Line for Arc<World> {
+    async fn send(&self, call: &Call) -> Answer {
+        let ((asker, answer), id) = (oneshot::channel(), self.below(1 << 40).to_string());
+        self.facts().askers.insert(id.clone(), asker);
+        self.note(format_args!("call {id}: {:?}", String::from_utf8_lossy(&call.to_bytes())));
+        self.queues.send(
+            Queue::Calls,
+            &call.to_bytes(),
+            Sender { reply_to: Some(id.clone()), correlation_id: Some(id) },
+        );
+        let answer = answer.await.unwrap();
+        // Nothing confirms an answer, so one may be lost at any time.
+        if self.below(10) == 0 { std::future::pending().await } else { answer }
     }
 }

@@ -5,7 +5,9 @@ use std::{
     time::Duration,
 };
 
-use longshore_messages::{Compensation, ErrorCode, EventData, EventKind, Pool, ReleaseReason};
+use longshore_messages::{
+    Answer, CallErrorCode, Compensation, ErrorCode, EventData, EventKind, Pool, ReleaseReason,
+};
 use metrics::{counter, describe_counter, describe_gauge, describe_histogram, gauge, histogram};
 use metrics_exporter_prometheus::{BuildError, PrometheusBuilder, PrometheusHandle};
 use strum::IntoEnumIterator;
@@ -40,6 +42,11 @@ const SNAPSHOT_LOOKUPS: &str = "longshore_snapshot_lookups_total";
 const SNAPSHOTS: &str = "longshore_snapshots";
 const SNAPSHOT_BYTES: &str = "longshore_snapshot_bytes";
 const SNAPSHOT_LIMIT: &str = "longshore_snapshot_limit_bytes";
+const CALLS: &str = "longshore_calls_total";
+const COMMANDS: &str = "longshore_commands_total";
+const COMMAND_DURATION: &str = "longshore_command_duration_seconds";
+const CALL_BYTES: &str = "longshore_call_bytes_total";
+const GUEST_LINKS: &str = "longshore_guest_connections";
 const STUCK: &str = "longshore_stuck_lock_holder";
 const BROKER_UP: &str = "longshore_broker_up";
 const ENGINE_UP: &str = "longshore_engine_up";
@@ -140,6 +147,17 @@ fn describe() {
         STUCK,
         "1 for a process that seems frozen, and keeps the ledger or its jobs locked."
     );
+    describe_counter!(
+        CALLS,
+        "Calls that were answered, by error code. A command takes one or more."
+    );
+    describe_counter!(
+        COMMANDS,
+        "Commands, reads and writes whose end was answered, by how they ended."
+    );
+    describe_histogram!(COMMAND_DURATION, "How long those ran.");
+    describe_counter!(CALL_BYTES, "Raw bytes of calls (in) and of their answers (out).");
+    describe_gauge!(GUEST_LINKS, "Open connections from this worker to guests.");
     describe_gauge!(BROKER_UP, "1 while the worker is connected to the broker.");
     describe_gauge!(ENGINE_UP, "1 while the container engine answers.");
     describe_gauge!(READY, "1 while /readyz answers 200.");
@@ -163,6 +181,16 @@ fn register_at_zero() {
     }
     sandboxes(0, 0);
     stuck("none", false);
+    for code in CallErrorCode::KNOWN.iter().map(CallErrorCode::as_str).chain([NO_CODE]) {
+        counter!(CALLS, "code" => code).increment(0);
+    }
+    for end in ["exited", "timed_out", "out_of_memory"] {
+        counter!(COMMANDS, "end" => end).increment(0);
+    }
+    for direction in ["in", "out"] {
+        counter!(CALL_BYTES, "direction" => direction).increment(0);
+    }
+    let _ = (histogram!(COMMAND_DURATION), gauge!(GUEST_LINKS));
     for result in ["hit", "miss"] {
         counter!(CACHE_LOOKUPS, "result" => result).increment(0);
     }
@@ -247,6 +275,28 @@ pub fn sandboxes(count: u32, overdue: u32) {
 
 pub fn stuck(process: &str, is_stuck: bool) {
     gauge!(STUCK, "process" => process.to_owned()).set(u8::from(is_stuck));
+}
+
+pub fn answered(bytes_in: usize, answer: &Answer) {
+    let code = answer.error.as_ref().map_or(NO_CODE, |error| error.code.as_str());
+    counter!(CALLS, "code" => code.to_owned()).increment(1);
+    counter!(CALL_BYTES, "direction" => "in").increment(bytes_in as u64);
+    counter!(CALL_BYTES, "direction" => "out").increment(answer.data.len() as u64);
+    if let Some(end) = answer.end {
+        let how = if end.timed_out {
+            "timed_out"
+        } else if end.out_of_memory {
+            "out_of_memory"
+        } else {
+            "exited"
+        };
+        counter!(COMMANDS, "end" => how).increment(1);
+        histogram!(COMMAND_DURATION).record(Duration::from_millis(end.duration_ms));
+    }
+}
+
+pub fn guest_links(change: f64) {
+    gauge!(GUEST_LINKS).increment(change);
 }
 
 pub fn retried() {

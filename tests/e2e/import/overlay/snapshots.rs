@@ -35,7 +35,9 @@ impl Rig {
     }
 
     fn volumes(&self) -> Vec<String> {
-        Engine::default().volumes_of(&self.pool.name)
+        let mut names = Engine::default().volumes_of(&self.pool.name);
+        names.retain(|name| !name.starts_with("longshore-guest."));
+        names
     }
 
     fn trees(&self) -> usize {
@@ -265,5 +267,6 @@ fn with_the_grant_a_snapshot_is_written_from_the_host() {
     let (sandbox, _) = rig.load(|sandbox| overlay_job(sandbox, &tree, "/app"));
     sandbox.listing("/app").assert_is(&tree.expected(1000, 1000));
     let is_remapped = Engine::default().docker(&["info"]).ok().contains("userns");
-    assert_eq!(rig.proxy.requests(UPLOAD).is_empty(), is_root() && !is_remapped);
+    // One upload brings the guest.
+    assert_eq!(rig.proxy.requests(UPLOAD).len() == 1, is_root() && !is_remapped);
 }

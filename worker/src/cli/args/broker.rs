@@ -2,9 +2,13 @@
 
 use std::path::PathBuf;
 
-use longshore_messages::Pool;
+use longshore_messages::{Answer, Call, Pool};
 
-use crate::serve::broker::{Address, BrokerError, Client, TlsFiles};
+use crate::{
+    call::Caller,
+    cli::exit::CliError,
+    serve::broker::{Address, BrokerError, Calling, Client, TlsFiles},
+};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Broker")]
@@ -45,6 +49,24 @@ impl BrokerArgs {
             Some(file) => Address::from_file(file, &tls),
             None => Address::new(&self.amqp_url, &tls),
         }
+    }
+
+    pub async fn caller(&self) -> Result<Caller<Calling>, BrokerError> {
+        Calling::connect(self.address()?, &self.pool).await.map(Caller)
+    }
+
+    /// Asks one question, and does not wait for a pool that is seen to have no worker.
+    pub async fn ask(&self, call: &Call) -> Result<Answer, CliError> {
+        let caller = self.caller().await?;
+        let answer = match caller.0.lacks_workers().await {
+            true => Err(CliError::Unavailable(format!(
+                "pool `{}` has no worker to ask; start one",
+                self.pool
+            ))),
+            false => caller.ask(call).await.map_err(CliError::from),
+        };
+        caller.0.close().await;
+        answer
     }
 
     pub async fn connect(&self, purpose: &str) -> Result<Client, BrokerError> {

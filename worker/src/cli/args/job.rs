@@ -9,7 +9,7 @@ use std::{
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use longshore_messages::{
-    Create, InvalidJob, Job, Metadata, Method, OnFailure, Origin, SetupCommand, Symlinks,
+    Create, InvalidJob, Job, Metadata, Method, Network, OnFailure, Origin, SetupCommand, Symlinks,
     Timestamp, Transport, Unreadable,
 };
 use serde::de::DeserializeOwned;
@@ -23,7 +23,8 @@ const MAX_BATCH_BYTES: u64 = 64 << 20;
 #[derive(clap::Args)]
 pub struct JobArgs {
     /// What to load, and the absolute path that it gets in the container; one or more such pairs.
-    /// SRC is a directory, a file, a git repository as URL#REF, or - for an archive on stdin
+    /// SRC is a directory, a file, a git repository as URL#REF, or - for an archive on stdin.
+    /// With --image, CONTAINER alone loads nothing
     #[arg(value_name = "SRC CONTAINER:DEST", required_unless_present = "job")]
     pairs: Vec<PathBuf>,
     /// Read a job, or several as JSON Lines, from a file; - is stdin. Flags override its fields
@@ -74,7 +75,7 @@ struct FieldArgs {
     #[arg(long, value_name = "ACTION", value_parser = choice::<Unreadable>(["fail", "skip"]))]
     unreadable: Option<Unreadable>,
     /// How the files get in [default: auto]
-    #[arg(long, value_parser = choice::<Transport>(["auto", "direct", "archive", "exec"]))]
+    #[arg(long, value_parser = choice::<Transport>(["auto", "direct", "archive", "exec", "guest"]))]
     transport: Option<Transport>,
     /// What becomes of the container [default: keep; remove with --image, or with --job if it opted in]
     #[arg(long, value_name = "ACTION", value_parser = choice::<OnFailure>(["keep", "remove"]))]
@@ -130,6 +131,21 @@ struct CreateArgs {
     /// With this label; repeatable
     #[arg(long, value_name = "KEY=VALUE", requires = "image")]
     label: Vec<String>,
+    /// To run nothing of the image's, and stay up for `longshore exec`
+    #[arg(long, requires = "image", conflicts_with_all = ["command", "entrypoint"])]
+    idle: bool,
+    /// With at most this much memory, such as 512m or 2GiB
+    #[arg(long, value_name = "SIZE", requires = "image", value_parser = |text: &str| parse_size::Config::new().with_binary().parse_size(text))]
+    memory: Option<u64>,
+    /// With at most this many CPUs, such as 0.5
+    #[arg(long, requires = "image")]
+    cpus: Option<f64>,
+    /// With at most this many processes and threads
+    #[arg(long, requires = "image")]
+    pids: Option<u32>,
+    /// With no network
+    #[arg(long, requires = "image", value_parser = choice::<Network>(["none"]))]
+    network: Option<Network>,
     /// To run this command
     #[arg(last = true, value_name = "COMMAND", requires = "image")]
     command: Vec<String>,
@@ -205,6 +221,9 @@ impl JobArgs {
 
     /// One job for each container, with its sources in the order given.
     fn plain_jobs(&self, reader: Reader) -> Result<Vec<Job>, CliError> {
+        if let ([name], Some(_)) = (&self.pairs[..], &self.create.image) {
+            return Ok(vec![Job::new(uuid::Uuid::new_v4().to_string(), name.to_string_lossy())]);
+        }
         let (pairs, []) = self.pairs.as_chunks::<2>() else {
             return Err(CliError::usage(
                 "each SRC needs a CONTAINER:DEST after it, such as sandbox:/workspace",
@@ -329,6 +348,11 @@ impl CreateArgs {
             create.entrypoint =
                 Some(if program.is_empty() { vec![] } else { vec![program.clone()] });
         }
+        create.idle |= self.idle;
+        create.memory = self.memory.or(create.memory);
+        create.cpus = self.cpus.or(create.cpus);
+        create.pids = self.pids.or(create.pids);
+        create.network = self.network.or(create.network);
         create.user = self.user.clone().or(create.user);
         create.workdir = self.workdir.clone().or(create.workdir);
         create.command =

@@ -17,7 +17,7 @@ use super::{BrokerArgs, duration, time_limit, ttl};
 use crate::{
     grants::{Containers, Grants, RequiredLabel, Urls},
     sandbox::{Profiles, Terms},
-    settings::{Rules, Settings},
+    settings::{IMPORT_POOL, Rules, Settings},
     source::{
         cache::Cache,
         origin::{Authority, Credentials},
@@ -295,8 +295,7 @@ impl ImportLimitArgs {
     /// The settings of `import`, which acts on its caller's own authority.
     pub fn callers_settings(&self, cache: Cache) -> Settings {
         Settings {
-            // This stands in events and labels where a worker's pool would.
-            pool: "local".to_owned(),
+            pool: IMPORT_POOL.to_owned(),
             grants: Grants::unrestricted(),
             authority: Authority::Caller,
             credentials: self.credentials(),

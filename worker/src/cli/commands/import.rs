@@ -77,13 +77,14 @@ pub async fn run(args: Args) -> CommandResult {
         let (origins, limits, stall_timeout) =
             (settings.origins(), settings.limits, settings.rules.stall_timeout);
         // A dry run needs no engine. If there is one, it shows the plans too.
-        let loader = connect().await.ok().map(|engine| Loader::new(engine, settings));
+        let loader =
+            connect().await.ok().map(|engine| Loader::new(engine, settings, Supervisor::default()));
         return DryRun { origins, limits, stall_timeout, as_json: args.job.json, loader }
             .run(&jobs)
             .await;
     }
     let (interrupted, engine) = (signals::interruption()?, Docker::from_environment()?);
-    let loader = Arc::new(Loader::new(engine.clone(), settings.clone()));
+    let loader = Arc::new(Loader::new(engine.clone(), settings.clone(), Supervisor::default()));
     let importer = Importer {
         engine,
         loader,
@@ -160,6 +161,7 @@ impl Importer {
             allowed: grants.containers.clone(),
             ledger: Arc::clone(&ledger),
             engine: Arc::new(self.engine.clone()),
+            guests: self.loader.guests(),
             filler: self.loader.clone(),
             reporter: Reporter::new(terminal.clone(), pool, &name, clock::system()),
             supervisor: supervisor.clone(),
@@ -189,6 +191,7 @@ impl Importer {
         {
             output::note(format_args!("warning: cannot tidy the snapshots: {error}"));
         }
+        self.loader.close().await;
         Ok(verdict)
     }
 
@@ -247,6 +250,8 @@ impl Outlet for Terminal {
     }
 
     async fn reply(&self, _: &Sender, _: &Event, _: &[u8], _: Novelty) {}
+
+    async fn answer(&self, _: &Sender, _: &[u8]) {}
 
     async fn store(&self, _: &Event, _: &[u8]) {}
 }

@@ -7,6 +7,7 @@ mod declare;
 mod doctor;
 mod dry_run;
 mod events;
+mod exec;
 mod health;
 mod import;
 mod lease;
@@ -16,7 +17,7 @@ mod submit;
 mod worker;
 
 use clap::CommandFactory;
-use longshore_messages::{event_schema, job_schema};
+use longshore_messages::{answer_schema, call_schema, event_schema, job_schema};
 
 use super::{
     Cli,
@@ -36,12 +37,20 @@ pub(super) enum Command {
     /// Publish a job and follow it to its verdict
     #[command(after_help = submit::EXAMPLES)]
     Submit(submit::Args),
+    /// Run a command in a job's sandbox
+    #[command(after_help = exec::EXAMPLES)]
+    Exec(exec::Args),
+    /// Print the end of what a sandbox's own command has printed
+    Logs(exec::LogsArgs),
     /// Fail a queued or running job as `cancelled`
     Cancel(cancel::Args),
     /// Remove a job's container now, and cancel the job if it is unfinished
     Release(lease::ReleaseArgs),
     /// Set when a job's container ends
-    #[command(after_help = "Example:\n  longshore renew task-17 15m")]
+    #[command(
+        after_help = "Example:\n  longshore renew task-17 15m",
+        allow_missing_positional = true
+    )]
     Renew(lease::RenewArgs),
     /// List the containers that the pool has created or given a lease
     Sandboxes(sandboxes::Args),
@@ -62,7 +71,7 @@ pub(super) enum Command {
     Health(health::Args),
     /// Declare the pool's queues, as a worker does when it starts
     Declare(declare::Args),
-    /// Print the JSON Schema of a job or of an event
+    /// Print the JSON Schema of a message
     Schema { of: SchemaOf },
     /// Print a completion script for a shell
     #[command(after_help = "Example:\n  source <(longshore completions bash)")]
@@ -73,6 +82,8 @@ pub(super) enum Command {
 pub(super) enum SchemaOf {
     Job,
     Event,
+    Call,
+    Answer,
 }
 
 impl Command {
@@ -82,6 +93,8 @@ impl Command {
             Self::Worker(args) => worker::run(args).await,
             Self::Import(args) => import::run(args).await,
             Self::Submit(args) => submit::run(args).await,
+            Self::Exec(args) => exec::run(args).await,
+            Self::Logs(args) => exec::logs(args).await,
             Self::Cancel(args) => cancel::run(args).await,
             Self::Release(args) => lease::release(args).await,
             Self::Renew(args) => lease::renew(args).await,
@@ -95,6 +108,8 @@ impl Command {
             Self::Declare(args) => declare::run(args).await,
             Self::Schema { of: SchemaOf::Job } => print(&job_schema()),
             Self::Schema { of: SchemaOf::Event } => print(&event_schema()),
+            Self::Schema { of: SchemaOf::Call } => print(&call_schema()),
+            Self::Schema { of: SchemaOf::Answer } => print(&answer_schema()),
             Self::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Cli::command(), "longshore", &mut script);

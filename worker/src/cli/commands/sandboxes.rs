@@ -1,24 +1,24 @@
 //! `longshore sandboxes`: the jobs and leases from the ledger, the states from the engine.
+//! Where there is no ledger, a worker is asked.
 
 use std::{
     collections::BTreeMap,
     time::{Duration, SystemTime},
 };
 
-use longshore_messages::{ContainerRef, Pool, Timestamp};
-use serde::Serialize;
+use longshore_messages::{Call, CallKind, SandboxInfo, Timestamp};
 use serde_json::json;
 
 use crate::{
+    call,
     cli::{
-        args::StateArgs,
-        exit::{CommandResult, Exit},
+        args::{BrokerArgs, StateArgs},
+        exit::{CliError, CommandResult, Exit},
         output,
     },
     engine::{Docker, Engine, EngineError, Listed},
-    ledger::Ledger,
+    ledger::{Ledger, LedgerError},
     printable,
-    sandbox::{Sandbox, State},
 };
 
 #[derive(clap::Args)]
@@ -28,58 +28,36 @@ pub struct Args {
     json: bool,
     #[command(flatten)]
     state: StateArgs,
-    /// The pool whose sandboxes to list
-    #[arg(long, env = "LONGSHORE_POOL", default_value_t)]
-    pool: Pool,
-}
-
-#[derive(Serialize)]
-struct Row {
-    job_id: String,
-    /// A job that holds a place may not have its container yet.
-    container: Option<ContainerRef>,
-    /// Whether it counts against `--max-sandboxes`.
-    is_own: bool,
-    age_secs: u64,
-    expires_at: Option<Timestamp>,
-    state: String,
+    #[command(flatten)]
+    broker: BrokerArgs,
 }
 
 pub async fn run(args: Args) -> CommandResult {
-    let ledger = Ledger::open_read_only(&args.state.directory(), args.pool.as_str())?;
-    let mut sandboxes = ledger.try_read(|tables| tables.present_sandboxes())?;
-    sandboxes.retain(|sandbox| sandbox.has_place() || sandbox.lease_end().is_some());
-    let listed = list().await.inspect_err(|error| output::note(format_args!("warning: {error}")));
-    let rows: Vec<_> = sandboxes.iter().map(|sandbox| row(sandbox, listed.as_ref().ok())).collect();
+    let (rows, exit) =
+        match Ledger::open_read_only(&args.state.directory(), args.broker.pool.as_str()) {
+            Err(missing @ LedgerError::Missing(_)) => {
+                let asked = args.broker.ask(&Call::new(CallKind::Sandboxes)).await;
+                (asked.map_err(|error| CliError::after(&missing, &error))?.sandboxes, Exit::Done)
+            }
+            opened => {
+                let listed = list()
+                    .await
+                    .inspect_err(|error| output::note(format_args!("warning: {error}")));
+                (
+                    call::sandboxes(&opened?, listed.as_ref().ok())?,
+                    if listed.is_ok() { Exit::Done } else { Exit::NoVerdict },
+                )
+            }
+        };
     output::either(args.json, &json!(rows), table(&rows))?;
-    Ok(if listed.is_ok() { Exit::Done } else { Exit::NoVerdict })
+    Ok(exit)
 }
 
 async fn list() -> Result<BTreeMap<String, Listed>, EngineError> {
     Docker::from_environment()?.list().await
 }
 
-fn row(sandbox: &Sandbox, listed: Option<&BTreeMap<String, Listed>>) -> Row {
-    let container = sandbox.container();
-    let state = match (sandbox.state(), listed.zip(container.as_ref())) {
-        _ if sandbox.is_unfinished() => "preparing",
-        (State::Ending, _) => "removing",
-        (_, Some((listed, container))) => {
-            listed.get(&container.id).map_or("gone", |found| &found.state)
-        }
-        (_, None) => "unknown",
-    };
-    Row {
-        job_id: sandbox.job_id().to_owned(),
-        state: state.to_owned(),
-        container,
-        is_own: sandbox.is_own(),
-        age_secs: SystemTime::from(sandbox.since()).elapsed().unwrap_or_default().as_secs(),
-        expires_at: sandbox.lease_end().map(Into::into),
-    }
-}
-
-fn table(rows: &[Row]) -> String {
+fn table(rows: &[SandboxInfo]) -> String {
     let heading = ["JOB", "CONTAINER", "AGE", "LEASE", "STATE"].map(str::to_owned);
     let cells = rows.iter().map(|row| {
         let name = row.container.as_ref().map_or("-", |container| &container.name);

@@ -1,29 +1,28 @@
-//! `longshore status`: the queues from the broker, the jobs from the ledger.
+//! `longshore status`: the queues from the broker, the jobs from the ledger or else from a worker.
 
-use longshore_messages::{Pool, Timestamp};
+use longshore_messages::{Call, CallKind, Event};
+use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
 use crate::{
+    call::{JobStatus, PoolStatus},
     cli::{
         args::{BrokerArgs, StateArgs},
         exit::{CliError, CommandResult, Exit},
         output, summary,
     },
-    job::{Record, Stage, WaitReason},
-    ledger::{Key, Ledger, LedgerError, Use},
+    job::WaitReason,
+    ledger::{Ledger, LedgerError},
     printable,
-    sandbox::{Sandbox, State},
     serve::broker::{self, BrokerError},
 };
 
-const RECENT_JOBS: u32 = 10;
-const UNFINISHED_JOBS: u32 = 1000;
 /// Thousands of jobs may wait for a place, and the text shows only the first of them.
 const SHOWN_PARKED_JOBS: usize = 10;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Show this job alone, which needs no broker
+    /// Show this job alone, which needs no broker on the pool's host
     job_id: Option<String>,
     /// Print JSON
     #[arg(long)]
@@ -43,16 +42,22 @@ struct View {
 pub async fn run(args: Args) -> CommandResult {
     let pool = &args.broker.pool;
     let ledger = Ledger::open_read_only(&args.state.directory(), pool.as_str());
+    let is_elsewhere = matches!(ledger, Err(LedgerError::Missing(_)));
     if let Some(job_id) = &args.job_id {
-        let view = one_job(&ledger?, job_id, pool)?;
-        output::either(args.json, &view.json, view.lines.join("\n"))?;
+        let found = read(&args, ledger, async |ledger| JobStatus::read(ledger, job_id)).await?;
+        let job = found.ok_or_else(|| {
+            let id = printable::text(job_id);
+            CliError::Unavailable(format!("pool `{pool}` has no record of `{id}`: it is still queued, was rejected, or ended over a week ago"))
+        })?;
+        output::either(args.json, &json!(job), in_full(&job).join("\n"))?;
         return Ok(Exit::Done);
     }
 
     // Each half is worth seeing when the other is what is broken.
-    let (queues, jobs) = tokio::join!(queues(&args.broker), async { jobs(&ledger?).await });
-    // A producer's host has no ledger, and nothing is wrong with that.
-    let is_whole = queues.is_ok() && matches!(jobs, Ok(_) | Err(LedgerError::Missing(_)));
+    let (queues, jobs) = tokio::join!(queues(&args.broker), read(&args, ledger, PoolStatus::read));
+    let jobs = jobs.map(|status| jobs_view(&status));
+    // A producer's host has no ledger, and a pool need not have a worker.
+    let is_whole = queues.is_ok() && (jobs.is_ok() || is_elsewhere);
     let (mut json, mut lines, mut problems) =
         (Map::new(), vec![format!("pool {pool}")], Vec::new());
     for part in [queues.map_err(|error| error.to_string()), jobs.map_err(|error| error.to_string())]
@@ -89,42 +94,40 @@ async fn queues(args: &BrokerArgs) -> Result<View, BrokerError> {
     Ok(View { json: json!({"queues": json}), lines })
 }
 
-async fn jobs(ledger: &Ledger) -> Result<View, LedgerError> {
-    let (groups, parked, places) = ledger.try_read(|tables| {
-        let unfinished = tables.unfinished_jobs(UNFINISHED_JOBS)?;
-        let (running, waiting) =
-            unfinished.into_iter().partition(|record| is_running(ledger, record));
-        let mut owing = Vec::new();
-        for sandbox in tables.present_sandboxes()?.iter().filter(|it| it.is_pending_removal()) {
-            owing.extend(tables.job(sandbox.ended_by().unwrap_or(sandbox.job_id()))?);
-        }
-        let recent = tables.recent_jobs(RECENT_JOBS)?;
-        let groups = [
-            ("running", running),
-            ("waiting", waiting),
-            ("owed_removals", owing),
-            ("recent", recent),
-        ];
-        Ok((groups, tables.count_waiting(WaitReason::Capacity)? as usize, tables.places_taken()?))
-    })?;
-    let (mut json, mut lines) = (Map::new(), vec![format!("\nsandboxes: {places}")]);
-    json.insert("sandboxes".to_owned(), places.into());
-    for (name, records) in groups {
-        let views: Vec<_> = records.iter().map(|record| describe(ledger, record)).collect();
-        let others = records
-            .iter()
-            .filter(|record| record.waiting_for() != Some(WaitReason::Capacity))
-            .count();
-        let total = others + if name == "waiting" { parked } else { 0 };
-        lines.push(format!("\n{}: {total}", name.replace('_', " ")));
-        let shown = views.iter().take(others + SHOWN_PARKED_JOBS);
-        let hidden = total.saturating_sub(shown.len());
-        lines.extend(shown.filter_map(|view| Some(format!("  {}", view.lines.first()?))));
+async fn read<T: DeserializeOwned>(
+    args: &Args,
+    ledger: Result<Ledger, LedgerError>,
+    from_ledger: impl AsyncFnOnce(&Ledger) -> Result<T, LedgerError>,
+) -> Result<T, CliError> {
+    let Err(missing @ LedgerError::Missing(_)) = ledger else {
+        return Ok(from_ledger(&ledger?).await?);
+    };
+    let mut call = Call::new(CallKind::Status);
+    call.job_id.clone_from(&args.job_id);
+    let answer = args.broker.ask(&call).await.map_err(|error| CliError::after(&missing, &error))?;
+    serde_json::from_slice(&answer.data).map_err(|_| {
+        CliError::unavailable("the pool's workers are of another version; use their `longshore`")
+    })
+}
+
+fn jobs_view(status: &PoolStatus) -> View {
+    let mut lines = vec![format!("\nsandboxes: {}", status.sandboxes)];
+    let groups = [
+        ("running", &status.running, 0),
+        ("waiting", &status.waiting, status.waiting_for_a_place as usize),
+        ("owed removals", &status.owed_removals, 0),
+        ("recent", &status.recent, 0),
+    ];
+    for (name, jobs, parked) in groups {
+        let others =
+            jobs.iter().filter(|job| job.waiting_for != Some(WaitReason::Capacity)).count();
+        lines.push(format!("\n{name}: {}", others + parked));
+        let shown = jobs.iter().take(others + SHOWN_PARKED_JOBS);
+        let hidden = (others + parked).saturating_sub(shown.len());
+        lines.extend(shown.map(|job| format!("  {}", headline(job))));
         lines.extend((hidden > 0).then(|| format!("  and {hidden} more that wait for a place")));
-        json.insert(name.to_owned(), views.into_iter().map(|view| view.json).collect());
     }
-    let stuck = ledger.stuck_processes().await;
-    for holder in &stuck {
+    for holder in &status.stuck {
         let locks = Some(holder.locks.join(", "))
             .filter(|locks| !locks.is_empty())
             .unwrap_or("no lock".to_owned());
@@ -133,93 +136,48 @@ async fn jobs(ledger: &Ledger) -> Result<View, LedgerError> {
             printable::text(locks)
         ));
     }
-    json.insert("stuck".to_owned(), json!(stuck));
-    let grants = ledger.locks().grants_in_use();
-    if grants.len() > 1 {
+    if status.grants.len() > 1 {
         lines.push(
             "\nthe workers have different grants, so a job's verdict depends on who takes it:"
                 .to_owned(),
         );
-        lines.extend(grants.iter().map(|flags| format!("  {flags}")));
+        lines.extend(status.grants.iter().map(|flags| format!("  {flags}")));
     }
-    json.insert("grants".to_owned(), grants.into());
-    Ok(View { json: json.into(), lines })
+    View { json: json!(status), lines }
 }
 
-fn one_job(ledger: &Ledger, job_id: &str, pool: &Pool) -> Result<View, CliError> {
-    let record = ledger.try_read(|tables| tables.job(job_id))?.ok_or_else(|| {
-        let id = printable::text(job_id);
-        CliError::Unavailable(format!("pool `{pool}` has no record of `{id}`: it is still queued, was rejected, or ended over a week ago"))
-    })?;
-    let mut view = describe(ledger, &record);
-    view.lines.extend(record.verdict().iter().flat_map(|event| summary::setup_output(&event.data)));
-    // The verdict never changes, so it may tell of a lease that has.
-    view.lines.extend(sandbox_of(ledger, &record).and_then(|sandbox| present_state(&sandbox)));
-    Ok(view)
+fn verdict(job: &JobStatus) -> Option<Event> {
+    Event::parse(job.event.as_ref()?.to_string().as_bytes()).ok()
 }
 
-fn sandbox_of(ledger: &Ledger, record: &Record) -> Option<Sandbox> {
-    ledger.try_read(|tables| tables.sandbox_of(record)).ok().flatten()
+fn container_name(job: &JobStatus) -> &str {
+    job.container.as_ref().map_or("not known yet", |container| &container.name)
 }
 
-fn present_state(sandbox: &Sandbox) -> Option<String> {
-    let state = match (sandbox.state(), sandbox.release_reason(), sandbox.lease_end()) {
-        (State::Gone, Some(reason), _) => format!("is gone ({reason})"),
-        (State::Ending, Some(reason), _) => format!("is being removed ({reason})"),
-        (State::Live, _, Some(end)) => format!("is leased until {}", Timestamp::from(end)),
-        (State::Live, _, None) => "has no lease".to_owned(),
-        _ => return None,
-    };
-    Some(format!("now: the container {state}"))
-}
-
-/// A job that waits takes its lock now and then to look, and is still waiting.
-fn is_running(ledger: &Ledger, record: &Record) -> bool {
-    record.waiting_for().is_none()
-        && ledger.locks().use_of(Key::Job(&record.job_id), ledger.now()) != Use::Free
-}
-
-/// The view's first line can stand alone.
-fn describe(ledger: &Ledger, record: &Record) -> View {
-    let body = if let Stage::Sealed(body) = &record.stage { body.as_slice() } else { &[] };
-    let event = record.verdict();
-    let state = match &event {
-        Some(event) => event.kind().to_string(),
-        None if is_running(ledger, record) => "running".to_owned(),
-        None => "waiting".to_owned(),
-    };
-    let (changed, container) = (Timestamp::from(record.updated_at), record.container.as_ref());
-    let name = container.map_or("not known yet", |container| &container.name);
-    let waiting_for = record.waiting_for().map(WaitReason::as_str);
-    let reason = waiting_for.map(|reason| format!(" ({reason})")).unwrap_or_default();
-    let headline = event.as_ref().map_or_else(
-        || {
-            format!(
-                "{} {state}{reason}: attempt {}, container {name}",
-                record.job_id,
-                record.attempts()
-            )
-        },
-        summary::one_line,
-    );
-    let mut lines = vec![format!("{changed} {headline}")];
-    lines.extend(
-        event.iter().flat_map(|event| event.data.warnings.iter().flatten()).map(summary::warning),
-    );
-    let owes_removal =
-        sandbox_of(ledger, record).is_some_and(|sandbox| sandbox.is_pending_removal());
-    if owes_removal {
-        lines.push(format!("container {name} is still to be removed; the workers keep trying"));
+fn headline(job: &JobStatus) -> String {
+    let JobStatus { job_id, state, attempts, updated_at, .. } = job;
+    let reason =
+        job.waiting_for.map(|reason| format!(" ({})", reason.as_str())).unwrap_or_default();
+    match verdict(job) {
+        Some(event) => format!("{updated_at} {}", summary::one_line(&event)),
+        None => format!(
+            "{updated_at} {job_id} {state}{reason}: attempt {attempts}, container {}",
+            container_name(job)
+        ),
     }
-    let json = json!({
-        "job_id": record.job_id,
-        "state": state,
-        "waiting_for": waiting_for,
-        "attempts": record.attempts(),
-        "container": container,
-        "owes_removal": owes_removal,
-        "updated_at": changed,
-        "event": serde_json::from_slice::<Value>(body).ok(),
-    });
-    View { json, lines }
+}
+
+fn in_full(job: &JobStatus) -> Vec<String> {
+    let (mut lines, data) =
+        (vec![headline(job)], verdict(job).map(|event| event.data).unwrap_or_default());
+    lines.extend(data.warnings.iter().flatten().map(summary::warning));
+    if job.owes_removal {
+        lines.push(format!(
+            "container {} is still to be removed; the workers keep trying",
+            container_name(job)
+        ));
+    }
+    lines.extend(summary::setup_output(&data));
+    lines.extend(job.container_now.iter().map(|state| format!("now: the container {state}")));
+    lines
 }

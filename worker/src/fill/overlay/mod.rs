@@ -16,13 +16,16 @@
 //! found it, the job notices that once it has its container, and begins again.
 
 mod error;
+mod guest;
 mod helper;
 mod last_use;
 mod layers;
 mod snapshot;
 mod upkeep;
 
-use std::path::Path;
+use std::{path::Path, sync::Arc};
+
+use tokio::sync::Mutex;
 
 use self::last_use::LastUse;
 pub use self::{
@@ -41,13 +44,16 @@ use crate::{
 const KIND_LABEL: &str = "longshore.volume";
 const VIEW: &str = "view";
 
-/// The snapshots and views of one pool.
+/// The volumes of one pool: its snapshots, its views, and that of its guest.
 pub struct Overlays {
     engine: Docker,
     pool: String,
     /// The most that the snapshots which no container has may take.
     max_unused_bytes: u64,
     last_use: LastUse,
+    /// The serial of the guest's volume, once that is known to be filled.
+    filled_guest_volume: Mutex<Option<String>>,
+    guest_removal: Arc<Mutex<()>>,
 }
 
 impl Overlays {
@@ -57,6 +63,8 @@ impl Overlays {
             pool: pool.to_owned(),
             max_unused_bytes,
             last_use: LastUse::new(cache.join("snapshots").join(pool)),
+            filled_guest_volume: Mutex::default(),
+            guest_removal: Arc::default(),
         }
     }
 

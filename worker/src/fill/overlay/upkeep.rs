@@ -8,7 +8,9 @@ use std::{
 };
 
 use super::{
-    Helper, KIND_LABEL, Overlays, VIEW, helper,
+    Helper, KIND_LABEL, Overlays, VIEW,
+    guest::GUEST,
+    helper,
     layers::LAYERS_LABEL,
     snapshot::{self, Description, STAND_IN},
 };
@@ -78,6 +80,7 @@ impl Overlays {
         for volume in &unused {
             match volume.label(KIND_LABEL) {
                 Some(VIEW) => self.remove_view(volume).await,
+                Some(GUEST) => self.remove_guest_volume_soon(volume),
                 Some(STAND_IN) => _ = self.remove(&volume.name).await,
                 _ if snapshot::is_tree(volume) && !whole.contains(&volume.name) => {
                     self.remove(&volume.name).await;

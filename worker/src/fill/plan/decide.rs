@@ -27,6 +27,11 @@ pub fn decide(facts: &Facts) -> Result<Plan, Refusal> {
     let emptying = plan_emptying(facts).map_err(|cause| Refusal::new(&facts.dest.path, cause))?;
     let mut offers = transport::offers(facts);
     offers.retain(|offer| facts.requested == Transport::Auto || facts.requested == offer.name);
+    offers.retain(|offer| {
+        offer.name != Transport::Guest
+            || facts.container.has_guest
+            || facts.requested == Transport::Guest
+    });
     offers.sort_by_key(|offer| offer.rank);
 
     let (mut offers, mut passed_over) = (offers.into_iter(), Vec::new());

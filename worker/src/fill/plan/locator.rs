@@ -9,10 +9,10 @@ use std::{
 use super::{Cause, PlanError, Refusal};
 use crate::{
     blocking,
-    engine::{Container, Docker, Mount, MountKind, Reason, State},
+    engine::{Container, Docker, GUEST_DIRECTORY, Mount, MountKind, Reason, State},
     fill::{
         rootfs::{Node, Rootfs},
-        transport::{ImageTar, TransportError},
+        transport::{GuestFiles, ImageTar, TransportError},
     },
 };
 
@@ -48,6 +48,7 @@ pub enum Sight {
     Engine,
     /// The tar looks where the engine cannot.
     EngineAndTar(ImageTar),
+    EngineAndGuest(GuestFiles),
     Host(Arc<Rootfs>),
 }
 
@@ -79,6 +80,7 @@ impl Locator {
             Mount::new("/dev", MountKind::Tmpfs, true),
         ];
         let provided = PROVIDED.iter().chain(INIT.iter().filter(|_| container.has_init));
+        let provided = provided.chain(container.guest_volume.as_ref().and(Some(&GUEST_DIRECTORY)));
         mounts.extend(provided.map(|path| Mount::new(*path, MountKind::Provided, false)));
         let mut locator = Self {
             engine: engine.clone(),
@@ -166,6 +168,9 @@ impl Locator {
             }
             Sight::EngineAndTar(tar) if on_tmpfs || self.is_hidden => {
                 return Ok(tar.look_at(&text(path)).await?);
+            }
+            Sight::EngineAndGuest(guest) if on_tmpfs || self.is_hidden => {
+                return Ok(guest.look_at(&text(path)).await?);
             }
             Sight::Engine if on_tmpfs => {
                 let leads_to_mount =

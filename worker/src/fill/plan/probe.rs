@@ -16,7 +16,8 @@ use crate::{
         accounts::Accounts,
         rootfs::MountTable,
         transport::{
-            ContainerFacts, Destination, Emptying, Facts, ImageTar, Obstacle, TarProbe, TreeFacts,
+            ContainerFacts, Destination, Emptying, Facts, GuestFiles, ImageTar, Obstacle, TarProbe,
+            TreeFacts,
         },
     },
     source::tree::{Tally, Tree},
@@ -42,6 +43,7 @@ pub struct Probe<'a> {
     pub accounts: &'a Accounts,
     pub container: &'a Container,
     pub access: &'a Access,
+    pub guest: Option<GuestFiles>,
     pub wanted: Wanted<'a>,
     /// All that the job reads on this host.
     pub inputs: &'a Arc<[Input]>,
@@ -115,7 +117,13 @@ impl Probe<'_> {
     }
 
     fn sight(&self) -> Sight {
-        self.access.clone().map_or(Sight::Engine, Sight::Host)
+        match (self.access.clone(), self.guest.clone()) {
+            (Ok(rootfs), _) => Sight::Host(rootfs),
+            (_, Some(guest)) if self.requested != Transport::Archive => {
+                Sight::EngineAndGuest(guest)
+            }
+            _ => Sight::Engine,
+        }
     }
 
     async fn locate(&self, sight: Sight, view: &View) -> Result<(Locator, Destination), PlanError> {
@@ -135,6 +143,7 @@ impl Probe<'_> {
         let tree = TreeFacts {
             is_directory: self.tree.is_directory(),
             entries: tally.files + tally.directories,
+            bytes: tally.bytes,
             has_symlinks: tally.symlinks > 0,
             has_hard_links: tally.has_hard_links,
             has_read_only_directories: tally.has_read_only_directories,
@@ -147,7 +156,7 @@ impl Probe<'_> {
             Err(why) => Err(why),
         };
         let has_headroom = direct.is_err()
-            && tree.is_large()
+            && (tree.is_large() || (tree.is_heavy() && self.guest.is_some()))
             && state == State::Running
             && self.has_headroom().await;
         Ok(Facts {
@@ -162,6 +171,7 @@ impl Probe<'_> {
                 is_hidden: matches!(view, View::Hidden),
                 do_uploads_cross_mounts: self.container.do_uploads_cross_mounts(),
                 has_headroom,
+                has_guest: self.container.guest_volume.is_some(),
             },
             dest,
             direct,

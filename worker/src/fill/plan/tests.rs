@@ -34,6 +34,7 @@ fn ordinary() -> Facts {
             is_hidden: false,
             do_uploads_cross_mounts: true,
             has_headroom: true,
+            has_guest: false,
         },
         dest: Destination {
             path: "/srv/app".into(),
@@ -77,6 +78,8 @@ const MOUNT_POINT: Change = |facts| facts.dest.mount.path = "/srv/app".into();
 const ASK_ARCHIVE: Change = |facts| facts.requested = Transport::Archive;
 const ASK_EXEC: Change = |facts| facts.requested = Transport::Exec;
 const DIRECT: Change = |facts| facts.direct = Ok(WritableMounts::default());
+const GUEST: Change = |facts| facts.container.has_guest = true;
+const CRAMPED: Change = |facts| facts.container.has_headroom = false;
 const ASK_DIRECT: Change = |facts| facts.requested = Transport::Direct;
 const VOLUME_ON_READ_ONLY_ROOT: Change = |facts| facts.dest.upload_levels = vec![0, 1];
 
@@ -88,13 +91,21 @@ fn changed(changes: &[Change]) -> Facts {
 
 #[test]
 fn these_facts_give_these_transports() {
-    use Route::{Archive, Direct, Exec};
+    use Route::{Archive, Direct, Exec, Guest};
     let table: &[(&[Change], Route, Option<Route>)] = &[
         (&[], Archive, None),
         (&[DIRECT], Direct, None),
         (&[DIRECT, LARGE, EXISTING], Direct, None),
         (&[DIRECT, TMPFS, |facts| facts.tar = TarProbe::NotAsked], Direct, None),
         (&[DIRECT, ASK_DIRECT], Direct, None),
+        (&[GUEST, DIRECT], Direct, None),
+        (&[GUEST], Guest, Some(Archive)),
+        (&[GUEST, LARGE], Exec, Some(Archive)),
+        (&[GUEST, LARGE, BUSYBOX], Guest, Some(Archive)),
+        (&[GUEST, CRAMPED], Guest, Some(Archive)),
+        (&[GUEST, CRAMPED, LARGE], Archive, None),
+        (&[GUEST, STOPPED], Archive, None),
+        (&[GUEST, ASK_ARCHIVE], Archive, None),
         (&[DIRECT, ASK_ARCHIVE], Archive, None),
         (&[LARGE, |facts| facts.direct = Err(NoAccess::NotVisible)], Exec, Some(Archive)),
         (&[|facts| facts.tree.entries = 3999], Archive, None),
@@ -107,7 +118,7 @@ fn these_facts_give_these_transports() {
         (&[LARGE, STOPPED], Archive, None),
         (&[LARGE, BUSYBOX], Archive, None),
         (&[LARGE, |facts| facts.container.state = State::Paused], Archive, None),
-        (&[LARGE, |facts| facts.container.has_headroom = false], Archive, None),
+        (&[LARGE, CRAMPED], Archive, None),
         (&[LARGE, |facts| facts.tar = TarProbe::Unusable(String::new())], Archive, None),
         (&[LARGE, ASK_ARCHIVE], Archive, None),
         (&[LARGE, ASK_EXEC], Exec, None),
@@ -282,7 +293,7 @@ prop_compose! {
             replaces: replaces && is_directory,
             may_write_to_host,
             owner,
-            tree: TreeFacts { is_directory, entries, has_symlinks, has_hard_links, has_read_only_directories, links_climb },
+            tree: TreeFacts { is_directory, entries, bytes: 0, has_symlinks, has_hard_links, has_read_only_directories, links_climb },
             container: ContainerFacts { state, is_hidden, has_headroom, ..ordinary().container },
             dest,
             direct: match state {

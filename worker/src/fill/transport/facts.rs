@@ -12,6 +12,7 @@ use crate::{
 
 /// Below this many entries, starting the image's tar takes longer than it saves.
 const LARGE_TREE_ENTRIES: u64 = 4000;
+const HEAVY_TREE_BYTES: u64 = 4 << 20;
 
 #[derive(Clone, Debug)]
 pub struct Facts {
@@ -34,6 +35,7 @@ pub struct TreeFacts {
     pub is_directory: bool,
     /// The number of files and directories.
     pub entries: u64,
+    pub bytes: u64,
     pub has_symlinks: bool,
     pub has_hard_links: bool,
     pub has_read_only_directories: bool,
@@ -45,6 +47,11 @@ impl TreeFacts {
     pub fn is_large(self) -> bool {
         self.entries >= LARGE_TREE_ENTRIES
     }
+
+    /// Whether writing it from inside could matter to a container that is near its limits.
+    pub fn is_heavy(self) -> bool {
+        self.is_large() || self.bytes >= HEAVY_TREE_BYTES
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -55,8 +62,9 @@ pub struct ContainerFacts {
     pub is_hidden: bool,
     /// Whether the engine's unpacker sees the mounts below the directory where it unpacks.
     pub do_uploads_cross_mounts: bool,
-    /// Whether its limits leave room for several tars. It is asked only for a large tree.
+    /// Whether its limits leave room for several tars. It is asked only where it matters.
     pub has_headroom: bool,
+    pub has_guest: bool,
 }
 
 /// What is known about the image's tar. Asking costs an exec, so it is done only when it matters.

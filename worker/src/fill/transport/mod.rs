@@ -1,5 +1,5 @@
 //! The ways into a container. Each has a folder, implements [`Transport`], and is listed here.
-//! `tar` holds the stream that `archive` and `exec` share.
+//! `tar` holds the stream that `archive`, `exec` and `guest` share.
 
 mod archive;
 mod deleting;
@@ -9,6 +9,7 @@ mod entries;
 mod error;
 mod exec;
 mod facts;
+mod guest;
 mod repository;
 mod tar;
 
@@ -18,13 +19,14 @@ use longshore_messages::{Owner, Route, Transport as Requested, Warning};
 
 #[cfg(test)]
 pub use self::exec::{Flavor, TarFacts};
-use self::{archive::Archive, direct::Direct, exec::Exec};
+use self::{archive::Archive, direct::Direct, exec::Exec, guest::Guest};
 pub use self::{
     emptying::Emptying,
     entries::EntryList,
     error::TransportError,
     exec::{ImageTar, is_writing_command},
     facts::{ContainerFacts, Destination, Facts, MountBelow, Reach, TarProbe, TreeFacts},
+    guest::GuestFiles,
     tar::directories as tar_of_directories,
 };
 use crate::{
@@ -100,6 +102,8 @@ pub enum Obstacle {
     Paused,
     #[error("`transport: archive` runs nothing there; use `auto`")]
     RunsNothing,
+    #[error("only a container that a pool has created has a guest")]
+    NoGuest,
     #[error("the image's tar has not been looked at")]
     TarNotAsked,
     #[error("the image has neither GNU nor busybox tar ({0}); add one to it")]
@@ -113,6 +117,7 @@ pub enum Layout {
     Archive(archive::Layout),
     Exec(exec::Layout),
     Direct(direct::Layout),
+    Guest(guest::Layout),
 }
 
 /// What one transport says to a set of facts.
@@ -144,6 +149,12 @@ pub fn offers(facts: &Facts) -> Vec<Offer> {
             rank: Exec::rank(facts),
             layout: Exec::lay_out(facts).map(Layout::Exec),
         },
+        Offer {
+            name: Requested::Guest,
+            route: Route::Guest,
+            rank: Guest::rank(facts),
+            layout: Guest::lay_out(facts).map(Layout::Guest),
+        },
     ]
 }
 
@@ -153,6 +164,7 @@ impl fmt::Display for Layout {
             Self::Archive(layout) => layout.fmt(f),
             Self::Exec(layout) => layout.fmt(f),
             Self::Direct(layout) => layout.fmt(f),
+            Self::Guest(layout) => layout.fmt(f),
         }
     }
 }
@@ -164,6 +176,7 @@ pub struct Transfer<'a> {
     pub container_lock: Guard,
     /// The container's file system, if it can be reached from the host.
     pub rootfs: Option<&'a Arc<Rootfs>>,
+    pub guest: Option<GuestFiles>,
     pub tree: &'a Arc<Tree>,
     pub facts: &'a Facts,
     /// What the job's earlier sources have left of its limits.
@@ -215,6 +228,7 @@ impl Transfer<'_> {
             Layout::Archive(layout) => self.through::<Archive>(layout).await,
             Layout::Exec(layout) => self.through::<Exec>(layout).await,
             Layout::Direct(layout) => self.through::<Direct>(layout).await,
+            Layout::Guest(layout) => self.through::<Guest>(layout).await,
         }
     }
 

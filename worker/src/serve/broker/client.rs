@@ -20,7 +20,7 @@ use super::{
 };
 
 pub struct Client {
-    connection: Connection,
+    pub(super) connection: Connection,
     pub(super) channel: Channel,
     pub(super) pool: Pool,
 }
@@ -34,7 +34,7 @@ pub struct Depth {
 
 /// A private queue that lasts as long as the connection.
 pub struct Inbox {
-    queue: ShortString,
+    pub(super) queue: ShortString,
     consumer: Consumer,
 }
 

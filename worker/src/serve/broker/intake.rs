@@ -18,7 +18,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Address, BrokerError, Message, Publisher,
+    Address, BrokerError, Message, Publisher, calls,
     control::ControlReader,
     dead,
     session::{self, Queue, Session},
@@ -101,6 +101,7 @@ impl Broker {
         tokio::select! {
             ended = ControlReader::new(self, core, &caught_up, was_away).run(session) => ended,
             ended = reading_jobs => ended,
+            ended = calls::read(self, core, session) => ended,
             error = session.lost() => Err(error),
             _ = parking.wait_for(Option::is_none) => Err(BrokerError::Unsubscribed),
         }

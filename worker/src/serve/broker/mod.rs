@@ -1,6 +1,8 @@
 //! RabbitMQ. No other module names lapin.
 
 mod address;
+mod calling;
+mod calls;
 mod claim;
 mod client;
 mod control;
@@ -16,6 +18,7 @@ mod topology;
 
 pub use self::{
     address::{Address, TlsFiles},
+    calling::Calling,
     client::{Client, Depth, Inbox},
     dead::DeadLetter,
     error::BrokerError,

@@ -1,4 +1,4 @@
-//! A message to publish, and the one way to publish it: persistent, and confirmed.
+//! A message to publish: persistent and confirmed, unless it belongs to a call.
 
 use lapin::{
     BasicProperties, Channel, Confirmation, Connection,
@@ -71,4 +71,17 @@ impl<'a> Outgoing<'a> {
             }
         }
     }
+}
+
+/// Sends a call or an answer. It is neither stored nor confirmed, since a caller asks again.
+pub(super) async fn send_lightly(
+    channel: &Channel,
+    queue: &str,
+    body: &[u8],
+    properties: BasicProperties,
+) -> Result<(), BrokerError> {
+    Ok(channel
+        .basic_publish("".into(), queue.into(), BasicPublishOptions::default(), body, properties)
+        .await
+        .map(drop)?)
 }

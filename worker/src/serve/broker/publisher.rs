@@ -8,14 +8,14 @@ use std::{
 
 use async_trait::async_trait;
 use deadpool::managed::{self, Metrics, PoolError, RecycleError, RecycleResult};
-use lapin::{Channel, Connection, types::AMQPValue};
+use lapin::{BasicProperties, Channel, Connection, types::AMQPValue};
 use longshore_messages::{Event, Pool};
 
 use super::{
     Address, BrokerError, Message,
     address::{self, CALL_TIMEOUT, with_timeout},
     message::REPEATED,
-    outgoing::{Outgoing, confirming_channel, event_properties},
+    outgoing::{Outgoing, confirming_channel, event_properties, send_lightly},
     topology::{self, Argument},
 };
 use crate::{
@@ -26,6 +26,8 @@ use crate::{
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
 /// The broker says within this time that it has blocked a publisher.
 const PROBE_TIMEOUT: Duration = Duration::from_millis(500);
+/// By then the caller has asked again.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 
 struct Connector {
     address: Address,
@@ -78,6 +80,8 @@ impl managed::Manager for Connector {
 pub struct Publisher {
     pub(super) pool: Pool,
     channels: managed::Pool<Connector>,
+    /// All answers to calls share this one.
+    for_answers: tokio::sync::Mutex<Option<Channel>>,
     /// Each clone is a message that must go out, and has failed to so far.
     stuck: Arc<()>,
 }
@@ -98,7 +102,7 @@ impl Publisher {
             connection: Mutex::default(),
         };
         let channels = managed::Pool::builder(connector).max_size(2 * slots).build()?;
-        Ok(Self { pool, channels, stuck: Arc::default() })
+        Ok(Self { pool, channels, for_answers: Default::default(), stuck: Arc::default() })
     }
 
     /// Connects ahead of need, so that the first job does not wait for it.
@@ -134,6 +138,16 @@ impl Publisher {
         if let Some(connection) = self.channels.manager().current() {
             // Everything that matters here has been confirmed, so this need not wait long.
             let _ = tokio::time::timeout(Duration::from_secs(1), address::close(&connection)).await;
+        }
+    }
+
+    async fn channel_for_answers(&self) -> Result<Channel, BrokerError> {
+        let mut known = self.for_answers.lock().await;
+        match known.as_ref().filter(|channel| channel.status().connected()) {
+            Some(channel) => Ok(channel.clone()),
+            None => Ok(known
+                .insert(self.channels.manager().connect().await?.create_channel().await?)
+                .clone()),
         }
     }
 
@@ -217,6 +231,16 @@ impl Outlet for Publisher {
             (novelty == Novelty::Repeated).then_some((REPEATED, AMQPValue::Boolean(true)));
         let properties = properties.with_headers(topology::table(repeated));
         self.insist(&Outgoing::reply(queue, body, properties), is_our_own_fault).await;
+    }
+
+    async fn answer(&self, sender: &Sender, body: &[u8]) {
+        let Some(queue) = sender.reply_to.as_ref().filter(|_| !self.is_blocked()) else { return };
+        let properties = BasicProperties::default()
+            .with_correlation_id(sender.correlation_id.as_deref().unwrap_or_default().into());
+        let sending = async {
+            send_lightly(&self.channel_for_answers().await?, queue, body, properties).await
+        };
+        let _ = tokio::time::timeout(ANSWER_TIMEOUT, sending).await;
     }
 
     async fn store(&self, event: &Event, body: &[u8]) {

@@ -76,6 +76,10 @@ impl Queue {
         with_timeout(async { Ok(getting.await?.map(|got| Message(got.delivery))) }).await
     }
 
+    pub async fn declare_for_calls(&self) -> Result<(), BrokerError> {
+        with_timeout(topology::declare_calls_queue(&self.channel, &self.name)).await
+    }
+
     pub async fn depth(&self) -> Result<Depth, BrokerError> {
         with_timeout(topology::depth(&self.channel, &self.name)).await
     }

@@ -18,6 +18,7 @@ use crate::schedule::Delay;
 /// counts attempts, not the broker.
 const DELIVERY_LIMIT: i64 = 1_000_000_000;
 const RESULTS_TTL_MS: i64 = 24 * 3600 * 1000;
+const CALL_TTL_MS: i64 = 5000;
 const DEAD_LETTERS: i64 = 10_000;
 const DEAD_BYTES: i64 = 512 << 20;
 
@@ -113,6 +114,15 @@ pub(super) async fn declare_quorum_queue(
         .queue_declare(name.into(), durable, table(always.into_iter().chain(arguments)))
         .await
         .map(drop)
+}
+
+/// A classic queue, which answers twice as fast. It goes with its last reader, and a call that waits
+/// in it expires long before its caller gives up.
+pub(super) async fn declare_calls_queue(channel: &Channel, name: &str) -> Result<(), BrokerError> {
+    // RabbitMQ 4.3 has no shared queue that is not durable.
+    let options = QueueDeclareOptions { durable: true, auto_delete: true, ..Default::default() };
+    let arguments = [text("x-queue-type", "classic"), number("x-message-ttl", CALL_TTL_MS)];
+    Ok(channel.queue_declare(name.into(), options, table(arguments)).await.map(drop)?)
 }
 
 /// The broker closes the channel if the queue is missing.

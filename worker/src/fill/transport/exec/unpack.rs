@@ -1,10 +1,5 @@
 //! Feeds an archive to the image's tar.
 
-use std::io;
-
-use futures_util::StreamExt;
-use tokio::io::AsyncWriteExt;
-
 use super::{Flavor, ImageTar, diagnostics, output};
 use crate::{
     call::Transcript,
@@ -51,7 +46,7 @@ impl ImageTar {
         &self,
         directory: &str,
         sets_owner: bool,
-        mut archive: TarStream,
+        archive: TarStream,
     ) -> Result<Receipt, TransportError> {
         let flavor = self.facts.flavor;
         let owner = if sets_owner { "--same-owner" } else { "--no-same-owner" };
@@ -62,21 +57,11 @@ impl ImageTar {
         };
         let words = self.tar_words(&[&EXTRACT, options].concat(), directory);
         let mut tar = self.spawn(Command { reads_input: true, ..self.command(&words) }).await?;
-        let mut input = std::mem::replace(&mut tar.input, Box::pin(tokio::io::sink()));
 
         // A list of names is shorter than the archive that holds them.
         let sent = archive.meter();
         let check_size = |said: &Transcript| output::check_size(said, sent());
-        let feeding = async move {
-            while let Some(chunk) = archive.next().await {
-                // A tar that has stopped reading says why in its output.
-                if input.write_all(&chunk?).await.is_err() {
-                    break;
-                }
-            }
-            let _ = input.shutdown().await;
-            io::Result::Ok(())
-        };
+        let feeding = tar.feed(archive);
         let mut said = output::transcript();
         tokio::select! {
             followed = said.follow(&mut tar, |said| check_size(said).is_ok()) => followed?,
