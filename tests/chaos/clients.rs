@@ -65,6 +65,11 @@ impl Clients {
         }
     }
 
+    /// How many commands have had a result, which their client has checked.
+    pub fn commands(&self) -> usize {
+        self.output.matches(r#"["ran""#).count()
+    }
+
     pub fn uses(&self) -> Vec<Use> {
         let (mut entered, mut uses) = (HashMap::new(), Vec::new());
         for line in self.output.lines() {
@@ -73,6 +78,7 @@ impl Clients {
             let time = SystemTime::UNIX_EPOCH + Duration::from_millis(ms);
             match &*word {
                 "in" => _ = entered.insert(container_id, time),
+                "ran" => {}
                 _ => uses.push(Use { from: entered[&container_id], until: time, container_id }),
             }
         }

@@ -3,7 +3,7 @@ import tempfile
 
 import pytest
 from relay import Relay
-from rig import Pool, service
+from rig import IMAGE, Pool, service
 
 
 @pytest.fixture
@@ -29,6 +29,12 @@ def pool(new_pool):
 async def client(pool):
     async with pool.connect() as client:
         yield client
+
+
+@pytest.fixture
+async def box(client):
+    async with client.sandbox(IMAGE) as box:
+        yield box
 
 
 @pytest.fixture

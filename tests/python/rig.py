@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import signal
 import socket
 import subprocess
 import time
@@ -70,10 +71,14 @@ async def until(what, condition):
     return await asyncio.to_thread(wait_until, what, condition)
 
 
+def sh(script):
+    return ["sh", "-c", script]
+
+
 def creating(*setup, **fields):
     """A job for a new container, with these shell scripts as its set-up."""
     fields.setdefault("sources", [longshore.from_content("hello", "/work/file")])
-    commands = [longshore.SetupCommand(command=["sh", "-c", script]) for script in setup]
+    commands = [longshore.SetupCommand(command=sh(script)) for script in setup]
     return longshore.Job(create=longshore.Create(image=IMAGE), setup=commands, **fields)
 
 
@@ -101,17 +106,17 @@ class Pool:
     def start_worker(self, *flags, may_create=True):
         flags += ("--listen", free_address(), "--source-root", self.sources)
         flags += ("--shutdown-grace", "1s")
-        flags += ("--allow-image", IMAGE) if may_create else ()
+        flags += ("--allow-image", "longshore-test/*") if may_create else ()
         with open(self.directory / "log", "a") as log:
             command = [BINARY, "worker", *flags]
             self.workers.append(subprocess.Popen(command, env=os.environ | self.env, stderr=log))
         wait_until("a worker", lambda: self.queue().consumer_count == len(self.workers))
         return self
 
-    def stop_workers(self):
+    def stop_workers(self, death=signal.SIGTERM):
         while self.workers:
             worker = self.workers.pop()
-            worker.terminate()
+            worker.send_signal(death)
             worker.wait()
 
     def queue(self, kind="jobs"):
@@ -133,12 +138,12 @@ class Pool:
         label = f"label=longshore.pool={self.name}"
         return self.docker("ps", "-a", "--filter", label, "--format", "{{.Names}}").split()
 
-    def existing_container(self):
+    def existing_container(self, *flags):
         labels = ["--label", "longshore.managed=true", "--label", f"longshore.pool={self.name}"]
-        return self.docker("run", "-d", "--network", "none", *labels, IMAGE)
+        return self.docker("run", "-d", *(flags or ["--network", "none"]), *labels, IMAGE)
 
-    def sh(self, container, script):
-        return self.docker("exec", container, "sh", "-c", script)
+    def sh(self, container, script, user="0"):
+        return self.docker("exec", "-u", user, container, *sh(script))
 
     def has_file(self, container, path):
         command = ["docker", "exec", container, "test", "-e", path]

@@ -34,10 +34,10 @@ def shape(node, root):
     if values := node.get("enum") or [each["const"] for each in choices if "const" in each]:
         return set(values)
     if choices:
-        [only] = [choice for choice in choices if choice.get("type") != "null"]
-        return shape(only, root)
+        first, *others = [shape(each, root) for each in choices if each.get("type") != "null"]
+        return " or ".join([first, *others]) if others else first
     types = node["type"] if isinstance(node["type"], list) else [node["type"]]
-    [kind] = set(types) - {"null"}
+    kind = " or ".join(each for each in types if each != "null")
     inner = node.get("items") or node.get("additionalProperties")
     if isinstance(inner, dict):
         return (kind, shape(inner, root))
@@ -123,12 +123,15 @@ def test_a_job_prints_no_secret():
     assert "hunter2" not in f"{job} {job!r} {invalid.value}"
 
 
-def test_the_blocking_form_has_the_same_methods_and_arguments():
-    def parameters(*functions):
-        return {each.__name__: inspect.signature(each).parameters for each in functions}
+@pytest.mark.parametrize("name", ["connect", "Client", "Sandbox", "Process"])
+def test_the_blocking_form_has_the_same_methods_and_arguments(name):
+    def parameters(item):
+        members = vars(item).items() if inspect.isclass(item) else [(name, item)]
+        return {
+            name: inspect.signature(member).parameters
+            for name, member in members
+            if inspect.isfunction(member) and not name.startswith(("_", "model_"))
+        }
 
-    def methods(client):
-        return [method for name, method in vars(client).items() if not name.startswith("_")]
-
-    blocking = parameters(longshore.blocking.connect, *methods(longshore.blocking.Client))
-    assert blocking == parameters(longshore.connect, *methods(longshore.Client))
+    expected = parameters(getattr(longshore, name))
+    assert expected and parameters(getattr(longshore.blocking, name)) == expected

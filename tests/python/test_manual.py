@@ -63,11 +63,12 @@ def test_the_tutorial_and_the_first_examples_run_in_the_demos_shell(engine):
         steps.append((text, "") if language == "sh" else (steps.pop()[0], text))
     assert len(steps) >= 6
     [(_, program), (_, job)] = blocks("README.md", "python", "json")
-    [(_, longer_program), (_, threaded_program)] = blocks("docs/python.md", "python")
+    [(_, longer_program), (_, commands), (_, threaded_program)] = blocks("docs/python.md", "python")
     steps += [
         (as_input("python3 -", program), "sandbox-... 1 test passed"),
         (as_input("longshore submit --job -", job), "  | Hello\nhello-1 succeeded: ..."),
         (as_input("python3 -", longer_program), "sandbox-... 0 1 test passed\n11"),
+        (as_input("python3 -", commands), "0 b'Ann\\nBo\\n'\n42"),
         (as_input("python3 -", threaded_program), "Hello, Ann\nHello, Bo"),
         ("echo left: $(docker ps -a --format '{{.Names}}' | sort)\n", "left: box-3 box-4 hello"),
     ]

@@ -1,15 +1,26 @@
 """Gets ready sandboxes from a Longshore pool, with only the broker's address.
 
     async with longshore.connect("amqp://broker.example") as client:
-        async with client.sandbox(job) as sandbox:
-            print(sandbox.container.name)
+        async with client.sandbox("debian:12") as box:
+            print((await box.exec(["uname", "-a"])).stdout)
 
 Code without asyncio uses `longshore.blocking.connect` in the same way.
 """
 
 from . import blocking
 from ._client import Client, connect
-from ._errors import BrokerError, JobFailed, JobTooLarge, LongshoreError, PoolNotFound, SandboxLost
+from ._commands import ExecResult
+from ._errors import (
+    BrokerError,
+    CallFailed,
+    CommandLost,
+    FileTooLarge,
+    JobFailed,
+    JobTooLarge,
+    LongshoreError,
+    PoolNotFound,
+    SandboxLost,
+)
 from ._events import (
     Container,
     Endpoints,
@@ -19,7 +30,7 @@ from ._events import (
     Owner,
     Progress,
     PublishedPort,
-    Sandbox,
+    SandboxInfo,
     SetupReport,
     SkippedPath,
     SourceReport,
@@ -28,18 +39,24 @@ from ._events import (
 )
 from ._jobs import ArchiveOrigin, Create, FileOrigin, GitOrigin, Job, SetupCommand, Source
 from ._pack import pack
+from ._sandbox import Sandbox
 from ._sources import from_archive, from_content, from_git, from_path, from_url
+from ._spawned import Process
 
 __all__ = [
     "ArchiveOrigin",
     "BrokerError",
+    "CallFailed",
     "Client",
+    "CommandLost",
     "Container",
     "Create",
     "Endpoints",
     "ErrorInfo",
     "Event",
+    "ExecResult",
     "FileOrigin",
+    "FileTooLarge",
     "GitOrigin",
     "Job",
     "JobFailed",
@@ -48,9 +65,11 @@ __all__ = [
     "LongshoreError",
     "Owner",
     "PoolNotFound",
+    "Process",
     "Progress",
     "PublishedPort",
     "Sandbox",
+    "SandboxInfo",
     "SandboxLost",
     "SetupCommand",
     "SetupReport",

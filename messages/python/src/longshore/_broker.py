@@ -6,8 +6,8 @@ import inspect
 import logging
 import time
 import uuid
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from ._errors import BrokerError, PoolNotFound
@@ -62,6 +62,7 @@ class Broker:
         self._changed = asyncio.Event()
         self._is_closed = False
         self._requests: dict[str, Request] = {}
+        self._listeners: dict[str, asyncio.Queue[Incoming | None]] = {}
         self._watchers: dict[tuple[str, str], list[Request]] = {}
 
     async def open(self) -> None:
@@ -86,6 +87,15 @@ class Broker:
                 return self._session
             await self._changed.wait()
         raise BrokerError("the client is closed; use it only inside its `with` block")
+
+    @contextmanager
+    def listen(self, correlation_id: str) -> Iterator[asyncio.Queue[Incoming | None]]:
+        """Gives the replies with this id, and `None` whenever one may have been lost."""
+        self._listeners[correlation_id] = replies = asyncio.Queue[Incoming | None]()
+        try:
+            yield replies
+        finally:
+            del self._listeners[correlation_id]
 
     async def ask(self, request: Request) -> Incoming:
         """Sends the request until its reply comes. The pool gives a job one verdict regardless."""
@@ -139,6 +149,8 @@ class Broker:
             pool, _, job_id = message.topic.split(".", 2)
             for watcher in list(self._watchers.get((pool, job_id), [])):
                 await _report(watcher, message.body)
+        elif replies := self._listeners.get(message.correlation_id or ""):
+            replies.put_nowait(message)
         elif (request := self._requests.get(message.correlation_id or "")) and not request.reply:
             request.reply = message
             request.is_stored.set()
@@ -169,6 +181,8 @@ class Broker:
         self._changed = asyncio.Event()
         for request in self._requests.values():
             request.has_news.set()
+        for replies in self._listeners.values():
+            replies.put_nowait(None)
 
 
 async def _has_lost_session(request: Request, until: float) -> bool:

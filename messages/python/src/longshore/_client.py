@@ -1,19 +1,24 @@
 """The asynchronous client."""
 
 import asyncio
+import json
 import logging
 import os
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
+from datetime import datetime
 from ssl import SSLContext
 from typing import Any
 
 from ._broker import Broker, ProgressCallback, Request
-from ._errors import JobFailed, PoolNotFound, SandboxLost
-from ._events import Lease, Sandbox, Verdict
+from ._calls import Answer, call
+from ._commands import Commands
+from ._errors import CallFailed, JobFailed, PoolNotFound, SandboxLost
+from ._events import Lease, SandboxInfo, Verdict
 from ._leases import ANSWER_SECS, Claim, Leases, renewal_pause
 from ._pools import Pools
+from ._sandbox import Route, Sandbox
 from ._selection import add_global_rules, obeys_git
 from ._session import Address, Incoming
 from ._wire import AnyJob, creates, decode, encode, fields_of, jobs_queue
@@ -62,7 +67,7 @@ class Client:
 
     def __init__(self, broker: Broker, pools: Pools, resend_after: float) -> None:
         self._broker, self._pools, self._resend_after = broker, pools, resend_after
-        self._leases = Leases(broker)
+        self._leases, self._commands = Leases(broker), Commands(broker)
 
     async def run(
         self,
@@ -90,7 +95,7 @@ class Client:
     @asynccontextmanager
     async def sandbox(
         self,
-        job: AnyJob,
+        job: AnyJob | str,
         *,
         pool: str | None = None,
         on_progress: ProgressCallback | None = None,
@@ -101,16 +106,18 @@ class Client:
         The container has a lease of the job's `ttl_secs`, or else of five minutes, which is
         renewed in the background. So the pool removes it even if this process is killed.
         If the client learns that the container is gone or was killed, the block's end raises
-        `SandboxLost`.
+        `SandboxLost`. An image's name stands for a job that creates an idle container of it.
         """
-        fields = fields_of(job)
+        fields = fields_of(
+            {"create": {"image": job, "idle": True}} if isinstance(job, str) else job
+        )
         if fields.get("ttl_secs") is None:
             fields["ttl_secs"] = DEFAULT_TTL_SECS
         claim = None
         try:
             async with _time_limit(timeout, fields["id"]):
                 claim, reply = await self._submit(fields, "release", pool, on_progress)
-                sandbox = decode(reply.body, Sandbox)
+                sandbox = self._handle(reply.body)
                 claim.container_id = sandbox.container.id
                 lease: Sandbox | Lease = sandbox
                 # Such a verdict may be old, and its lease nearly or wholly over.
@@ -152,6 +159,57 @@ class Client:
             )
         return lease
 
+    async def attach(self, job_id: str, *, pool: str | None = None) -> Sandbox:
+        """Gives the sandbox of a job that anyone has run. This neither renews nor releases it."""
+        pools = self._pools.names(job_id, pool)
+        failure: Exception = CallFailed(
+            "no_sandbox",
+            f"job {job_id!r} has no verdict with a container in {' or '.join(pools)}; give the "
+            "job's id rather than the container's name, and wait until it has ended",
+        )
+        for name in pools:
+            try:
+                answer = await call(self._broker, name, {"call": "status", "job_id": job_id})
+            except CallFailed as error:
+                failure = error
+                continue
+            if (status := json.loads(answer.data)) and status["event"] and status["container"]:
+                return self._handle(json.dumps(status["event"]).encode())
+        raise failure
+
+    async def sandboxes(
+        self, *, labels: Mapping[str, str] | None = None, pool: str | None = None
+    ) -> list[SandboxInfo]:
+        """Lists what the pools hold, or only the containers that have all these labels."""
+        answers = await self._ask_each(pool, {"call": "sandboxes", "labels": dict(labels or {})})
+        return [
+            SandboxInfo(pool=name, **fields)
+            for name, answer in answers.items()
+            for fields in answer.fields.get("sandboxes", [])
+        ]
+
+    async def jobs(
+        self, *, failed: bool | None = None, since: datetime | None = None, pool: str | None = None
+    ) -> list[Verdict]:
+        """Lists the latest verdicts, newest first: up to 1,000 or 4 MiB from each pool."""
+        earliest = since.astimezone().isoformat() if since else None
+        answers = await self._ask_each(pool, {"call": "jobs", "failed": failed, "since": earliest})
+        if any(answer.fields.get("truncated") for answer in answers.values()):
+            log.warning("there are more verdicts than one listing holds; the oldest are left out")
+        lines = (line for answer in answers.values() for line in answer.data.splitlines())
+        verdicts = [decode(line, Verdict) for line in lines]
+        return sorted(verdicts, key=lambda verdict: verdict.time, reverse=True)
+
+    async def _ask_each(self, pool: str | None, fields: dict[str, Any]) -> dict[str, Answer]:
+        pools = self._pools.names(requested=pool)
+        answers = await asyncio.gather(*(call(self._broker, name, fields) for name in pools))
+        return dict(zip(pools, answers, strict=True))
+
+    def _handle(self, verdict: bytes) -> Sandbox:
+        sandbox = decode(verdict, Sandbox)
+        sandbox._route = Route(self._commands)
+        return sandbox
+
     async def _submit(
         self,
         fields: dict[str, Any],
@@ -191,7 +249,7 @@ class Client:
         if not self._broker.process.is_this_one():
             return
         try:
-            await self._leases.close()
+            await asyncio.gather(self._commands.close(), self._leases.close())
         finally:
             await self._broker.close()
 

@@ -47,3 +47,22 @@ class BrokerError(LongshoreError):
 
 class SandboxLost(LongshoreError):
     """A sandbox's container went, or was killed, while it was still wanted."""
+
+
+class CommandLost(LongshoreError):
+    """A command has no result. It has run at most once, perhaps in part."""
+
+
+class CallFailed(LongshoreError):
+    """The pool cannot serve a call, and nothing has run. `code` says why."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(code, message)
+        self.code: str = code
+
+    def __str__(self) -> str:
+        return str(self.args[1])
+
+
+class FileTooLarge(LongshoreError):
+    """A file has more bytes than were allowed for reading it."""

@@ -128,10 +128,17 @@ class Verdict(Event):
     compensation: str | None = None
 
 
-class Sandbox(Verdict):
-    """The verdict of a job that succeeded, and whose container the client keeps alive."""
+class SandboxInfo(Model):
+    """A container that a pool has created, or given a lease. Only one that `is_own` takes calls."""
 
-    container: Container
+    pool: str
+    job_id: str
+    container: Container | None = None
+    is_own: bool
+    age_secs: int
+    expires_at: datetime | None = None
+    state: str
+    labels: dict[str, str]
 
 
 class Lease(Event):

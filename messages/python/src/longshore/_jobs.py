@@ -76,7 +76,7 @@ class Source(Model):
 
 
 class Create(Model):
-    """The container that a job creates. Its `command` must keep it running."""
+    """The container that a job creates. Unless it is `idle`, its command must keep it running."""
 
     image: str
     entrypoint: Command | None = None
@@ -86,6 +86,11 @@ class Create(Model):
     user: str | None = None
     workdir: str | None = None
     labels: dict[str, str] | None = None
+    idle: bool | None = None
+    memory: int | str | None = None
+    cpus: float | None = None
+    pids: int | None = None
+    network: Literal["none"] | None = None
 
 
 class SetupCommand(Model):
@@ -106,7 +111,7 @@ class Job(Model):
     object unchanged, so one such job can be run many times.
     """
 
-    sources: list[Source]
+    sources: list[Source] = Field(default_factory=list)
     id: str | None = None
     container: str | None = None
     create: Create | None = None
@@ -116,7 +121,7 @@ class Job(Model):
     timeout_secs: int | None = None
     deadline: AwareDatetime | None = None
     ttl_secs: int | None = None
-    transport: Literal["auto", "direct", "exec", "archive"] | None = None
+    transport: Literal["auto", "direct", "exec", "archive", "guest"] | None = None
     start: bool | None = None
     start_first: bool | None = None
     metadata: dict[str, Any] | None = None

@@ -68,6 +68,11 @@ class Pools:
         pool.chosen_at = time.monotonic()
         return name
 
+    def names(self, job_id: str | None = None, requested: str | None = None) -> list[str]:
+        """The pools that may have this job, or all."""
+        home = self._home(job_id or "", requested)
+        return [home] if home else sorted(self._pools)
+
     def note_answer(self, name: str) -> None:
         self._pools[name].unanswered -= 1
 

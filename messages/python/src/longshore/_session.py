@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
 import aio_pika
+import aiormq
 from aio_pika import exceptions
 from aio_pika.abc import AbstractChannel, AbstractConnection, AbstractIncomingMessage
 from aiormq.exceptions import ChannelAccessRefused
@@ -85,8 +86,13 @@ class Session:
     """A connection with a channel for publishing, and a private queue for all that comes back."""
 
     def __init__(
-        self, connection: AbstractConnection, channel: AbstractChannel, reply_queue: str
+        self,
+        connection: AbstractConnection,
+        channel: AbstractChannel,
+        call_channel: aiormq.abc.AbstractChannel,
+        reply_queue: str,
     ) -> None:
+        self._call_channel = call_channel
         self._connection, self._channel, self._reply_queue = connection, channel, reply_queue
         self._calls: set[asyncio.Task[Any]] = set()
         self._subscriptions: dict[str, asyncio.Task[None]] = {}
@@ -134,7 +140,9 @@ class Session:
         # The broker names the queue, since the least permissions allow only `amq.gen-*`.
         underlay = await channel.get_underlay_channel()
         name = (await underlay.queue_declare("", exclusive=True)).queue or ""
-        session = cls(connection, channel, name)
+        unconfirmed = await connection.channel(publisher_confirms=False)
+        session = cls(connection, channel, await unconfirmed.get_underlay_channel(), name)
+        unconfirmed.close_callbacks.add(session._end)
         connection.close_callbacks.add(session._end)
         channel.close_callbacks.add(session._end)
         underlay.on_consumer_cancel_callbacks.add(session._end)
@@ -178,6 +186,14 @@ class Session:
                 ) from None
 
         await _outcome(self._start(publish()))
+
+    async def publish_call(self, queue: str, body: bytes, correlation_id: str) -> None:
+        """The broker neither stores nor confirms it, since the caller asks again."""
+        properties = aiormq.spec.Basic.Properties(
+            reply_to=self._reply_queue, correlation_id=correlation_id, message_id=correlation_id
+        )
+        sending = self._call_channel.basic_publish(body, routing_key=queue, properties=properties)
+        await _outcome(self._start(sending))
 
     async def depth(self, queue: str) -> Depth | None:
         """Gives `None` if the user may not look at the queue."""

@@ -44,6 +44,10 @@ def control_queue(pool: str) -> str:
     return f"longshore.control.{pool}"
 
 
+def calls_queue(pool: str) -> str:
+    return f"longshore.calls.{pool}"
+
+
 def fields_of(job: AnyJob) -> dict[str, Any]:
     """Gives a copy of the job as plain data, with an id, and a name for a new container."""
     if isinstance(job, Job):

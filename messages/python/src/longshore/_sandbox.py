@@ -1,0 +1,241 @@
+"""What can be done in a live sandbox."""
+
+import asyncio
+import errno
+import inspect
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, Self
+
+from pydantic import PrivateAttr
+
+from ._commands import CHUNK_BYTES, WAIT_MS, Command, Commands, ExecResult, Guest, Piece, Stream
+from ._errors import BrokerError, CommandLost, FileTooLarge
+from ._events import Container, Verdict
+from ._loop import Loop
+from ._spawned import Process, as_bytes
+
+MAX_OUTPUT = 10 << 20
+MAX_FILE_BYTES = 100 << 20
+FILE_TIMEOUT_SECS = 300.0
+# The guest's exit codes are Linux's numbers, which differ from this system's beyond the first 34.
+EFBIG, LAST_ERRNO = 27, 125
+LINUX_ERRNOS = {36: errno.ENAMETOOLONG, 40: errno.ELOOP, 122: errno.EDQUOT}
+
+Path = str | os.PathLike[str]
+OutputCallback = Callable[[Stream, bytes], object]
+
+
+def detached() -> BrokerError:
+    return BrokerError("this copy has no client; get a sandbox with client.attach(job_id)")
+
+
+class Route:
+    """The way to a sandbox's guests. It is no part of the verdict, so a pickled copy has none."""
+
+    def __init__(self, commands: Commands | None = None) -> None:
+        self._commands = commands
+        # A blocking sandbox passes its calls on to this one.
+        self.twin: tuple[Loop, Sandbox] | None = None
+        self._guests: dict[str | None, Guest] = {}
+
+    def guest(self, verdict: Verdict, user: str | int | None) -> Guest:
+        if self._commands is None:
+            raise detached()
+        name = None if user is None else str(user)
+        return self._guests.setdefault(
+            name, Guest(self._commands, verdict.pool, verdict.job_id, name)
+        )
+
+    def __reduce__(self) -> tuple[type[Self], tuple[()]]:
+        return type(self), ()
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Route)
+
+    def __hash__(self) -> int:
+        return 0
+
+
+class Sandbox(Verdict):
+    """The verdict of a job that succeeded, and the way into its container.
+
+    Each method may raise `SandboxLost`, `CommandLost` or `CallFailed`. A relative path begins at
+    the container's working directory. `user` is a name or a number, and may have `:GROUP`.
+    """
+
+    container: Container
+    _route: Route = PrivateAttr(default_factory=Route)
+
+    async def exec(
+        self,
+        argv: Sequence[Path],
+        *,
+        cwd: Path | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | int | None = None,
+        input: bytes | str = b"",
+        timeout: float | None = None,
+        on_output: OutputCallback | None = None,
+        max_output: int = MAX_OUTPUT,
+        merge_streams: bool = False,
+    ) -> ExecResult:
+        """Runs a command to its end, at most once.
+
+        If `timeout` seconds pass, or this task is cancelled, the command is killed with all that it
+        has started. Of each stream, the result keeps the last `max_output` bytes. `on_output` gets
+        all of them as they come. `merge_streams` puts `stderr` into `stdout`, in their true order.
+        """
+        start = _start({"argv": _words(argv)}, timeout, cwd, env, merge_streams)
+        return await self._run(user, start, as_bytes(input or b""), max_output, on_output)
+
+    async def spawn(
+        self,
+        argv: Sequence[Path],
+        *,
+        tty: bool = False,
+        size: tuple[int, int] = (24, 80),
+        cwd: Path | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | int | None = None,
+        timeout: float | None = None,
+        max_output: int = MAX_OUTPUT,
+        merge_streams: bool = False,
+    ) -> Process:
+        """Starts a command. With `tty` it has a terminal, whose `size` is its rows and columns."""
+        start = _start({"argv": _words(argv)}, timeout, cwd, env, merge_streams)
+        if tty:
+            start["terminal"] = {"rows": size[0], "columns": size[1]}
+        guest = self._route.guest(self, user)
+        command = Command(guest, start)
+        with guest.commands.awaiting(command):
+            return Process(command, await command.start(b"", False, wait_ms=0), max_output)
+
+    async def read(
+        self,
+        path: Path,
+        *,
+        user: str | int | None = None,
+        max_bytes: int = MAX_FILE_BYTES,
+        timeout: float | None = FILE_TIMEOUT_SECS,
+    ) -> bytes:
+        """Gives a file's content. It raises what `open` would, or `FileTooLarge`."""
+        start = _start({"read": {"path": os.fspath(path), "max_bytes": max_bytes}}, timeout)
+        result = await self._run(user, start, b"", max(max_bytes, CHUNK_BYTES))
+        if result.exit_code == EFBIG or result.truncated or len(result.stdout_bytes) > max_bytes:
+            raise FileTooLarge(f"{path} has more than {max_bytes:,} bytes; raise max_bytes")
+        return _checked(result, path).stdout_bytes
+
+    async def write(
+        self,
+        path: Path,
+        data: bytes | str,
+        *,
+        user: str | int | None = None,
+        mode: int | None = None,
+        timeout: float | None = FILE_TIMEOUT_SECS,
+    ) -> None:
+        """Writes a file in place, and makes its parents. Without `mode`, a file keeps its own."""
+        start = _start({"write": {"path": os.fspath(path), "mode": mode}}, timeout)
+        _checked(await self._run(user, start, as_bytes(data), CHUNK_BYTES), path)
+
+    async def logs(self) -> str:
+        """The last MiB of what the container's own command has printed, also if that has ended."""
+        answer = await self._route.guest(self, None).call({"call": "logs"})
+        return answer.data.decode(errors="replace")
+
+    async def _run(
+        self,
+        user: str | int | None,
+        start: dict[str, Any],
+        data: bytes,
+        max_output: int,
+        on_output: OutputCallback | None = None,
+    ) -> ExecResult:
+        guest, tails = self._route.guest(self, user), _Tails(max_output)
+        command, feeding = Command(guest, start), None
+        with guest.commands.awaiting(command):
+            try:
+                pieces = await command.start(data[:CHUNK_BYTES], len(data) <= CHUNK_BYTES, WAIT_MS)
+                if not command.is_input_closed:
+                    feeding = asyncio.create_task(_feed(command, data))
+                while True:
+                    for piece in pieces:
+                        tails.add(piece)
+                        if on_output and inspect.isawaitable(pending := on_output(*piece)):
+                            await pending
+                    if command.end:
+                        break
+                    if feeding and feeding.done():
+                        feeding.result()
+                    pieces = await command.read()
+            finally:
+                if feeding:
+                    feeding.cancel()
+                    with suppress(asyncio.CancelledError, asyncio.InvalidStateError):
+                        feeding.exception()
+        command.finish()
+        return command.result(tails.of("stdout"), tails.of("stderr"), tails.is_truncated)
+
+
+class _Tails:
+    """The end of each stream."""
+
+    def __init__(self, limit: int) -> None:
+        if limit < 0:
+            raise ValueError("max_output must not be negative")
+        self._limit, self.is_truncated = limit, False
+        self._kept = {"stdout": bytearray(), "stderr": bytearray()}
+
+    def add(self, piece: Piece) -> None:
+        kept = self._kept[piece[0]]
+        kept += piece[1]
+        if len(kept) > self._limit:
+            del kept[: len(kept) - self._limit]
+            self.is_truncated = True
+
+    def of(self, stream: Stream) -> bytes:
+        return bytes(self._kept[stream])
+
+
+async def _feed(command: Command, data: bytes) -> None:
+    await command.write(memoryview(data)[command.input_offset :], is_last=True)
+
+
+def _words(argv: Sequence[Path]) -> list[str]:
+    if isinstance(argv, str | bytes):
+        raise TypeError('a command is a list of words; for a shell, write ["sh", "-c", "..."]')
+    return [os.fspath(word) for word in argv]
+
+
+def _start(
+    program: dict[str, Any],
+    timeout: float | None,
+    cwd: Path | None = None,
+    env: Mapping[str, str] | None = None,
+    merge_streams: bool = False,
+) -> dict[str, Any]:
+    start: dict[str, Any] = {"program": program, "env": dict(env or {})}
+    if timeout is not None and timeout != math.inf:
+        if not timeout > 0:
+            raise ValueError("timeout must be more than 0 seconds, or None")
+        start["timeout_ms"] = math.ceil(timeout * 1000)
+    return start | {"cwd": os.fspath(cwd) if cwd else None, "merge_streams": merge_streams}
+
+
+def _checked(result: ExecResult, path: Path) -> ExecResult:
+    if result.timed_out:
+        raise TimeoutError(f"{path} took too long; it may be a pipe or a device")
+    if 0 < result.exit_code <= LAST_ERRNO:
+        number = LINUX_ERRNOS.get(result.exit_code, result.exit_code)
+        raise OSError(number, os.strerror(number), os.fspath(path))
+    if result.exit_code == LAST_ERRNO + 1:
+        raise PermissionError(errno.EACCES, result.stderr.strip(), os.fspath(path))
+    if result.exit_code:
+        raise CommandLost(f"something in the sandbox killed the process that had {path} open")
+    return result
