@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from . import contenders as ways
 from . import trees
+from .calling import calls, first_command, own_jobs, printing
 from .contenders import Contender
 from .creating import create, disk
 from .idle import idle
@@ -169,6 +170,10 @@ CASES: dict[str, Callable[[Rig, int], Samples]] = {
         big_file,
         small_jobs,
         tiny,
+        own_jobs,
+        calls,
+        first_command,
+        printing,
         per_file,
         switch,
         streams,
