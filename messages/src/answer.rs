@@ -36,6 +36,12 @@ pub struct Answer {
     /// For `logs` and `jobs`: whether older ones are left out.
     #[serde(skip_serializing_if = "is_default")]
     pub truncated: bool,
+    /// For `upload`: whether the pool wants more of this source.
+    #[serde(skip_serializing_if = "is_default")]
+    pub wanted: bool,
+    /// For `upload`: the positions in `offer` of the pieces that the pool lacks.
+    #[serde(skip_serializing_if = "is_default")]
+    pub lacking: Vec<usize>,
     /// The raw bytes.
     #[serde(skip)]
     pub data: Vec<u8>,

@@ -8,7 +8,7 @@ use std::{collections::BTreeMap, fmt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{InvalidJob, Timestamp, job::is_default, text, validate};
+use crate::{InvalidJob, Timestamp, UploadStep, job::is_default, text, validate};
 
 /// A message for [`Pool::calls_queue`](crate::Pool::calls_queue). It needs a `reply_to`.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -41,6 +41,9 @@ pub struct Call {
     /// Asks for the output from this offset on, which counts both streams. All before it has arrived.
     #[serde(default, skip_serializing_if = "is_default")]
     pub output_offset: Option<u64>,
+    /// The most output in the answer, from 128 KiB to 2 MiB. A busy worker may give less.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub output_bytes: usize,
     /// Sends the signal with this number to the command, and to all that it has started.
     #[serde(default, skip_serializing_if = "is_default")]
     pub signal: Option<u8>,
@@ -62,6 +65,12 @@ pub struct Call {
     /// With `jobs`: only those that have ended since then.
     #[serde(default, skip_serializing_if = "is_default")]
     pub since: Option<Timestamp>,
+    /// With `upload`: the step.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub upload: Option<UploadStep>,
+    /// Says that an upload's raw bytes, or the output in the answer, are one zstd frame.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub zstd: bool,
     /// The raw bytes.
     #[serde(skip)]
     pub data: Vec<u8>,
@@ -85,6 +94,8 @@ pub enum CallKind {
     Jobs,
     /// What `longshore status` shows, as raw bytes in a form of its own.
     Status,
+    /// To send a part of a job's source. It belongs in [`Pool::uploads_queue`](crate::Pool::uploads_queue).
+    Upload,
 }
 
 /// How a command begins.
@@ -124,6 +135,14 @@ pub enum Program {
         path: String,
         /// A larger file gives the exit code 27.
         max_bytes: u64,
+    },
+    /// Prints a directory or a file, as the records that docs/uploads.md describes.
+    Download {
+        /// It is followed if it is a symlink. Those below it are not.
+        path: String,
+        /// Patterns in gitignore syntax. Some of what they match may come all the same.
+        #[serde(default, skip_serializing_if = "is_default")]
+        exclude: Vec<String>,
     },
     /// Writes its input to a file, and makes the missing parents.
     Write {
@@ -180,13 +199,16 @@ impl CallKind {
             Self::Sandboxes => "sandboxes",
             Self::Jobs => "jobs",
             Self::Status => "status",
+            Self::Upload => "upload",
         }
     }
 }
 
 impl Call {
-    /// The most raw bytes in a call, and the most output in an answer.
+    /// The most input in a call, and by default the most output in an answer.
     pub const MAX_DATA_BYTES: usize = 128 << 10;
+    /// The most that `output_bytes` can ask for.
+    pub const MAX_OUTPUT_BYTES: usize = 2 << 20;
     /// The largest call. It has room for 1 MiB of arguments, however JSON escapes them.
     pub const MAX_BYTES: usize = 8 << 20;
 

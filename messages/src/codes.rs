@@ -102,7 +102,7 @@ open_enum! {
         InvalidJob = "invalid_job",
         /// A different job has used this id.
         IdConflict = "id_conflict",
-        /// A source's path, URL or ref does not exist.
+        /// A source's path, URL or ref does not exist, or its producer has not sent it.
         SourceNotFound = "source_not_found",
         /// A source's path is outside the source roots, or its URL is not allowed.
         SourceNotAllowed = "source_not_allowed",
@@ -186,6 +186,8 @@ open_enum! {
         Waiting = "waiting",
         /// It is fetching and counting the sources, or creating the container.
         Preparing = "preparing",
+        /// It is waiting for its producer to send a tree. As a reply, this asks for that.
+        Uploading = "uploading",
         /// It is pulling the image.
         Pulling = "pulling",
         /// It is copying the sources.

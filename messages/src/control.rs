@@ -169,6 +169,12 @@ impl VerdictRequest {
         &self.verdict
     }
 
+    /// Sets [`Self::sha256`], in lower-case hexadecimal.
+    #[must_use]
+    pub fn of_message(self, sha256: String) -> Self {
+        Self { sha256: Some(sha256), ..self }
+    }
+
     /// With this, there is a reply only if the job's first message had that SHA-256.
     pub fn sha256(&self) -> Option<&str> {
         self.sha256.as_deref()

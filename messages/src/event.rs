@@ -72,6 +72,9 @@ pub struct EventData {
     /// In `progress`: the bytes of sources and of the image that have been downloaded so far, if any.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fetched_bytes: Option<u64>,
+    /// In `progress`: the bytes that the producer has sent so far, if any.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub uploaded_bytes: Option<u64>,
     /// In `progress`: the files to send, once they are counted.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub total_files: Option<u64>,
@@ -177,6 +180,9 @@ pub struct SourceReport {
     /// overlay of any origin: whether its snapshot was there already.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cached: Option<bool>,
+    /// For an upload: the bytes that its producer had to send, before compression.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub uploaded_bytes: Option<u64>,
 }
 
 /// An entry that was left out.
@@ -348,6 +354,7 @@ impl SourceReport {
             commit: None,
             sha256: None,
             cached: None,
+            uploaded_bytes: None,
         }
     }
 }

@@ -41,6 +41,7 @@ mod setup;
 mod source;
 mod text;
 mod timestamp;
+mod upload;
 mod validate;
 
 pub use answer::{Answer, CallError, CommandEnd, SandboxInfo, Stream};
@@ -63,3 +64,4 @@ pub use schema::{answer_schema, call_schema, event_schema, job_schema};
 pub use setup::{SetupCommand, SetupReport};
 pub use source::{Method, Origin, Source, Symlinks, Unreadable};
 pub use timestamp::{InvalidTimestamp, Timestamp};
+pub use upload::{ListedEntry, Piece, Upload, UploadStep, UploadedTree};

@@ -45,6 +45,11 @@ impl Pool {
     pub fn calls_queue(&self) -> String {
         format!("longshore.calls.{self}")
     }
+
+    /// The same for the steps of uploads, which would hold up other calls.
+    pub fn uploads_queue(&self) -> String {
+        format!("longshore.calls.{self}.uploads")
+    }
 }
 
 impl Default for Pool {

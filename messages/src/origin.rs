@@ -66,9 +66,9 @@ pub struct ArchiveOrigin {
     pub strip_components: Option<u32>,
 }
 
-/// A single file. It has exactly one of `text`, `base64` and `url`.
+/// A single file. It has exactly one of `text`, `base64`, `url` and `path`.
 #[derive(Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields, expecting = "an object with `text`, `base64` or `url`")]
+#[serde(deny_unknown_fields, expecting = "an object with `text`, `base64`, `url` or `path`")]
 #[non_exhaustive]
 pub struct FileOrigin {
     /// The content, which is written as UTF-8.
@@ -80,6 +80,10 @@ pub struct FileOrigin {
     /// An `https` or `http` URL.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub url: Option<String>,
+    /// The absolute path of the file, as the worker sees it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(pattern("^/"))]
+    pub path: Option<String>,
     /// The SHA-256 that the content must have, in hexadecimal.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(pattern("^[0-9a-fA-F]{64}$"))]
@@ -145,7 +149,8 @@ impl ArchiveOrigin {
 }
 
 impl FileOrigin {
-    const EMPTY: Self = Self { text: None, base64: None, url: None, sha256: None, mode: None };
+    const EMPTY: Self =
+        Self { text: None, base64: None, url: None, path: None, sha256: None, mode: None };
 
     /// A file with this text.
     pub fn text(text: impl Into<String>) -> Self {
@@ -160,6 +165,11 @@ impl FileOrigin {
     /// The file that the worker downloads from `url`.
     pub fn url(url: impl Into<String>) -> Self {
         Self { url: Some(url.into()), ..Self::EMPTY }
+    }
+
+    /// The file at `path` on the worker's host.
+    pub fn path(path: impl Into<String>) -> Self {
+        Self { path: Some(path.into()), ..Self::EMPTY }
     }
 
     /// The content, if it travels inside the job.

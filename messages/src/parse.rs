@@ -72,7 +72,10 @@ fn typed(text: &str, value: &Value, lines_before: usize) -> Result<Job, InvalidJ
                 archive.tidy();
                 archive.path = archive.path.as_deref().map(tidy);
             }
-            Origin::File(file) => file.tidy(),
+            Origin::File(file) => {
+                file.tidy();
+                file.path = file.path.as_deref().map(tidy);
+            }
         }
     }
     validate::job(&job)?;
@@ -87,7 +90,8 @@ fn refuse_lists_for_objects(value: &Value) -> Result<(), InvalidJob> {
     }
     let sources = value["sources"].as_array().into_iter().flatten();
     let in_sources = sources.enumerate().find_map(|(index, source)| {
-        let origin = ["git", "archive", "file"].into_iter().find(|name| source[name].is_array());
+        let origin =
+            ["git", "archive", "file", "upload"].into_iter().find(|name| source[name].is_array());
         let inner = origin.map(|name| format!("sources[{index}].{name}"));
         inner.or_else(|| source.is_array().then(|| format!("sources[{index}]")))
     });

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, de};
 
-use crate::{ArchiveOrigin, FileOrigin, GitOrigin, job::is_default};
+use crate::{ArchiveOrigin, FileOrigin, GitOrigin, Upload, job::is_default};
 
 /// A directory or a file, and where it goes. It has exactly one of `path`, `git`, `archive` and `file`.
 #[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
@@ -58,6 +58,9 @@ pub struct Source {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(with = "Option<bool>")]
     pub replace: bool,
+    /// Its path is on the producer's machine, and the producer sends the tree when the pool asks.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub upload: Option<Upload>,
 }
 
 /// Where a source comes from.
@@ -79,6 +82,16 @@ impl Origin {
     /// The path, if it is [`Origin::Path`].
     pub fn path(&self) -> Option<&str> {
         if let Self::Path(path) = self { Some(path) } else { None }
+    }
+
+    /// The path of the directory, repository, archive or file, unless it is at a URL or in the job.
+    pub fn local_path(&self) -> Option<&str> {
+        match self {
+            Self::Path(path) => Some(path),
+            Self::Git(git) => git.url.starts_with('/').then_some(&git.url),
+            Self::Archive(archive) => archive.path.as_deref(),
+            Self::File(file) => file.path.as_deref(),
+        }
     }
 }
 
@@ -129,6 +142,7 @@ struct Fields {
     unreadable: Option<Unreadable>,
     into_directory: Option<bool>,
     replace: Option<bool>,
+    upload: Option<Upload>,
 }
 
 impl<'de> Deserialize<'de> for Source {
@@ -149,6 +163,7 @@ impl<'de> Deserialize<'de> for Source {
             unreadable: it.unreadable.unwrap_or_default(),
             into_directory: it.into_directory.unwrap_or_default(),
             replace: it.replace.unwrap_or_default(),
+            upload: it.upload,
         })
     }
 }
@@ -205,6 +220,7 @@ impl Source {
             unreadable: Unreadable::default(),
             into_directory: false,
             replace: false,
+            upload: None,
         }
     }
 

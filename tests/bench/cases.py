@@ -11,6 +11,7 @@ from .creating import create, disk
 from .idle import idle
 from .race import Samples, race, report, report_memory
 from .rig import DEST, GRANTED, PLAIN, Rig, job, jobs_queue, shell
+from .uploading import download, upload
 
 
 def tree(rig: Rig, rounds: int) -> Samples:
@@ -171,6 +172,8 @@ CASES: dict[str, Callable[[Rig, int], Samples]] = {
         small_jobs,
         tiny,
         own_jobs,
+        upload,
+        download,
         calls,
         first_command,
         printing,

@@ -16,6 +16,7 @@ pub struct Clients {
     /// What those that have ended had printed.
     output: String,
     started: usize,
+ trees: Tree,
     pub link: Proxy,
     pub pool: Pool,
 }
@@ -30,14 +31,15 @@ pub struct Use {
 impl Clients {
     pub fn new(url: &str) -> Self {
         let (pool, link) = (Pool::on(url), Proxy::to_broker(url));
-        Self { programs: Vec::new(), output: String::new(), started: 0, link, pool }
+        Self { programs: Vec::new(), output: String::new(), started: 0, trees: Tree::empty(), link, pool }
     }
 
     pub fn add_one(&mut self) {
         self.started += 1;
         let mut command = Command::new("python3");
         command.arg(repository().join("tests/chaos/client.py")).arg(self.started.to_string());
-        command.env("PYTHONPATH", repository().join("messages/python/src"));
+        command.arg(self.trees.directory(self.started.to_string()).place(self.started.to_string()));
+ command.env("TMPDIR", self.trees.path()).env("PYTHONPATH", repository().join("messages/python/src"));
         command
             .env("LONGSHORE_AMQP_URL", &self.link.address)
             .env("LONGSHORE_POOL", &self.pool.name);
@@ -70,6 +72,11 @@ impl Clients {
         self.output.matches(r#"["ran""#).count()
     }
 
+    /// How many uploaded trees have been downloaded again, and compared.
+    pub fn round_trips(&self) -> usize {
+        self.output.matches(r#"["copied""#).count()
+    }
+
     pub fn uses(&self) -> Vec<Use> {
         let (mut entered, mut uses) = (HashMap::new(), Vec::new());
         for line in self.output.lines() {
@@ -78,7 +85,7 @@ impl Clients {
             let time = SystemTime::UNIX_EPOCH + Duration::from_millis(ms);
             match &*word {
                 "in" => _ = entered.insert(container_id, time),
-                "ran" => {}
+                "ran" | "copied" => {}
                 _ => uses.push(Use { from: entered[&container_id], until: time, container_id }),
             }
         }

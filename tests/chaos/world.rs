@@ -413,11 +413,12 @@ impl World {
         self.jobs.iter().for_each(|planned| *lives.entry(planned.life).or_default() += 1);
         let set_up = self.jobs.iter().filter(|planned| planned.job["setup"].is_array()).count();
         format!(
-            "{} jobs, {set_up} with set-up, {} duplicates, {events} terminal events, {} clients' sandboxes, {} commands\nblows: {:?}\nlives: {lives:?}\noutcomes: {outcomes:?}",
+            "{} jobs, {set_up} with set-up, {} duplicates, {events} terminal events, {} clients' sandboxes, {} commands, {} round trips of a tree\nblows: {:?}\nlives: {lives:?}\noutcomes: {outcomes:?}",
             self.jobs.len(),
             self.duplicates,
             self.clients.uses().len(),
             self.clients.commands(),
+ self.clients.round_trips(),
             self.blows
         )
     }

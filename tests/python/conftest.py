@@ -3,7 +3,7 @@ import tempfile
 
 import pytest
 from relay import Relay
-from rig import IMAGE, Pool, service
+from rig import IMAGE, LocalPool, Pool, service
 
 
 @pytest.fixture
@@ -20,9 +20,28 @@ def new_pool(tmp_path):
         pool.close()
 
 
+def pytest_generate_tests(metafunc):
+    """A test that takes `pool` runs through the broker, and again with `local()`."""
+    marks = {mark.name for mark in metafunc.definition.iter_markers()}
+    if "pool" in metafunc.fixturenames and "broker" not in marks:
+        local = pytest.param("local", marks=[] if "both" in marks else [pytest.mark.slow])
+        metafunc.parametrize("pool", ["broker", local], indirect=True)
+
+
 @pytest.fixture
-def pool(new_pool):
-    return new_pool().start_worker()
+def local_pool(tmp_path, monkeypatch):
+    pool = LocalPool(tmp_path)
+    for name, value in pool.env.items():
+        monkeypatch.setenv(name, value)
+    yield pool
+    pool.close()
+
+
+@pytest.fixture
+def pool(request):
+    if getattr(request, "param", None) == "local":
+        return request.getfixturevalue("local_pool")
+    return request.getfixturevalue("new_pool")().start_worker()
 
 
 @pytest.fixture

@@ -15,6 +15,8 @@ class Relay:
         self.broker = urlsplit(broker_url)
         self.connections, self.deliveries_to_lose, self.is_down = 0, 0, False
         self.writers, self.tasks = [], []
+        # This gets the bytes on their way to the broker, and the number of their connection.
+        self.on_bytes = None
 
     async def __aenter__(self):
         self.server = await asyncio.start_server(self.serve, "127.0.0.1", 0)
@@ -35,17 +37,18 @@ class Relay:
         self.tasks.append(asyncio.current_task())
         if self.is_down:
             return to_client.transport.abort()
-        self.connections += 1
+        number = self.connections = self.connections + 1
         from_broker, to_broker = await asyncio.open_connection(
             self.broker.hostname, self.broker.port
         )
         self.writers += [to_client, to_broker]
-        await asyncio.gather(self.up(from_client, to_broker), self.down(from_broker, to_client))
+        sending = self.up(from_client, to_broker, number)
+        await asyncio.gather(sending, self.down(from_broker, to_client))
 
-    async def up(self, reader, writer):
+    async def up(self, reader, writer, number):
         with suppress(OSError):
             while data := await reader.read(1 << 16):
-                writer.write(data)
+                writer.write(await self.on_bytes(data, number) if self.on_bytes else data)
         writer.close()
 
     async def down(self, reader, writer):

@@ -92,6 +92,13 @@ class Pool:
         self.env["LONGSHORE_STATE_DIR"] = str(self.directory / "state")
         self.env |= {"DOCKER_HOST": docker_host} if docker_host else {}
         self.workers = []
+        # What verdicts call the pool, and the label that its containers have.
+        self.pool, self.label = self.name, f"longshore.pool={self.name}"
+        # How a program that has `env` gets its client.
+        self.opener = "connect"
+        self.prepare()
+
+    def prepare(self):
         self.longshore("declare")
 
     def longshore(self, *arguments):
@@ -102,6 +109,9 @@ class Pool:
 
     def connect(self, **options):
         return longshore.connect(self.url, [self.name], **options)
+
+    def connect_blocking(self):
+        return longshore.blocking.connect(self.url, [self.name])
 
     def start_worker(self, *flags, may_create=True):
         flags += ("--listen", free_address(), "--source-root", self.sources)
@@ -135,11 +145,10 @@ class Pool:
         return verdict.get("data", {}).get("error", {}).get("code")
 
     def containers(self):
-        label = f"label=longshore.pool={self.name}"
-        return self.docker("ps", "-a", "--filter", label, "--format", "{{.Names}}").split()
+        return self.docker("ps", "-af", f"label={self.label}", "--format", "{{.Names}}").split()
 
     def existing_container(self, *flags):
-        labels = ["--label", "longshore.managed=true", "--label", f"longshore.pool={self.name}"]
+        labels = ["--label", "longshore.managed=true", "--label", self.label]
         return self.docker("run", "-d", *(flags or ["--network", "none"]), *labels, IMAGE)
 
     def sh(self, container, script, user="0"):
@@ -158,3 +167,36 @@ class Pool:
         label = f"label=longshore.pool={self.name}"
         if volumes := self.docker("volume", "ls", "-q", "--filter", label).split():
             self.docker("volume", "rm", *volumes)
+
+
+class LocalPool(Pool):
+    """What `local()` uses, once `env` is this process's."""
+
+    def __init__(self, directory):
+        super().__init__("", directory)
+
+    def prepare(self):
+        self.pool, self.label, self.opener = "local", f"test={self.name}", "local"
+        profile = json.dumps({"Labels": {"test": self.name}})
+        write_files(self.directory, {"profiles/default.json": profile})
+        self.env = {
+            "LONGSHORE_STATE_DIR": str(self.directory / "state"),
+            "LONGSHORE_PROFILES": str(self.directory / "profiles"),
+            "PATH": f"{BINARY.parent}:{os.environ['PATH']}",
+        }
+
+    def connect(self, **options):
+        return longshore.local(**options)
+
+    def connect_blocking(self):
+        return longshore.blocking.local()
+
+
+def without_privilege(*command):
+    """Root may read anything otherwise."""
+    dropping = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"]
+    return [*(dropping if os.geteuid() == 0 else []), *command]
+
+
+def peak_kib(process_id):
+    return int(Path(f"/proc/{process_id}/status").read_text().partition("VmHWM:")[2].split()[0])

@@ -6,11 +6,10 @@ import os
 import pickle
 import signal
 from datetime import UTC, datetime
-from pathlib import Path
 
 import pika
 import pytest
-from rig import IMAGE, REPO, creating, sh, until
+from rig import IMAGE, REPO, creating, peak_kib, sh, until
 
 import longshore
 from longshore import _calls
@@ -107,6 +106,7 @@ async def test_a_jobs_limits_only_tighten_the_profiles(locked_pool):
                 await client.run(longshore.Job(create=idle(**{field: value})))
 
 
+@pytest.mark.both
 async def test_another_client_finds_lists_and_uses_what_the_pool_holds(pool, client):
     command = sh("echo out; echo err >&2; exec sleep 900")
     create = longshore.Create(image=IMAGE, command=command, labels={"team": "a"})
@@ -116,7 +116,7 @@ async def test_another_client_finds_lists_and_uses_what_the_pool_holds(pool, cli
         await client.run(creating("false"))
 
     def use_blocking():
-        with longshore.blocking.connect(pool.url, [pool.name]) as other:
+        with pool.connect_blocking() as other:
             box, seen = other.attach(good.job_id), []
             box.write("/file", "text")
             box.exec(["cat", "/file"], on_output=lambda *piece: seen.append(piece))
@@ -132,7 +132,7 @@ async def test_another_client_finds_lists_and_uses_what_the_pool_holds(pool, cli
     assert (listed.job_id, listed.state, listed.pool, nothing) == (
         good.job_id,
         "running",
-        pool.name,
+        pool.pool,
         [],
     )
     assert await client.jobs(since=began) == [failure.value.verdict, good]
@@ -140,6 +140,7 @@ async def test_another_client_finds_lists_and_uses_what_the_pool_holds(pool, cli
     assert await client.jobs(since=datetime.now(UTC)) == []
 
 
+@pytest.mark.broker
 async def test_a_call_that_nobody_may_serve_says_so(pool, client, box, new_pool, monkeypatch):
     source = longshore.from_content("", "/file")
     filled = await client.run(
@@ -201,21 +202,19 @@ async def test_a_stopped_guest_costs_its_own_callers_an_error_and_others_nothing
         assert (await hostile.exec(["true"])).exit_code == 0
 
 
+@pytest.mark.broker
 async def test_a_sandbox_that_forges_its_guests_replies_costs_the_worker_no_memory(pool, box):
-    def peak_kib():
-        status = Path(f"/proc/{pool.workers[0].pid}/status").read_text()
-        return int(status.partition("VmHWM:")[2].split()[0])
-
     await box.exec(["true"])
-    before = peak_kib()
+    before = peak_kib(pool.workers[0].pid)
     # One frame claims 4 GiB, and the others are no replies.
     for start in (r"\377\377\377\377", r"\0\0\0\1"):
         relay = "/proc/$(pgrep -nf 'guest rela[y]')/fd/1"
         forge = f"(printf '{start}'; head -c 50m /dev/zero) > {relay}; echo done"
         assert (await box.exec(sh(forge))).stdout == "done\n"
-    assert peak_kib() - before < 16 << 10
+    assert peak_kib(pool.workers[0].pid) - before < 16 << 10
 
 
+@pytest.mark.broker
 async def test_the_manuals_call_gets_the_manuals_answer(pool, box):
     page = (REPO / "docs/calls.md").read_text()
     call, expected = (page.split(f"```{kind}\n")[1].split("```")[0] for kind in ("json", "text"))

@@ -42,6 +42,7 @@ async def test_a_command_has_its_streams_its_place_its_variables_and_its_user(bo
     assert merged.stdout.split() == [str(number) for number in range(1, 100)]
 
 
+@pytest.mark.broker
 async def test_1_it_runs_once_and_whole_across_lost_answers_connections_and_workers(pool, relay):
     script = "echo ran >> /runs; for n in 1 2 3; do seq $n 3 99999; until [ -e /$n ]; do sleep 0.05; done; done; cat /runs; exit 7"
     async with longshore.connect(relay.url, [pool.name]) as client, client.sandbox(IMAGE) as box:

@@ -53,6 +53,7 @@ def test_a_job_has_the_schemas_fields_types_and_choices():
     expected = shape(schema("job"), schema("job"))
     # The client makes these up.
     expected |= {"id": ("string", False), "container": ("string", False)}
+    expected["sources"][0][1]["upload"][0]["id"] = ("string", False)
     assert shape_of(longshore.Job) == expected
 
 
@@ -123,7 +124,7 @@ def test_a_job_prints_no_secret():
     assert "hunter2" not in f"{job} {job!r} {invalid.value}"
 
 
-@pytest.mark.parametrize("name", ["connect", "Client", "Sandbox", "Process"])
+@pytest.mark.parametrize("name", ["connect", "local", "Client", "Sandbox", "Process"])
 def test_the_blocking_form_has_the_same_methods_and_arguments(name):
     def parameters(item):
         members = vars(item).items() if inspect.isclass(item) else [(name, item)]

@@ -44,11 +44,12 @@ def outside_git(names):
 
 
 @pytest.mark.parametrize("setting", SETTINGS)
-async def test_pack_a_path_and_import_select_the_same(pool, client, home, setting):
+async def test_pack_a_path_an_upload_and_import_select_the_same(pool, client, home, setting):
     top = plant(pool.sources / "top")
     run("sh", "-ec", SETTINGS[setting], cwd=home)
     places = [top, top / "app", top / "app/sub", top / "app/out"]
     sources = [longshore.from_path(p, f"/path/{i}", gitignore=True) for i, p in enumerate(places)]
+    sources += [longshore.from_local(p, f"/up/{i}", gitignore=True) for i, p in enumerate(places)]
     async with client.sandbox(creating(sources=sources)) as sandbox:
         box = sandbox.container.name
 
@@ -62,6 +63,7 @@ async def test_pack_a_path_and_import_select_the_same(pool, client, home, settin
             with tarfile.open(fileobj=io.BytesIO(packed)) as archive:
                 names = outside_git(name.replace("\r", "^") for name in archive.getnames())
             assert names == found(f"/path/{index}") == found(f"/import/{index}"), place
+            assert names == found(f"/up/{index}"), place
         nested = found("/path/0/app/nested") - {"B.ENV"}
         assert nested == {".gitignore", "kept.env", "logs", "sub", "sub/top"}
 

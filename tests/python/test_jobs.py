@@ -13,7 +13,7 @@ import longshore
 async def test_a_typed_job_and_a_dict_get_their_verdicts(pool, client):
     typed = creating("cat /work/file", metadata={"try": 1})
     first, second = await asyncio.gather(client.run(typed), client.run(typed))
-    assert (first.kind, first.pool, first.metadata) == ("succeeded", pool.name, {"try": 1})
+    assert (first.kind, first.pool, first.metadata) == ("succeeded", pool.pool, {"try": 1})
     assert (first.setup[0].stdout, first.sources[0].bytes) == ("hello", 5)
     assert sorted(pool.containers()) == sorted([first.container.name, second.container.name])
 
@@ -55,6 +55,7 @@ async def test_a_newcomers_mistakes_are_told_what_to_write(client):
         await client.run(longshore.Job(sources=[longshore.from_content("", "/x")]))
 
 
+@pytest.mark.both
 async def test_progress_reaches_its_own_jobs_callback_and_a_broken_one_does_no_harm(
     pool, client, caplog
 ):

@@ -65,7 +65,7 @@ def test_the_tutorial_and_the_first_examples_run_in_the_demos_shell(engine):
     [(_, program), (_, job)] = blocks("README.md", "python", "json")
     [(_, longer_program), (_, commands), (_, threaded_program)] = blocks("docs/python.md", "python")
     steps += [
-        (as_input("python3 -", program), "sandbox-... 1 test passed"),
+        (as_input("python3 -", program), "1 test passed"),
         (as_input("longshore submit --job -", job), "  | Hello\nhello-1 succeeded: ..."),
         (as_input("python3 -", longer_program), "sandbox-... 0 1 test passed\n11"),
         (as_input("python3 -", commands), "0 b'Ann\\nBo\\n'\n42"),
@@ -113,6 +113,9 @@ def test_the_readmes_commands_fill_a_sandbox_and_clean_up_as_it_says(engine, new
 @pytest.mark.slow
 def test_the_demos_tour_shows_a_sandboxs_life(engine):
     output = run("bash", "-c", '"$0" 2>&1', REPO / "scripts/demo", env=engine)
+    assert_shows(output, "1 test passed")
+    assert "throwaway broker" not in output
+    output = run("bash", "-c", '"$0" --pool 2>&1', REPO / "scripts/demo", env=engine)
     assert_shows(
         output,
         "  | 1 test passed\n"

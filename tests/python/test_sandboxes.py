@@ -148,7 +148,7 @@ def test_the_blocking_form_renews_while_its_threads_block(pool):
             wait_until("the first lease to be over", has_outlived(sandbox))
             return seen[0].kind, pool.sh(sandbox.container.name, "cat /work/file")
 
-    with longshore.blocking.connect(pool.url, [pool.name]) as client:
+    with pool.connect_blocking() as client:
         with ThreadPoolExecutor() as threads:
             assert list(threads.map(use, [client] * 2)) == [("started", "hello")] * 2
         with pytest.raises(longshore.JobFailed):
@@ -173,7 +173,9 @@ if form == "async":
 signal.signal(signal.SIGTERM, signal.default_int_handler)
 with longshore.blocking.connect() as client, client.sandbox(job):
     print("ready", flush=True)
-    time.sleep(1000)
+    # Python misses a signal that comes just as a sleep begins, until that sleep ends.
+    while True:
+        time.sleep(0.1)
 """
 
 
@@ -188,6 +190,7 @@ with longshore.blocking.connect() as client, client.sandbox(job):
         ("blocking", STUCK, signal.SIGINT, 3600),
     ],
 )
+@pytest.mark.broker
 def test_a_program_that_is_interrupted_or_killed_leaves_nothing(pool, form, setup, death, ttl):
     with subprocess.Popen(
         [sys.executable, "-c", SCRIPT, form, IMAGE, pool.name, setup, str(ttl)],

@@ -7,6 +7,7 @@ import http.server
 import io
 import os
 import random
+import shutil
 import socket
 import tarfile
 import threading
@@ -91,18 +92,22 @@ def test_packing_leaves_out_what_is_excluded_or_ignored(tmp_path):
     assert ".git" not in names_in(longshore.pack(tree, "/w", exclude=[".git"]))
 
 
-async def test_the_largest_pack_runs_and_a_larger_one_says_what_to_do(client, tmp_path):
-    tree = write_files(tmp_path / "t", {"code": "small", "data/blob": ""})
-    (tree / "data/blob").write_bytes(random.randbytes(760 << 10))
-    fitting = longshore.pack(tree, "/w")
-    async with client.sandbox(creating(sources=[fitting])) as sandbox:
-        assert sandbox.sources[0].files == 2
-    with pytest.raises(longshore.JobTooLarge, match=r"limit is 1,048,576.*from_git"):
-        await client.run(creating(sources=[fitting, fitting]))
+@pytest.mark.both
+async def test_a_pack_has_any_size_and_is_what_the_directory_was_then(client, tmp_path):
+    tree, blob = write_files(tmp_path / "t", {"code": "small"}), random.randbytes(760 << 10)
+    (tree / "blob").write_bytes(blob)
+    fitting, second = longshore.pack(tree, "/a"), longshore.pack(tree, "/b")
+    (tree / "more").write_bytes(random.randbytes(2 << 20))
+    large = longshore.pack(tree, "/c")
+    shutil.rmtree(tree)
 
-    (tree / "data/more").write_bytes(random.randbytes(10 << 10))
-    with pytest.raises(longshore.JobTooLarge, match=r"765 KiB.*'data'.*exclude=.*from_git"):
-        longshore.pack(tree, "/w")
+    async with client.sandbox(creating(sources=[fitting])) as box:
+        assert (box.sources[0].path, box.sources[0].files) == ("inline", 2)
+    async with client.sandbox(creating(sources=[fitting, second, large])) as box:
+        assert [source.files for source in box.sources] == [2, 2, 3]
+        assert [await box.read(f"/{name}/blob") for name in "abc"] == [blob] * 3
+    with pytest.raises(longshore.JobTooLarge, match=r"limit is 1,048,576.*from_local"):
+        await client.run(creating(sources=[longshore.from_content(blob * 2, "/blob")]))
 
 
 def test_what_cannot_be_packed_is_an_error(tmp_path, monkeypatch):
@@ -116,7 +121,7 @@ def test_what_cannot_be_packed_is_an_error(tmp_path, monkeypatch):
 
     # Root may read anything, so the refusal is staged.
     def scandir(path, real=os.scandir):
-        if path.name == "closed":
+        if path.endswith(b"closed"):
             raise PermissionError(path)
         return real(path)
 

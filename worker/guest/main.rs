@@ -9,6 +9,7 @@
 
 mod child;
 mod daemon;
+mod download;
 mod files;
 mod protocol;
 mod socket;
@@ -30,6 +31,7 @@ fn main() -> ExitCode {
         ["daemon", address, workdir] => daemon::run(address, workdir.into()),
         ["read", path, limit] => files::read(Path::new(path), limit.parse().unwrap_or(0)),
         ["write", path, mode] => files::write(Path::new(path), mode.parse().ok()),
+        ["download", path, ref unwanted @ ..] => download::run(Path::new(path), unwanted),
         ["look", path] => files::look(Path::new(path)),
         ["unpack", directory] => unpack::run(Path::new(directory)),
         _ => Err(io::Error::other("this program is Longshore's, and is not for use by hand")),

@@ -5,7 +5,7 @@
 
 /// The last character is the version. A sandbox keeps the guest that it was created with.
 pub const MAGIC: &[u8] = b"longshore-guest-1";
-/// The most input in one request, and the most output in one reply.
+/// The most input in one request, and the most output in one reply unless it asks for more.
 pub const CHUNK_BYTES: usize = 128 << 10;
 /// The most pieces that a reply's output comes in.
 pub const MAX_PIECES: usize = 1024;
@@ -51,6 +51,7 @@ message!(Request {
     input: Option<Input>,
     /// This asks for the output from here on, and says that all before it has arrived.
     output_offset: Option<u64>,
+    output_bytes: u32,
     signal: Option<u8>,
     size: Option<Size>,
     /// How long the reply may wait for news.
@@ -100,6 +101,37 @@ message!(End {
     out_of_memory: bool,
     duration_ms: u64,
 });
+
+message!(
+    /// In a download, this comes before `size` bytes: a file's content, or a symlink's target.
+    Record {
+        kind: u8,
+        /// For an entry that cannot be read, this is the number of the error.
+        mode: u32,
+        /// Nanoseconds, in two's complement.
+        mtime: u64,
+        size: u64,
+        name: Data,
+    }
+);
+
+impl Record {
+    /// A directory's entries follow it, up to its `LEAVE`.
+    pub const ENTER: u8 = b'd';
+    pub const LEAVE: u8 = b'u';
+    /// One more byte follows its content: 0, or else the content is not to be trusted.
+    pub const FILE: u8 = b'f';
+    pub const SYMLINK: u8 = b'l';
+    pub const SPECIAL: u8 = b's';
+    pub const UNREADABLE_FILE: u8 = b'e';
+    pub const UNREADABLE_DIRECTORY: u8 = b'E';
+}
+
+impl Request {
+    pub fn most_output(&self) -> usize {
+        CHUNK_BYTES.max(self.output_bytes as usize)
+    }
+}
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Data(pub Vec<u8>);

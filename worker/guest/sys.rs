@@ -24,7 +24,7 @@ pub const SIGCONT: c_int = 18;
 pub const SIGSTOP: c_int = 19;
 
 pub const O_NOCTTY: c_int = 0o400;
-const O_NONBLOCK: c_int = 0o4000;
+pub const O_NONBLOCK: c_int = 0o4000;
 pub const O_PATH: c_int = 0o10000000;
 const IS_ARM: bool = cfg!(any(target_arch = "aarch64", target_arch = "arm"));
 pub const O_DIRECTORY: c_int = if IS_ARM { 0o40000 } else { 0o200000 };

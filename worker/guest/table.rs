@@ -8,7 +8,7 @@ use std::{
 
 use super::protocol::{CHUNK_BYTES, Data, End, Input, MAX_PIECES, Piece, Reply, Request};
 
-/// A command that has printed this much more than has arrived must wait.
+/// A command that has printed this much more than has arrived must wait, unless its reader takes large replies.
 const OUTPUT_BYTES: usize = 4 * CHUNK_BYTES;
 /// Output waits this long for the command's end, so that a short command takes one reply.
 const LINGER: u64 = 3;
@@ -31,6 +31,8 @@ pub struct Entry {
     /// The offset of the first byte in `output`, and how many it has.
     output_offset: u64,
     output_bytes: usize,
+    /// The most that its reader has asked for at a time.
+    largest_reply: usize,
     /// When the oldest of those was printed.
     printed_at: u64,
     /// What has been taken, and is still to be written to the command.
@@ -76,6 +78,7 @@ impl Table {
         }
         if let Some(entry) = self.entries.get_mut(id) {
             entry.last_news_at = now;
+            entry.largest_reply = entry.largest_reply.max(request.most_output());
             entry.acknowledge(request.output_offset.unwrap_or(0));
         }
         let until = now.saturating_add(request.wait_ms);
@@ -117,10 +120,10 @@ impl Table {
             let due_at =
                 entry.as_mut().map_or(0, |entry| entry.serve(&waiter.request).min(waiter.until));
             if due_at <= now {
-                let Request { tag, output_offset, .. } = self.waiting.remove(index).request;
+                let request = self.waiting.remove(index).request;
                 return Ok(Reply {
-                    tag,
-                    ..entry.map(|it| it.report(output_offset)).unwrap_or_default()
+                    tag: request.tag,
+                    ..entry.map(|it| it.report(&request)).unwrap_or_default()
                 });
             }
             next = next.min(due_at);
@@ -131,7 +134,8 @@ impl Table {
 
 impl Entry {
     pub fn has_room(&self) -> bool {
-        self.output_bytes < OUTPUT_BYTES && self.output.len() < MAX_PIECES
+        self.output_bytes < OUTPUT_BYTES.max(2 * self.largest_reply)
+            && self.output.len() < MAX_PIECES
     }
 
     pub fn print(&mut self, is_stderr: bool, bytes: &[u8], now: u64) {
@@ -176,7 +180,7 @@ impl Entry {
             None if is_taken => 0,
             // A later request has overtaken this one.
             Some(offset) if offset != self.output_offset => 0,
-            Some(_) if self.output_bytes >= CHUNK_BYTES => 0,
+            Some(_) if self.output_bytes >= request.most_output() => 0,
             Some(_) if self.output_bytes > 0 => self.printed_at + LINGER,
             _ => u64::MAX,
         }
@@ -196,15 +200,15 @@ impl Entry {
         true
     }
 
-    fn report(&self, output_offset: Option<u64>) -> Reply {
+    fn report(&self, request: &Request) -> Reply {
         let Self { input_offset, is_input_closed, .. } = *self;
         let mut reply = Reply { is_known: true, input_offset, is_input_closed, ..Reply::default() };
-        if output_offset != Some(self.output_offset) {
+        if request.output_offset != Some(self.output_offset) {
             return reply;
         }
         let mut sent = 0;
         for Piece { is_stderr, bytes } in self.output.iter().take(MAX_PIECES) {
-            let bytes = &bytes.0[..bytes.0.len().min(CHUNK_BYTES - sent)];
+            let bytes = &bytes.0[..bytes.0.len().min(request.most_output() - sent)];
             if !bytes.is_empty() {
                 sent += bytes.len();
                 reply.output.push(Piece { is_stderr: *is_stderr, bytes: Data(bytes.to_vec()) });

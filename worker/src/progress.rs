@@ -12,6 +12,7 @@ pub struct Progress {
     files: AtomicU64,
     bytes: AtomicU64,
     fetched_bytes: AtomicU64,
+    uploaded_bytes: AtomicU64,
     /// This goes up whenever data moves, so that a stall shows.
     heartbeat: AtomicU64,
     /// It is `None` while the attempt is preparing.
@@ -41,6 +42,10 @@ impl Progress {
 
     pub fn fetched(&self, bytes: u64) {
         self.fetched_bytes.fetch_add(bytes, Relaxed);
+    }
+
+    pub fn uploaded(&self, bytes: u64) {
+        self.uploaded_bytes.fetch_add(bytes, Relaxed);
     }
 
     pub fn fetched_so_far(&self) -> u64 {
@@ -92,6 +97,7 @@ impl Progress {
         data.files = Some(self.files.load(Relaxed));
         data.bytes = Some(self.bytes.load(Relaxed));
         data.fetched_bytes = Some(self.fetched_bytes.load(Relaxed)).filter(|bytes| *bytes > 0);
+        data.uploaded_bytes = Some(self.uploaded_bytes.load(Relaxed)).filter(|bytes| *bytes > 0);
         (data.total_files, data.total_bytes) = self.totals.get().copied().unzip();
         data
     }

@@ -12,7 +12,7 @@ use crate::{
     },
 };
 
-/// For `import`, this stands in events and labels where a worker's pool would.
+/// For `import` and `local`, this stands in events and labels where a worker's pool would.
 pub const IMPORT_POOL: &str = "local";
 
 #[derive(Clone)]
@@ -22,6 +22,8 @@ pub struct Settings {
     pub rules: Rules,
     pub grants: Grants,
     pub authority: Authority,
+    /// Whether it stays after a verdict, so that its sandboxes can be called.
+    pub takes_calls: bool,
     pub credentials: Credentials,
     pub cache: Cache,
     /// The most that the snapshots which no container uses may take.

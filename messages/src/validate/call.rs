@@ -15,8 +15,10 @@ pub(crate) fn call(call: &Call) -> Checked {
     )?;
     call.job_id.iter().try_for_each(|job_id| id(job_id))?;
     call.user.iter().try_for_each(|name| user("user", name))?;
-    if call.call != CallKind::Command {
-        return Ok(());
+    match call.call {
+        CallKind::Command => {}
+        CallKind::Upload => return super::upload::call(call),
+        _ => return Ok(()),
     }
     require(call.guest.is_some(), "guest", "expected the `guest` from the answer to `hello`")?;
     require(
@@ -59,6 +61,15 @@ fn start(start: &Start) -> Checked {
             command("start.argv", words)
         }
         Program::Read { path: file, .. } => path("start.read.path", file),
+        Program::Download { path: top, exclude } => {
+            require(
+                exclude.iter().map(String::len).sum::<usize>() <= MAX_ARGUMENT_BYTES
+                    && !exclude.concat().contains('\0'),
+                "start.download.exclude",
+                "expected at most 1 MiB of patterns, with no NUL character",
+            )?;
+            path("start.download.path", top)
+        }
         Program::Write { path: file, mode } => {
             require(
                 mode.is_none_or(|mode| mode <= 0o7777),

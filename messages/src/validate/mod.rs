@@ -2,6 +2,7 @@
 
 mod call;
 mod origin;
+mod upload;
 
 use std::collections::{BTreeMap, HashSet};
 

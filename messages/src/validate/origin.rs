@@ -15,6 +15,13 @@ type Field<'a> = &'a dyn Fn(&str) -> String;
 pub(super) fn origin(source: &Source, field: Field<'_>) -> Checked {
     let is_mountable = source.method != Method::Mount || source.origin.path().is_some();
     require(is_mountable, &field("method"), "only a `path` can be mounted")?;
+    if let Some(upload) = &source.upload {
+        let problem = "an upload is a copy or an overlay, and never a mount";
+        require(source.method != Method::Mount, &field("method"), problem)?;
+        let problem = "only applies to an origin that is given by its path";
+        require(source.origin.local_path().is_some(), &field("upload"), problem)?;
+        super::upload::id(&field("upload.id"), &upload.id)?;
+    }
     match &source.origin {
         Origin::Path(path) => {
             let problem = "expected an absolute path; for a URL, use `git`, `archive` or `file`";
@@ -24,14 +31,12 @@ pub(super) fn origin(source: &Source, field: Field<'_>) -> Checked {
         Origin::Git(git) => repository(git, field),
         Origin::Archive(archive) => packed(archive, field),
         Origin::File(file) => {
+            let has_name =
+                file.url.is_some() || file.path.as_ref().is_some_and(|it| it != "/dev/stdin");
             let problem = "an inline file has no name of its own; end `dest` with one";
-            require(
-                file.url.is_some() || !source.into_directory,
-                &field("into_directory"),
-                problem,
-            )?;
+            require(has_name || !source.into_directory, &field("into_directory"), problem)?;
             let problem = "ends in `/`, but an inline file has no name of its own; end it with one";
-            require(file.url.is_some() || !source.dest.ends_with('/'), &field("dest"), problem)?;
+            require(has_name || !source.dest.ends_with('/'), &field("dest"), problem)?;
             single(file, field)
         }
     }
@@ -120,12 +125,13 @@ fn packed(archive: &ArchiveOrigin, field: Field<'_>) -> Checked {
 }
 
 fn single(file: &FileOrigin, field: Field<'_>) -> Checked {
-    let FileOrigin { text, base64, url, sha256, .. } = file;
+    let FileOrigin { text, base64, url, path, sha256, .. } = file;
     require(
-        is_one_of(&[text, base64, url].map(Option::is_some)),
+        is_one_of(&[text, base64, url, path].map(Option::is_some)),
         &field("file"),
-        "expected exactly one of `text`, `base64` and `url`",
+        "expected exactly one of `text`, `base64`, `url` and `path`",
     )?;
+    path.iter().try_for_each(|path| absolute_path(&field("file.path"), path))?;
     require(
         !url.iter().any(|url| may_end_in_a_host(url)),
         &field("file.url"),

@@ -10,7 +10,7 @@ use longshore_messages::{
 use tokio::time::timeout;
 
 use super::{
-    GuestError, Guests,
+    GuestError, Guests, compress, download,
     guests::Peer,
     link::{Link, Turn},
     listing,
@@ -50,8 +50,14 @@ async fn carry_out(context: &Context, call: Call, is_fresh: bool) -> Answered {
     let mut answer = Answer::default();
     match call.call {
         CallKind::Command => {
-            return command(&context.guests, peer(context, &call).await?, call, is_fresh).await;
+            let (peer, compresses) = (peer(context, &call).await?, call.zstd);
+            let (mut answer, turn) = command(&context.guests, peer, call, is_fresh).await?;
+            if compresses && !answer.data.is_empty() {
+                answer.data = compress(&answer.data)?;
+            }
+            return Ok((answer, turn));
         }
+        CallKind::Upload => answer = context.filler.receive(call).await?,
         CallKind::Hello => {
             answer.guest = Some(name_of(&*context.guests.link(&peer(context, &call).await?).await?))
         }
@@ -187,7 +193,17 @@ async fn exchange(
 
 fn request_of(call: Call) -> Request {
     let Call {
-        command_id, start, input, output_offset, signal, resize, wait_ms, forget, data, ..
+        command_id,
+        start,
+        input,
+        output_offset,
+        output_bytes,
+        signal,
+        resize,
+        wait_ms,
+        forget,
+        data,
+        ..
     } = call;
     Request {
         tag: 0,
@@ -199,6 +215,7 @@ fn request_of(call: Call) -> Request {
             is_last: input.last,
         }),
         output_offset,
+        output_bytes: output_bytes.min(Call::MAX_OUTPUT_BYTES) as u32,
         signal,
         size: resize.map(size_of),
         wait_ms: wait_ms.min(LONGEST_WAIT_MS),
@@ -216,6 +233,10 @@ fn start_of(start: Start) -> protocol::Start {
             Program::Read { path, max_bytes } => own("read", path, max_bytes.to_string()),
             Program::Write { path, mode } => {
                 own("write", path, mode.map(|mode| mode.to_string()).unwrap_or_default())
+            }
+            Program::Download { path, exclude } => {
+                let words = [GUEST_PATH.to_owned(), "download".to_owned(), path];
+                words.into_iter().chain(download::plain_names(exclude)).collect()
             }
             _ => Vec::new(),
         },
@@ -263,6 +284,7 @@ async fn answer_of(guests: &Guests, peer: &Peer, reply: Reply, turn: Turn) -> An
         _ => {}
     }
     (answer.input_offset, answer.input_closed) = (reply.input_offset, reply.is_input_closed);
+    answer.data.reserve_exact(reply.output.iter().map(|piece| piece.bytes.0.len()).sum());
     for piece in reply.output {
         answer.output.push((
             if piece.is_stderr { Stream::Stderr } else { Stream::Stdout },

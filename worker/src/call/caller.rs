@@ -39,7 +39,16 @@ pub struct RemoteCommand<'a, L> {
 
 impl<L: Line> Caller<L> {
     pub async fn ask(&self, call: &Call) -> Result<Answer, CallError> {
-        self.insist(call, PATIENCE).await
+        self.insist(call, SLACK, PATIENCE).await
+    }
+
+    /// For a call that may take long to travel. It is sent again after `slack`.
+    pub(super) async fn ask_slowly(
+        &self,
+        call: &Call,
+        slack: Duration,
+    ) -> Result<Answer, CallError> {
+        self.insist(call, slack, PATIENCE_FOR_A_COMMAND).await
     }
 
     /// `whom` names the sandbox and the user, and may know the guest.
@@ -69,7 +78,12 @@ impl<L: Line> Caller<L> {
     }
 
     /// The answer to any copy counts.
-    async fn insist(&self, call: &Call, silence: Duration) -> Result<Answer, CallError> {
+    async fn insist(
+        &self,
+        call: &Call,
+        slack: Duration,
+        silence: Duration,
+    ) -> Result<Answer, CallError> {
         let (began, mut copies, mut sends) = (Instant::now(), FuturesUnordered::new(), 0);
         let mut first_refusal = None;
         loop {
@@ -78,7 +92,7 @@ impl<L: Line> Caller<L> {
             let answer = tokio::select! {
                 biased;
                 answer = copies.next() => answer,
-                () = sleep_until(Instant::now() + Duration::from_millis(call.wait_ms) + SLACK) => None,
+                () = sleep_until(Instant::now() + Duration::from_millis(call.wait_ms) + slack) => None,
             };
             match answer.as_ref().map(|answer| answer.error.clone()) {
                 Some(None) => return Ok(answer.unwrap_or_default()),
@@ -111,6 +125,26 @@ impl<L: Line> RemoteCommand<'_, L> {
         Ok(answer)
     }
 
+    /// The same in bulk. `window` grows for as long as the way to the pool keeps up.
+    pub async fn read_much(&self, window: &mut usize) -> Result<Answer, CallError> {
+        let began = Instant::now();
+        let asking = self.ask(|call| {
+            (call.output_offset, call.output_bytes, call.zstd) =
+                (Some(self.offsets().1), *window, true)
+        });
+        let mut answer = asking.await?;
+        if !answer.data.is_empty() {
+            answer.data =
+                zstd::bulk::decompress(&answer.data, Call::MAX_OUTPUT_BYTES).map_err(|error| {
+                    CallError::new(Code::CommandLost, format!("an answer is damaged: {error}"))
+                })?;
+        }
+        self.offsets().1 += answer.data.len() as u64;
+        let next = if began.elapsed() < SLACK / 4 { *window * 2 } else { *window / 2 };
+        *window = next.clamp(Call::MAX_DATA_BYTES, Call::MAX_OUTPUT_BYTES);
+        Ok(answer)
+    }
+
     /// Takes up to [`Call::MAX_DATA_BYTES`]. Says whether the command takes more.
     pub async fn write(&self, bytes: &[u8], last: bool) -> Result<bool, CallError> {
         let offset = self.offsets().0;
@@ -138,7 +172,7 @@ impl<L: Line> RemoteCommand<'_, L> {
     async fn ask(&self, fill_in: impl FnOnce(&mut Call)) -> Result<Answer, CallError> {
         let mut call = self.call.clone();
         fill_in(&mut call);
-        self.caller.insist(&call, PATIENCE_FOR_A_COMMAND).await
+        self.caller.ask_slowly(&call, SLACK).await
     }
 
     fn offsets(&self) -> std::sync::MutexGuard<'_, (u64, u64)> {

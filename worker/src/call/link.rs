@@ -32,7 +32,8 @@ use crate::{
     telemetry::metrics,
 };
 
-const MAX_FRAME_BYTES: usize = CHUNK_BYTES + 8 * MAX_PIECES;
+/// What a frame may have beside its output.
+const FRAMING_BYTES: usize = 8 * MAX_PIECES;
 const QUEUED_REQUESTS: usize = 16;
 const REPLIES_UNDER_WAY: usize = 1;
 /// The next call then pays for an exec again.
@@ -52,7 +53,20 @@ pub type Turn = OwnedSemaphorePermit;
 #[derive(Default)]
 struct Pending {
     last_tag: u64,
-    askers: BTreeMap<u64, oneshot::Sender<(Reply, Turn)>>,
+    askers: BTreeMap<u64, Asker>,
+}
+
+struct Asker {
+    reply: oneshot::Sender<(Reply, Turn)>,
+    most_output: usize,
+}
+
+impl Pending {
+    /// A large reply is read only while someone waits for one, and so has the memory for it.
+    fn most_output(&self) -> usize {
+        let waiting = self.askers.values().filter(|asker| !asker.reply.is_closed());
+        waiting.map(|asker| asker.most_output).fold(CHUNK_BYTES, usize::max)
+    }
 }
 
 type Reader = StreamReader<BoxStream<'static, io::Result<Bytes>>, Bytes>;
@@ -74,7 +88,7 @@ impl Link {
             let _ = reader.take(SHOWN_BYTES).read_to_end(&mut said).await;
             return Err(said);
         }
-        let greeting = read_frame(&mut reader).await.ok_or(said)?;
+        let greeting = read_frame(&mut reader, || 0).await.ok_or(said)?;
         let (requests, queue) = mpsc::channel(QUEUED_REQUESTS);
         let (pending, closing) = (Arc::<Mutex<Pending>>::default(), CancellationToken::new());
         let link = Self {
@@ -112,10 +126,12 @@ impl Link {
         let (asker, reply) = oneshot::channel();
         {
             let mut pending = lock(&self.pending);
-            pending.askers.retain(|_, asker| !asker.is_closed());
+            pending.askers.retain(|_, asker| !asker.reply.is_closed());
             pending.last_tag += 1;
             request.tag = pending.last_tag;
-            pending.askers.insert(request.tag, asker);
+            pending
+                .askers
+                .insert(request.tag, Asker { reply: asker, most_output: request.most_output() });
         }
         room.send(protocol::frame(&request));
         drop(request);
@@ -143,21 +159,25 @@ async fn read_replies(mut reader: Reader, pending: &Mutex<Pending>) -> Option<()
     let turns = Arc::new(Semaphore::new(REPLIES_UNDER_WAY));
     loop {
         let turn = Arc::clone(&turns).acquire_owned().await.ok()?;
-        let reply = read_frame(&mut reader).await.filter(is_within_limits)?;
+        let reply: Reply = read_frame(&mut reader, || lock(pending).most_output()).await?;
         if let Some(asker) = lock(pending).askers.remove(&reply.tag) {
-            let _ = asker.send((reply, turn));
+            is_within_limits(&reply, asker.most_output).then_some(())?;
+            let _ = asker.reply.send((reply, turn));
         }
     }
 }
 
-fn is_within_limits(reply: &Reply) -> bool {
+fn is_within_limits(reply: &Reply, most_output: usize) -> bool {
     reply.output.len() <= MAX_PIECES
-        && reply.output.iter().map(|piece| piece.bytes.0.len()).sum::<usize>() <= CHUNK_BYTES
+        && reply.output.iter().map(|piece| piece.bytes.0.len()).sum::<usize>() <= most_output
 }
 
-async fn read_frame<T: Field>(reader: &mut (impl AsyncRead + Unpin)) -> Option<T> {
+async fn read_frame<T: Field>(
+    reader: &mut (impl AsyncRead + Unpin),
+    most_output: impl FnOnce() -> usize,
+) -> Option<T> {
     let length = reader.read_u32().await.ok().map(|length| length as usize);
-    let mut fields = vec![0; length.filter(|length| *length <= MAX_FRAME_BYTES)?];
+    let mut fields = vec![0; length.filter(|length| *length <= most_output() + FRAMING_BYTES)?];
     reader.read_exact(&mut fields).await.ok()?;
     protocol::parse(&fields)
 }

@@ -31,36 +31,46 @@ impl Meter {
 
     /// Takes the data of a `progress` event.
     pub fn show(&mut self, data: &EventData) {
-        let bytes = data.bytes.unwrap_or(0);
-        let (template, message, amount) =
-            match (data.total_files.zip(data.total_bytes), data.fetched_bytes) {
-                _ if self.is_quiet => return,
-                _ if let Some(activity) = summary::activity(data) => {
-                    (SPINNER, activity, String::new())
-                }
-                (Some((total_files, total_bytes)), _) => {
-                    let files = HumanCount(data.files.unwrap_or(0));
-                    let amount = format!(", {}/{}", HumanBytes(bytes), HumanBytes(total_bytes));
-                    (BAR, format!("{files}/{} files", HumanCount(total_files)), amount)
-                }
-                (None, Some(fetched)) => {
-                    (SPINNER, format!("fetching, {} so far", HumanBytes(fetched)), String::new())
-                }
-                (None, None) => return,
-            };
-        if !self.bar.is_hidden() {
-            let style = ProgressStyle::with_template(template);
-            self.bar.set_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
-            self.bar.set_length(data.total_bytes.unwrap_or(0));
-            self.bar.set_message(message);
-            self.bar.set_position(bytes);
+        let (files, bytes) = (HumanCount(data.files.unwrap_or(0)), data.bytes.unwrap_or(0));
+        let is_urgent = data.activity == Some(Activity::Waiting);
+        let verb = if data.activity == Some(Activity::Uploading) { "uploading, " } else { "" };
+        match (data.total_files.zip(data.total_bytes), data.fetched_bytes) {
+            _ if let Some(activity) = summary::activity(data) => {
+                self.draw(&data.job_id, activity, None, is_urgent)
+            }
+            (Some((total_files, total_bytes)), _) => {
+                let message = format!("{verb}{files}/{} files", HumanCount(total_files));
+                self.draw(&data.job_id, message, Some((bytes, total_bytes)), is_urgent);
+            }
+            (None, Some(fetched)) => {
+                self.show_text(&data.job_id, format!("fetching, {} so far", HumanBytes(fetched)))
+            }
+            (None, None) => {}
+        }
+    }
+
+    pub fn show_text(&mut self, subject: &str, message: String) {
+        self.draw(subject, message, None, false);
+    }
+
+    /// What `is_urgent` is said only once, and so does not wait for its turn.
+    fn draw(&mut self, subject: &str, message: String, bytes: Option<(u64, u64)>, is_urgent: bool) {
+        if self.is_quiet {
             return;
         }
-        // A job that waits says so only once.
-        let is_due = self.last_line_at.elapsed() >= LINE_INTERVAL
-            || data.activity == Some(Activity::Waiting);
-        let line = format!("{}: {message}{amount}", data.job_id);
-        if is_due && line != self.last_line {
+        if !self.bar.is_hidden() {
+            let style = ProgressStyle::with_template(if bytes.is_some() { BAR } else { SPINNER });
+            self.bar.set_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
+            let (done, total) = bytes.unwrap_or_default();
+            self.bar.set_length(total);
+            self.bar.set_message(message);
+            self.bar.set_position(done);
+            return;
+        }
+        let amount =
+            bytes.map(|(done, total)| format!(", {}/{}", HumanBytes(done), HumanBytes(total)));
+        let line = format!("{subject}: {message}{}", amount.unwrap_or_default());
+        if (is_urgent || self.last_line_at.elapsed() >= LINE_INTERVAL) && line != self.last_line {
             output::note(&line);
             (self.last_line, self.last_line_at) = (line, Instant::now());
         }

@@ -5,6 +5,7 @@ mod commands;
 mod exit;
 mod meter;
 mod output;
+mod own_sources;
 mod signals;
 mod summary;
 mod temporary_cache;
@@ -27,6 +28,7 @@ Examples:
   longshore worker --source-root /srv/repos             take jobs from RabbitMQ
   longshore submit /srv/repos/app sandbox:/workspace    send a job and wait for its verdict
   longshore exec -it task-17 -- sh                      run a command in a job's sandbox
+  longshore download task-17:/workspace/out ./out       copy files out of it
   longshore doctor --source-root /srv/repos             find out what is wrong
 
 Exit status: 0 done, 1 the job or a check failed, 2 wrong usage or an invalid job,

@@ -67,6 +67,9 @@ pub(super) fn activity(data: &EventData) -> Option<String> {
         (Activity::Pulling, Some(bytes)) => {
             Some(format!("pulling the image, {} so far", HumanBytes(bytes)))
         }
+        (Activity::Uploading, _) if data.total_files.is_none() => {
+            Some(format!("uploading, {} so far", HumanBytes(data.uploaded_bytes.unwrap_or(0))))
+        }
         (Activity::Waiting, _) => Some("waiting for a free place in the pool".to_owned()),
         (Activity::SettingUp, _) => Some("running the set-up commands".to_owned()),
         _ => None,
@@ -159,6 +162,12 @@ pub(super) fn totals(sources: &[SourceReport]) -> String {
         if number > 0 {
             text += &format!(", {} {what}", HumanCount(number));
         }
+    }
+    if sources.iter().any(|source| source.uploaded_bytes.is_some()) {
+        text += &format!(
+            ", {} uploaded",
+            HumanBytes(total(|source| source.uploaded_bytes.unwrap_or(0)))
+        );
     }
     text
 }

@@ -15,7 +15,7 @@ use crate::{
     engine::{Bind, Container, ContainerSpec, Docker, EngineError, Image, Reason},
     progress::Progress,
     sandbox::SandboxError,
-    source::{cache::Key, origin::Authority},
+    source::cache::Key,
     telemetry::Phase,
 };
 
@@ -48,10 +48,7 @@ pub(super) async fn sandbox(
     let Attempt { loader, order, .. } = *attempt;
     let mut spec = loader.specs.of(order.job, create)?;
     // Nobody can call a container that `import` has made.
-    if loader.settings.authority == Authority::Operator
-        || create.idle
-        || !order.job.setup.is_empty()
-    {
+    if loader.settings.takes_calls || create.idle || !order.job.setup.is_empty() {
         spec.volumes.push(loader.overlays.guest_volume());
     }
     for each in sources.iter().filter(|each| each.source.method == Method::Mount) {

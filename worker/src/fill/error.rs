@@ -11,13 +11,15 @@ use crate::{
     engine::EngineError,
     retry::{Retry, Retryable},
     sandbox::SandboxError,
-    source::{origin::OriginError, tree::TreeError},
+    source::{origin::OriginError, tree::TreeError, upload::UploadError},
 };
 
 #[derive(Debug, thiserror::Error)]
 pub enum FillError {
     #[error(transparent)]
     Origin(#[from] OriginError),
+    #[error(transparent)]
+    Upload(#[from] UploadError),
     #[error(transparent)]
     Tree(#[from] TreeError),
     #[error(transparent)]
@@ -60,6 +62,7 @@ impl Retryable for FillError {
     fn retry(&self) -> Retry {
         match self {
             Self::Origin(error) => error.retry(),
+            Self::Upload(error) => error.retry(),
             Self::Tree(error) => error.retry(),
             Self::Plan(error) => error.retry(),
             Self::Transport(error) => error.retry(),

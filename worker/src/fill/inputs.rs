@@ -31,6 +31,9 @@ pub(super) async fn of(sources: &[Surveyed<'_>]) -> Arc<[Input]> {
         let (path, kind) = match &source.origin {
             Origin::Git(git) if git.url.starts_with('/') => (&git.url, InputKind::Directory),
             Origin::Archive(archive) if let Some(path) = &archive.path => (path, InputKind::Entry),
+            Origin::File(file) if let Some(path) = &file.path => (path, InputKind::Entry),
+            // The producer may be on this host too.
+            Origin::Path(path) if opened.is_uploaded() => (path, kind),
             Origin::Path(path) if Path::new(path) != tree.real_path() => {
                 (path, if kind == InputKind::Mount { kind } else { InputKind::Entry })
             }

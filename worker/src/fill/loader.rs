@@ -10,7 +10,9 @@ use std::{
 };
 
 use async_trait::async_trait;
-use longshore_messages::{ContainerRef, EventData, Job, Method, Transport};
+use longshore_messages::{
+    Answer, Call, CallError, ContainerRef, EventData, Job, Method, Transport,
+};
 
 use super::{
     FillError, Filled, Filler, Journal, Order, Surveyed,
@@ -37,8 +39,9 @@ use crate::{
     settings::Settings,
     source::{
         cache,
-        origin::{self, Authority, Origins, Pin},
+        origin::{self, Origins, Pin},
         tree::SpareStreams,
+        upload::Uploads,
     },
     supervisor::Supervisor,
 };
@@ -50,6 +53,7 @@ pub struct Loader {
     pub(super) guests: Arc<Guests>,
     pub(super) specs: Specs,
     pub(super) origins: Origins,
+    pub(super) uploads: Uploads,
     pub(super) overlays: Overlays,
     pub(super) accounts: Accounts,
     pub(super) memo: Memo,
@@ -68,6 +72,7 @@ impl Loader {
             guests: Arc::new(Guests::new(Arc::new(engine.clone()), supervisor)),
             specs: Specs::new(pool, grants.clone(), settings.profiles.clone()),
             origins: settings.origins(),
+            uploads: Uploads::new(cache.clone(), pool, grants.roots.clone(), settings.limits),
             overlays: Overlays::new(
                 engine.clone(),
                 pool,
@@ -78,7 +83,7 @@ impl Loader {
             memo: Memo::default(),
             lists: Lists(settings.lists.clone()),
             spare_streams: SpareStreams::new(settings.streams),
-            has_upkeep: AtomicBool::new(settings.authority == Authority::Operator),
+            has_upkeep: AtomicBool::new(settings.takes_calls),
             settings,
             engine,
         }
@@ -99,8 +104,10 @@ impl Loader {
         job: &Job,
         sources: &[Surveyed<'_>],
     ) -> Result<Vec<(String, Plan)>, FillError> {
-        let container =
-            self.containers.inspect(&self.containers.identify(&job.container).await?).await?;
+        let container = self
+            .containers
+            .inspect(&self.containers.identify(&job.container).await?.container)
+            .await?;
         let user = job.owner.as_deref().unwrap_or(&container.user);
         let access = self.access(&container, job.transport).await?;
         let owner = self.accounts.look_up(&container, user, (&access).into()).await?;
@@ -165,6 +172,9 @@ impl Filler for Loader {
 
     fn work_under_way(&self, job: &Job, pins: &BTreeMap<usize, Pin>) -> Option<Wait> {
         let (cache, mut sources) = (&self.settings.cache, job.sources.iter().enumerate());
+        if job.sources.iter().any(|source| self.uploads.awaits(&job.id, source)) {
+            return Some(WaitReason::Upload.on(&job.id));
+        }
         if let Some((_, source)) =
             sources.clone().find(|(at, it)| self.origins.is_being_fetched(it, pins.get(at)))
         {
@@ -179,6 +189,11 @@ impl Filler for Loader {
                 && cache.is_locked(&overlaying::snapshot_lock(self, it, pins.get(at)))
         })?;
         Some(WaitReason::Snapshot.on(&origin::label(source)))
+    }
+
+    async fn receive(&self, call: Call) -> Result<Answer, CallError> {
+        let uploads = self.uploads.clone();
+        blocking::run(move |_| uploads.receive(&call)).await
     }
 
     async fn is_being_written(&self, container: &ContainerRef) -> Result<bool, EngineError> {
@@ -208,6 +223,7 @@ impl Filler for Loader {
     fn forget(&self, job: &Job) {
         self.lists.forget(job);
         self.memo.forget_stdin();
+        job.sources.iter().for_each(|source| self.uploads.forget(&job.id, source));
     }
 }
 

@@ -25,7 +25,9 @@ use std::{
 };
 
 use async_trait::async_trait;
-use longshore_messages::{ContainerRef, EventData, Job, SourceReport, Warning};
+use longshore_messages::{
+    Answer, Call, CallError, ContainerRef, EventData, Job, SourceReport, Warning,
+};
 
 pub use self::{access::reach, error::FillError, loader::Loader, sources::Surveyed};
 use crate::{
@@ -44,8 +46,11 @@ pub trait Filler: Upkeep {
     /// Refuses a job that asks for what the operator has not allowed.
     fn check(&self, job: &Job) -> Result<(), FillError>;
 
-    /// The fetch, pull or snapshot that this job needs, and another has begun. It asks no server.
+    /// The upload that this job needs, or the fetch, pull or snapshot that another has begun. It asks no server.
     fn work_under_way(&self, job: &Job, pins: &BTreeMap<usize, Pin>) -> Option<Wait>;
+
+    /// Takes a step of an upload.
+    async fn receive(&self, call: Call) -> Result<Answer, CallError>;
 
     /// Whether a tar of an earlier attempt or job still runs in the container.
     async fn is_being_written(&self, container: &ContainerRef) -> Result<bool, EngineError>;

@@ -6,13 +6,13 @@ use std::{
 };
 
 use hashlink::LruCache;
-use longshore_messages::{Method, Origin, Source};
+use longshore_messages::{Method, Source};
 
 use super::{FillError, Loader, Note, Order, attempt::Attempt, plan::Wanted};
 use crate::{
     source::{
         cache::Key,
-        origin::{Fetch, Opened, OriginError, Patience, STDIN},
+        origin::{Fetch, Opened, Patience, STDIN},
         tree::{Limits, Tally, TreeError, TreeErrorKind},
     },
     telemetry::Phase,
@@ -24,7 +24,7 @@ const MAX_KEPT_SURVEYS: usize = 256;
 pub(super) struct Memo {
     /// The surveys of fetched trees, which never change.
     surveys: Mutex<LruCache<Key, Tally>>,
-    /// The archive from standard input, for a job that has had to wait since it read that.
+    /// What standard input held, for a job that has had to wait since it read that.
     stdin: Mutex<Option<Arc<Opened>>>,
 }
 
@@ -100,8 +100,11 @@ pub(super) async fn open<'a>(attempt: &mut Attempt<'a>) -> Result<Vec<Surveyed<'
         let (is_path, opening) =
             (source.origin.path().is_some(), open_one(attempt, &fetch, index, source));
         // A path has nothing to fetch, and would only hide the time of those that do.
-        let opened =
-            if is_path { opening.await? } else { timings.time(Phase::Fetch, opening).await? };
+        let opened = if is_path && source.upload.is_none() {
+            opening.await?
+        } else {
+            timings.time(Phase::Fetch, opening).await?
+        };
         let tally = match source.method {
             Method::Overlay if !opened.tree.is_directory() => {
                 return Err(TreeError::new(opened.tree.label(), TreeErrorKind::NotDirectory).into());
@@ -126,9 +129,12 @@ async fn open_one(
     fetch: &Fetch<'_>,
     source_index: usize,
     source: &Source,
-) -> Result<Arc<Opened>, OriginError> {
-    let is_stdin =
-        matches!(&source.origin, Origin::Archive(it) if it.path.as_deref() == Some(STDIN));
+) -> Result<Arc<Opened>, FillError> {
+    let (uploads, order) = (&attempt.loader.uploads, attempt.order);
+    if uploads.needs(source) {
+        return Ok(Arc::new(Box::pin(uploads.open(&order.job.id, source, order.progress)).await?));
+    }
+    let is_stdin = source.origin.local_path() == Some(STDIN);
     let stdin = Some(&attempt.loader.memo.stdin).filter(|_| is_stdin);
     if let Some(opened) = stdin.and_then(|stdin| lock(stdin).clone()) {
         return Ok(opened);

@@ -18,7 +18,7 @@ use crate::{
     file_lock::Guard,
     fill::{Journal, Note},
     ledger::{Durability, Key, Result, Tables, Use},
-    sandbox::{Sandbox, SandboxError, State},
+    sandbox::{Identified, Sandbox, SandboxError, State},
     source::origin::Pin,
 };
 
@@ -45,7 +45,13 @@ impl<'a> Entry<'a> {
             }
             Some(record) => record,
             None => {
-                Record::new(&job.id, identity::fingerprint(job, Detail::Usual), &request.digest)
+                let mut new = Record::new(
+                    &job.id,
+                    identity::fingerprint(job, Detail::Usual),
+                    &request.digest,
+                );
+                new.program = ledger.program().map(str::to_owned);
+                new
             }
         };
         Ok(Self { context, job, record, _job_lock, container_lock: None })
@@ -75,8 +81,9 @@ impl<'a> Entry<'a> {
     }
 
     /// If a cancel cuts this write short, the verdict's write stores the container, and so can remove it.
-    pub async fn note_container(&mut self, container: ContainerRef) {
-        self.record.container = Some(container);
+    pub async fn note_container(&mut self, found: Identified) {
+        (self.record.container, self.record.is_strangers) =
+            (Some(found.container), !found.has_opted_in);
         self.update(|_, _| {}).await;
     }
 

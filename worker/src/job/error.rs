@@ -16,6 +16,7 @@ use crate::{
     source::{
         origin::{Fault, GitCause, OriginError},
         tree::TreeErrorKind,
+        upload::UploadError,
     },
     write_fault::WriteFault,
 };
@@ -50,6 +51,8 @@ pub enum JobError {
     Released,
     #[error("the job's {} ran out while it waited for another job's {}; check what that one waits for, or raise `timeout_secs`", format_duration(*.1), .0.as_str())]
     WaitedTooLong(WaitReason, Duration),
+    #[error("the job's producer has not sent the tree of a source from its own machine, and {}; send the job again with a new id, and keep its producer running until the verdict", .0.map_or("cannot be asked for it".to_owned(), |time| format!("has been silent for {}", format_duration(time))))]
+    NotUploaded(Option<Duration>),
     #[error(
         "the ledger's record of this job holds something that this version cannot read; send the job with a new id"
     )]
@@ -87,8 +90,9 @@ impl Retryable for JobError {
 
 impl JobError {
     /// Such an error is no failure: the job waits for that work, and then uses its result.
-    pub(super) fn shared_work(&self) -> Option<WaitReason> {
+    pub(super) fn work_of_others(&self) -> Option<WaitReason> {
         match self {
+            Self::Fill(FillError::Upload(UploadError::Awaited)) => Some(WaitReason::Upload),
             Self::Fill(FillError::Origin(OriginError { fault: Fault::Busy, .. })) => {
                 Some(WaitReason::Fetch)
             }
@@ -109,7 +113,7 @@ impl JobError {
 
     /// Whether a disk of the engine's may be full.
     pub(super) fn is_about_space(&self) -> bool {
-        !matches!(self, Self::Fill(FillError::Origin(_)))
+        !matches!(self, Self::Fill(FillError::Origin(_) | FillError::Upload(_)))
             && self.code_and_path().0 == ErrorCode::NoSpace
     }
 
@@ -129,7 +133,14 @@ impl JobError {
         use {FillError::*, JobError::*};
         match self {
             Fill(Origin(error)) => (origin_code(&error.fault), Some(error.label.as_ref())),
-            Fill(Tree(error)) => (tree_code(&error.kind), Some(&error.path)),
+            Fill(Tree(error) | Upload(UploadError::Tree(error))) => {
+                (tree_code(&error.kind), Some(&error.path))
+            }
+            Fill(Upload(UploadError::Failed(error))) => {
+                (upload_code(&error.code), error.path.as_deref().map(Path::new))
+            }
+            Fill(Upload(_)) => (ErrorCode::FetchFailed, None),
+            NotUploaded(_) => (ErrorCode::SourceNotFound, None),
             Fill(Plan(refusal)) => (plan_code(&refusal.cause), Some(&refusal.path)),
             Fill(Transport(error)) => (transport_code(error), error.path()),
             Fill(Sandbox(error)) | Setup(SetupError::Sandbox(error)) => {
@@ -176,12 +187,18 @@ fn origin_code(fault: &Fault) -> ErrorCode {
     }
 }
 
+/// A code is a metric's label, so a producer cannot make one up.
+fn upload_code(code: &ErrorCode) -> ErrorCode {
+    if let ErrorCode::Other(_) = code { ErrorCode::SourceUnreadable } else { code.clone() }
+}
+
 fn tree_code(kind: &TreeErrorKind) -> ErrorCode {
     use TreeErrorKind::*;
     match kind {
-        EntryForbidden(_) | Forbidden(_) | Io(_) | SpecialFile | NotDirectory | DamagedIndex(_)
-        | RulesOutOfReach(..) => ErrorCode::SourceUnreadable,
+        EntryForbidden(_) | Forbidden(_) | Io(_) | SpecialFile | NotDirectory | NotFile
+        | DamagedIndex(_) | RulesOutOfReach(..) => ErrorCode::SourceUnreadable,
         Changed => ErrorCode::SourceChanged,
+        Malformed => ErrorCode::BadArchive,
         Limit(_) => ErrorCode::LimitExceeded,
         Stopped => ErrorCode::Cancelled,
     }

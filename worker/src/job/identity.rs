@@ -54,6 +54,8 @@ fn canonical_form(job: &Job, detail: Detail) -> String {
         bare.on_failure = job.on_failure.filter(|action| *action != OnFailure::Remove);
     }
     for source in &mut bare.sources {
+        // It says how the tree travels, and not what is loaded.
+        source.upload = None;
         source.into_directory &= detail > Detail::Basic;
         if detail
             < if matches!(source.origin, Origin::File(_)) { Detail::Usual } else { Detail::Slashes }

@@ -6,6 +6,7 @@ mod entry;
 mod error;
 mod identity;
 mod policy;
+mod producer;
 mod record;
 mod report;
 mod stages;
@@ -33,7 +34,7 @@ use crate::{
     engine::Monitor,
     fill::Filler,
     ledger::Ledger,
-    outlet::{Novelty, Reporter},
+    outlet::{Novelty, Reporter, Sender},
     sandbox::{Containers, Reconciler},
     settings::Rules,
 };
@@ -57,6 +58,7 @@ pub struct Request<'a> {
     pub job: &'a Job,
     /// The SHA-256 of the message, in hex.
     pub digest: String,
+    pub sender: Sender,
     /// How long ago it was published, if it says.
     pub age: Option<Duration>,
 }

@@ -26,6 +26,11 @@ pub struct Record {
     /// The only container that the job writes to or removes.
     pub container: Option<ContainerRef>,
 
+    /// Whether that has nothing to do with Longshore, so that a failure spares it by default.
+    pub(super) is_strangers: bool,
+    /// The program whose job it is, in the pool of `longshore local`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) program: Option<String>,
     attempts: u32,
     /// The attempts that have not ended: one that is running, and those whose worker died.
     open_attempts: u32,
@@ -42,6 +47,8 @@ pub struct Record {
     /// What its waits for the work of others had taken before that.
     earlier_waits: Duration,
 
+    /// How long its producer has not answered the requests for an upload.
+    pub(super) silence: Duration,
     /// The commits that the job's refs named, by the index of each source.
     pub(super) pins: BTreeMap<usize, Pin>,
     /// The directories that attempts have begun to write, and whether they made each.
@@ -95,6 +102,7 @@ impl Record {
         self.open_attempts += 1;
         self.is_attempt_open = true;
         self.is_waiting = false;
+        self.silence = Duration::ZERO;
     }
 
     /// Says whether there was an attempt to end.

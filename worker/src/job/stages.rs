@@ -19,7 +19,7 @@ use super::{
     Company, Context, JobError, Outcome, Request, Stage, Wait, WaitReason,
     entry::{Entry, REMOVAL_PATIENCE, change_sandbox},
     policy::{self, Circumstances, Next},
-    report, turn, verdict,
+    producer, report, turn, verdict,
     watchdog::Watchdog,
 };
 use crate::{
@@ -27,7 +27,7 @@ use crate::{
     engine::{Container, EngineError, State},
     fill::{Journal, Order},
     ledger::Durability,
-    outlet::Novelty,
+    outlet::{Novelty, Sender},
     progress::Progress,
     sandbox::{Sandbox, SandboxError},
     telemetry::{Phase, Timings, metrics},
@@ -45,6 +45,7 @@ type Step = ControlFlow<Outcome>;
 struct Run<'a> {
     context: &'a Context,
     job: &'a Job,
+    sender: &'a Sender,
     entry: Entry<'a>,
     setup: Setup<'a>,
     timings: &'a Timings,
@@ -65,7 +66,8 @@ pub async fn run(
         return Outcome::Verdict(event.clone(), Novelty::Repeated);
     }
     let (job, timings) = (request.job, &Timings::default());
-    let mut run = Run { context, job, entry, setup: Setup::of(job), timings };
+    let mut run =
+        Run { context, job, sender: &request.sender, entry, setup: Setup::of(job), timings };
     loop {
         let step = match run.entry.record().stage.clone() {
             Stage::Attempting => run.attempt(request.age, company, &mut on_turn).await,
@@ -262,7 +264,7 @@ impl Run<'_> {
             }
             (error, _) => error,
         };
-        if let Some(reason) = error.shared_work() {
+        if let Some(reason) = error.work_of_others() {
             let wait = context.filler.work_under_way(job, &self.entry.record().pins);
             return self.wait(wait.unwrap_or(reason.on(&job.id))).await;
         }
@@ -350,6 +352,10 @@ impl Run<'_> {
 
     /// Ends the run without spending an attempt. A job that waits for others' work holds no place.
     async fn wait(&mut self, wait: Wait) -> Step {
+        if wait.reason == WaitReason::Upload {
+            let data = self.describe();
+            producer::ask(self.context, &mut self.entry, self.sender, data).await;
+        }
         let (reason, record) = (wait.reason, self.entry.record());
         let is_news = record.waiting_for() != Some(reason);
         if is_news {
@@ -360,7 +366,8 @@ impl Run<'_> {
             );
         }
         let is_placed = self.entry.own_sandbox().await.is_some_and(|sandbox| sandbox.has_place());
-        let gives_up_place = is_placed && reason.is_for_shared_work();
+        let gives_up_place =
+            is_placed && (reason.is_for_shared_work() || reason == WaitReason::Upload);
         if is_news
             || gives_up_place
             || self.context.ledger.now().since(record.updated_at) > WAIT_REFRESH

@@ -113,6 +113,11 @@ impl Turn<'_, '_> {
         let now = self.context.ledger.now();
         // Other jobs have time limits of their own, but a stray tar has none.
         unwanted.or(match record.waiting_for() {
+            Some(WaitReason::Upload) if record.silence >= self.context.rules.stall_timeout => {
+                Some(JobError::NotUploaded(
+                    (record.silence != Duration::MAX).then_some(self.context.rules.stall_timeout),
+                ))
+            }
             Some(tar @ WaitReason::EarlierTransfer)
                 if record.time_waiting_for(tar, now) >= limit =>
             {
@@ -231,22 +236,23 @@ impl Turn<'_, '_> {
         let found = tokio::select! {
             biased;
             found = self.context.containers.identify(&self.job.container) => found,
-            container = busy_container => Ok(container),
+            container = busy_container => Ok(self.context.containers.taken_on_trust(container)),
         };
         let waited = self
             .entry
             .record()
             .time_waiting_for(WaitReason::ContainerMissing, self.context.ledger.now());
-        let container = match found {
+        let found = match found {
             Err(SandboxError::NotFound(_)) if waited < self.context.rules.creator_grace => {
                 return Ok(Err(WaitReason::ContainerMissing));
             }
             found => found?,
         };
+        let container = found.container.clone();
         if self.is_being_created(&container.name).await {
             return Ok(Err(WaitReason::ContainerBeingCreated));
         }
-        self.entry.note_container(container.clone()).await;
+        self.entry.note_container(found).await;
         Ok(Ok(container))
     }
 

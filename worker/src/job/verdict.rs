@@ -66,6 +66,8 @@ fn removes_on_failure(job: &Job, record: &Record, tables: &Tables<'_>) -> Result
         (_, Some(_)) if sandbox.as_ref().is_none_or(|it| it.state() != State::Preparing) => true,
         (Some(on_failure), _) => on_failure == OnFailure::Remove,
         (None, Some(_)) => true,
+        // A slip in a job must not cost a person a container that has nothing to do with us.
+        (None, None) if record.is_strangers => false,
         // A container with a running lease cannot leak.
         (None, None) => {
             sandbox.is_none_or(|it| it.state() != State::Live || it.lease_end().is_none())

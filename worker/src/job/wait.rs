@@ -26,6 +26,8 @@ pub enum WaitReason {
     ContainerMissing,
     /// A tar of an earlier attempt or job is still running in the container.
     EarlierTransfer,
+    /// Its producer has yet to send a source.
+    Upload,
     /// Another job is fetching a source that this one needs too.
     Fetch,
     /// Another job is pulling the image.

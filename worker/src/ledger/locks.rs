@@ -22,6 +22,8 @@ const SILENCE: Duration = Duration::from_secs(5);
 /// Take them in this order.
 #[derive(Clone, Copy)]
 pub enum Key<'a> {
+    /// Its holder serves this program, or cleans up after it.
+    Program(&'a str),
     /// Its holder runs the job. Valid job ids are safe as file names.
     Job(&'a str),
     /// Its holder reconciles the sandbox in this row.
@@ -144,6 +146,7 @@ impl Locks {
 
     fn name_of(&self, key: Key<'_>) -> String {
         match key {
+            Key::Program(id) => format!("program.{id}"),
             Key::Job(id) => format!("job.{}.{id}", self.pool),
             Key::Sandbox(row) => format!("sandbox.{row}"),
             Key::Container(id) => format!("container.{id}"),

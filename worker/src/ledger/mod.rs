@@ -5,6 +5,7 @@ mod error;
 mod jobs;
 mod locks;
 mod parked;
+mod programs;
 mod requests;
 mod sandboxes;
 mod schema;
@@ -45,6 +46,8 @@ pub type Result<T, E = rusqlite::Error> = std::result::Result<T, E>;
 /// One pool's part of the ledger, as one process has it.
 pub struct Ledger {
     pool: String,
+    /// For `longshore local`: the program that this process serves.
+    program: Option<String>,
     clock: Clock,
     /// `None` for a ledger in memory.
     directory: Option<PathBuf>,
@@ -62,6 +65,7 @@ pub struct Ledger {
 pub struct Tables<'a> {
     db: &'a Connection,
     pool: &'a str,
+    program: Option<&'a str>,
     pub now: Time,
 }
 
@@ -114,6 +118,7 @@ impl Ledger {
     ) -> Self {
         Self {
             pool: pool.to_owned(),
+            program: None,
             clock,
             directory: directory.map(Path::to_owned),
             reader,
@@ -122,6 +127,14 @@ impl Ledger {
             locks,
             failing_calls: Arc::default(),
         }
+    }
+
+    pub fn for_program(self, program: &str) -> Self {
+        Self { program: Some(program.to_owned()), ..self }
+    }
+
+    pub fn program(&self) -> Option<&str> {
+        self.program.as_deref()
     }
 
     pub fn now(&self) -> Time {
@@ -237,7 +250,7 @@ impl Ledger {
     }
 
     fn tables<'a>(&'a self, db: &'a Connection) -> Tables<'a> {
-        Tables { db, pool: &self.pool, now: self.now() }
+        Tables { db, pool: &self.pool, program: self.program(), now: self.now() }
     }
 
     fn directory(&self) -> &Path {

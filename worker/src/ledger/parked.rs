@@ -18,14 +18,22 @@ pub struct Parked {
 impl Tables<'_> {
     pub fn park(&self, parked: &Parked) -> Result<()> {
         let insert = "
-            INSERT OR REPLACE INTO parked (pool, job_id, sender, metadata, deadline, since, wants_result, due_at)
-            VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7,
+            INSERT OR REPLACE INTO parked (pool, job_id, sender, metadata, deadline, since, wants_result, program, due_at)
+            VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8,
                     iif(EXISTS (SELECT 1 FROM cancels WHERE pool = ?1 AND id = ?2)
                         OR EXISTS (SELECT 1 FROM jobs WHERE pool = ?1 AND id = ?2 AND stage = 3), 0, ?5))";
         let Parked { job_id, sender, metadata, deadline, wants_result } = parked;
         let deadline = deadline.map(|time| time.0);
-        let values =
-            (self.pool, job_id, json(sender)?, json(metadata)?, deadline, self.now.0, wants_result);
+        let values = (
+            self.pool,
+            job_id,
+            json(sender)?,
+            json(metadata)?,
+            deadline,
+            self.now.0,
+            wants_result,
+            self.program,
+        );
         self.execute(insert, values).map(drop)
     }
 
@@ -43,15 +51,15 @@ impl Tables<'_> {
     /// Whether any job but this one waits for a place.
     pub fn is_other_parked(&self, job_id: &str) -> Result<bool> {
         let select = "SELECT 1 FROM parked INDEXED BY parked_unanswered
-                      WHERE pool = ? AND NOT is_answered AND job_id != ?";
-        self.exists(select, (self.pool, job_id))
+                      WHERE pool = ? AND NOT is_answered AND job_id != ? AND program IS ?";
+        self.exists(select, (self.pool, job_id, self.program))
     }
 
     /// Some of those that were cancelled, are past their deadline, or whose job has its verdict.
     pub fn due_parked(&self) -> Result<Vec<Parked>> {
         let select = "SELECT job_id, sender, metadata, deadline, wants_result FROM parked
-                      WHERE pool = ? AND due_at <= ? LIMIT 64";
-        self.rows(select, (self.pool, self.now.0), |row| {
+                      WHERE pool = ? AND due_at <= ? AND program IS ? LIMIT 64";
+        self.rows(select, (self.pool, self.now.0, self.program), |row| {
             let (job_id, sender, metadata, deadline, wants_result): (
                 _,
                 String,
@@ -79,11 +87,17 @@ impl Tables<'_> {
     }
 
     pub fn has_parked_before(&self, time: Time) -> Result<bool> {
-        self.exists("SELECT 1 FROM parked WHERE pool = ? AND since < ?", (self.pool, time.0))
+        self.exists(
+            "SELECT 1 FROM parked WHERE pool = ? AND since < ? AND program IS ?",
+            (self.pool, time.0, self.program),
+        )
     }
 
     pub fn forget_parked_before(&self, time: Time) -> Result<()> {
-        self.execute("DELETE FROM parked WHERE pool = ? AND since < ?", (self.pool, time.0))
-            .map(drop)
+        self.execute(
+            "DELETE FROM parked WHERE pool = ? AND since < ? AND program IS ?",
+            (self.pool, time.0, self.program),
+        )
+        .map(drop)
     }
 }

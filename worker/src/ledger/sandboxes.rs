@@ -42,6 +42,14 @@ impl Tables<'_> {
         )
     }
 
+    /// Those of one program that are not gone.
+    pub fn sandboxes_of_program(&self, program: &str) -> Result<Vec<Sandbox>> {
+        self.sandboxes_where(
+            "pool = ? AND state != 'gone' AND sandbox ->> '$.program' = ?",
+            (self.pool, program),
+        )
+    }
+
     /// Those that are being removed. This looks in every pool, since they share the engine.
     pub fn ending_sandbox_with(&self, container_id: &str) -> Result<Option<Sandbox>> {
         Ok(self.sandboxes_where("container_id = ? AND state = 'ending'", [container_id])?.pop())
@@ -65,14 +73,16 @@ impl Tables<'_> {
         let upsert = "
             INSERT INTO sandboxes VALUES (nullif(?1, 0), ?2, ?3, ?4, ?5) ON CONFLICT DO UPDATE
             SET due_at = ?3, has_place = ?4, sandbox = ?5 RETURNING id";
+        let sandbox = &sandbox.clone().held_by(self.program);
         let due_at = sandbox.due_at().map(|time| time.0);
         let values = (sandbox.row(), self.pool, due_at, sandbox.has_place(), json(sandbox)?);
         Ok(self.rows(upsert, values, |row| row.get(0))?.pop().unwrap_or(0))
     }
 
     pub fn places_taken(&self) -> Result<u32> {
-        let select = "SELECT count(*) FROM sandboxes WHERE pool = ? AND has_place";
-        Ok(self.value(select, [self.pool])?.unwrap_or(0))
+        let select = "SELECT count(*) FROM sandboxes WHERE pool = ? AND has_place
+            AND (?2 IS NULL OR sandbox ->> '$.program' = ?2)";
+        Ok(self.value(select, (self.pool, self.program))?.unwrap_or(0))
     }
 
     /// The rows that are due now.

@@ -99,6 +99,7 @@ CREATE TABLE parked (
     due_at       INTEGER,          -- when it can be answered without a place
     is_answered  INTEGER NOT NULL DEFAULT 0,
     wants_result INTEGER NOT NULL DEFAULT 1,
+    program      TEXT,             -- in the pool of `longshore local`, whose intake has it
     PRIMARY KEY (pool, job_id, sender)
 ) STRICT;
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use longshore_messages::{ContainerRef, Job};
 
-use super::{POOL_LABEL, SandboxError, Stop, spec::JOB_LABEL};
+use super::{MANAGED_LABEL, POOL_LABEL, SandboxError, Stop, spec::JOB_LABEL};
 use crate::{
     engine::{Container, ContainerSpec, Engine, EngineError, Reason, State, Tail},
     grants,
@@ -21,6 +21,12 @@ pub struct Containers {
     allowed: grants::Containers,
 }
 
+pub struct Identified {
+    pub container: ContainerRef,
+    /// Whether it is known to have a label by which it lets Longshore remove it.
+    pub has_opted_in: bool,
+}
+
 impl Containers {
     pub fn new(engine: Arc<dyn Engine>, pool: &str, allowed: grants::Containers) -> Self {
         Self { engine, pool: pool.to_owned(), allowed }
@@ -35,7 +41,7 @@ impl Containers {
     }
 
     /// The container that a job without `create` may write to and remove.
-    pub async fn identify(&self, name_or_id: &str) -> Result<ContainerRef, SandboxError> {
+    pub async fn identify(&self, name_or_id: &str) -> Result<Identified, SandboxError> {
         let found = self.engine.inspect(name_or_id).await?;
         let container = found.ok_or_else(|| SandboxError::NotFound(name_or_id.to_owned()))?;
         // Unlike a label, this mount is not passed on by an image that was committed from a sandbox.
@@ -50,9 +56,18 @@ impl Containers {
                 Some(label.clone())
             }
             grants::Containers::None => None,
-            _ => return Ok(container.reference()),
+            _ => {
+                let mut found = self.taken_on_trust(container.reference());
+                found.has_opted_in |= container.label(MANAGED_LABEL) == Some("true");
+                return Ok(found);
+            }
         };
         Err(SandboxError::NotManaged { name: container.name, label })
+    }
+
+    /// For a container that another job has identified.
+    pub fn taken_on_trust(&self, container: ContainerRef) -> Identified {
+        Identified { container, has_opted_in: !matches!(self.allowed, grants::Containers::Any) }
     }
 
     pub async fn check_name_is_free(&self, name: &str) -> Result<(), SandboxError> {

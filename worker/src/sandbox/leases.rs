@@ -153,6 +153,16 @@ pub fn release(tables: &Tables<'_>, job_id: &str) -> Result<Option<Sandbox>> {
     tables.job(job_id)?.map_or(Ok(None), |record| end(tables, &record, Cause::Requested))
 }
 
+/// Cancels a program's jobs, and ends its sandboxes that are unfinished or leased. Gives those.
+pub fn end_program(tables: &Tables<'_>, program: &str) -> Result<Vec<Sandbox>> {
+    tables.unfinished_jobs_of(program)?.iter().try_for_each(|job_id| tables.note_cancel(job_id))?;
+    for mut sandbox in tables.sandboxes_of_program(program)? {
+        sandbox.end_with_program();
+        tables.save_sandbox(&sandbox)?;
+    }
+    tables.sandboxes_of_program(program)
+}
+
 /// Ends a job's sandbox, if it has one or has found a container.
 pub fn end(tables: &Tables<'_>, record: &Record, cause: Cause) -> Result<Option<Sandbox>> {
     let Some(mut sandbox) = sandbox_to_change(tables, record, tables.sandbox_of(record)?) else {

@@ -48,6 +48,9 @@ pub struct Sandbox {
     outcome: Option<Compensation>,
     /// How its container has stopped, if that is so now.
     exit_code: Option<i64>,
+    /// In the pool of `longshore local`: the program that has made or leased it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    program: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -230,6 +233,7 @@ impl Sandbox {
             cause: None,
             outcome: None,
             exit_code: None,
+            program: None,
         }
     }
 
@@ -307,6 +311,23 @@ impl Sandbox {
         }
         self.cause.get_or_insert(cause);
         self.ended_by = by_job.map(str::to_owned);
+    }
+
+    /// One that is being made, or has a lease, belongs to the first program that writes it.
+    pub fn held_by(mut self, program: Option<&str>) -> Self {
+        if self.program.is_none() && (self.is_unfinished() || self.lease_end().is_some()) {
+            self.program = program.map(str::to_owned);
+        }
+        self
+    }
+
+    /// Its program has ended. Without a lease it stays, and is nobody's.
+    pub fn end_with_program(&mut self) {
+        match self.state {
+            State::Live if self.lease_end().is_none() => self.program = None,
+            State::Live => self.end(Cause::Ttl, None),
+            _ => self.end(Cause::Abandoned, None),
+        }
     }
 
     fn close(&mut self, outcome: Compensation) {

@@ -11,7 +11,7 @@ mod spec;
 mod stop;
 
 pub use self::{
-    containers::Containers,
+    containers::{Containers, Identified},
     error::SandboxError,
     leases::Terms,
     life::{Cause, Sandbox, State},

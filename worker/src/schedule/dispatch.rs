@@ -31,7 +31,12 @@ pub(super) fn spawn(core: &Arc<Core>, delivery: Box<dyn Delivery>, slot: Option<
 }
 
 pub(super) fn request<'a>(job: &'a Job, delivery: &dyn Delivery) -> Request<'a> {
-    Request { job, digest: hex::encode(Sha256::digest(delivery.body())), age: delivery.age() }
+    Request {
+        job,
+        digest: hex::encode(Sha256::digest(delivery.body())),
+        sender: delivery.sender(),
+        age: delivery.age(),
+    }
 }
 
 struct Dispatch<'a> {

@@ -152,9 +152,9 @@ impl Core {
         control::take(self, delivery).await;
     }
 
-    /// The intake calls this with each call, and then drops it: a caller who gets no answer asks again.
-    pub fn take_call(self: &Arc<Self>, delivery: &dyn Delivery) {
-        calls::take(self, delivery);
+    /// The intake calls this with each call.
+    pub async fn take_call(self: &Arc<Self>, delivery: Box<dyn Delivery>) {
+        calls::take(self, delivery).await;
     }
 
     /// The intake says how far the control messages have been read. No lease ends beyond that.

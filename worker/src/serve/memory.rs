@@ -16,10 +16,12 @@ use crate::{
     schedule::{Core, Delivery, Demand, Intake, Parking, Settlement},
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Queue {
     Jobs,
     Control,
+    #[serde(skip)]
     Parked,
     Calls,
 }
@@ -123,8 +125,7 @@ impl Intake for Connection {
                 core.hear(Hearing::Elsewhere);
             }
             while let Some(delivery) = self.take(Queue::Calls) {
-                core.take_call(&*delivery);
-                delivery.settle(Settlement::Done).await;
+                core.take_call(delivery).await;
             }
             let (demand, (held, ready_at)) = (core.demand(), self.jobs());
             let has_room = demand == Demand::Usual && held < core.context().rules.slots.into();

@@ -2,5 +2,7 @@
 
 pub mod broker;
 mod health;
+pub mod local;
 pub mod memory;
+mod pipe;
 pub mod worker;

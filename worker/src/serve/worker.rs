@@ -1,6 +1,11 @@
 //! A worker: the core, between RabbitMQ and Docker, with the ledger on the disk.
 
-use std::{fs, io, net::SocketAddr, path::PathBuf, sync::Arc};
+use std::{
+    fs, io,
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use longshore_messages::Pool;
 use tokio::net::TcpListener;
@@ -12,9 +17,10 @@ use super::{
 use crate::{
     clock,
     engine::Docker,
+    file_lock::Guard,
     fill::Loader,
     ledger::{Ledger, LedgerError},
-    outlet::Reporter,
+    outlet::{Outlet, Reporter},
     printable, process_name,
     schedule::{Core, Parts, Shutdown},
     settings::Settings,
@@ -37,6 +43,10 @@ pub enum StartError {
     Ledger(#[from] LedgerError),
     #[error("{0}")]
     Intake(String),
+    #[error(
+        "cannot use standard input and output: {0}; they must be pipes, as a client's `local()` makes them"
+    )]
+    Pipe(io::Error),
     #[error("cannot listen on {0}: {1}; give each worker on a host its own --listen address")]
     Listen(SocketAddr, io::Error),
     #[error("cannot use the cache directory {}: {}; give --cache-dir a writable directory on a local disk", printable::path(.0), .1)]
@@ -52,13 +62,8 @@ impl Worker {
     pub async fn run(self, shutdown: Shutdown) -> Result<(), StartError> {
         let Self { broker: address, engine, pool, settings, state_dir, listen } = self;
         let (name, cache, rules) = (process_name::own(), settings.cache.clone(), settings.rules);
-        cache.keep_floor();
-        let ledger = Arc::new(Ledger::open(&state_dir, pool.as_str(), &name, clock::system())?);
-        cache.prepare().map_err(|error| StartError::Cache(cache.directory().to_owned(), error))?;
-        let unusable = |error| LedgerError::from_io(&state_dir, &error);
-        settings.lists.iter().try_for_each(fs::create_dir_all).map_err(unusable)?;
+        let (ledger, _registration) = open_ledger(&state_dir, &settings)?;
         let (identity, grants) = (ledger.identity()?, settings.as_flags());
-        let _registration = ledger.locks().register(&grants, ledger.now()).map_err(unusable)?;
         let bound = TcpListener::bind(listen)
             .await
             .and_then(|listener| Ok((listener.local_addr()?, listener)));
@@ -78,20 +83,13 @@ impl Worker {
         let publisher =
             Arc::new(Publisher::new(address.clone(), pool.clone(), &name, rules.slots.into())?);
         let supervisor = Supervisor::default();
-        let allowed = settings.grants.containers.clone();
-        let loader = Arc::new(Loader::new(engine.clone(), settings, supervisor.clone()));
-        let core = Core::new(Parts {
-            pool: pool.to_string(),
-            rules,
-            allowed,
-            ledger,
-            engine: Arc::new(engine),
-            guests: loader.guests(),
-            filler: loader.clone(),
-            reporter: Reporter::new(publisher.clone(), pool.as_str(), &name, clock::system()),
-            supervisor: supervisor.clone(),
-            shutdown,
-        });
+        let (core, loader) = assemble(
+            engine,
+            settings,
+            Arc::new(ledger),
+            publisher.clone(),
+            (&supervisor, &shutdown),
+        );
         let broker = Arc::new(Broker::new(address, Arc::clone(&publisher), name, identity));
         let health = Health {
             core: Arc::clone(&core),
@@ -107,4 +105,46 @@ impl Worker {
         tracing::info!("stopped");
         Ok(())
     }
+}
+
+/// Also prepares the cache. The process is listed among the pool's workers while it keeps the guard.
+pub(super) fn open_ledger(
+    state_dir: &Path,
+    settings: &Settings,
+) -> Result<(Ledger, Option<Guard>), StartError> {
+    let cache = &settings.cache;
+    cache.keep_floor();
+    let ledger = Ledger::open(state_dir, &settings.pool, &process_name::own(), clock::system())?;
+    cache.prepare().map_err(|error| StartError::Cache(cache.directory().to_owned(), error))?;
+    let unusable = |error| LedgerError::from_io(state_dir, &error);
+    settings.lists.iter().try_for_each(fs::create_dir_all).map_err(unusable)?;
+    let registration =
+        ledger.locks().register(&settings.as_flags(), ledger.now()).map_err(unusable)?;
+    Ok((ledger, registration))
+}
+
+/// The core on Docker, whatever its intake is.
+pub(super) fn assemble(
+    engine: Docker,
+    settings: Settings,
+    ledger: Arc<Ledger>,
+    outlet: Arc<dyn Outlet>,
+    (supervisor, shutdown): (&Supervisor, &Shutdown),
+) -> (Arc<Core>, Arc<Loader>) {
+    let (pool, rules, allowed) =
+        (settings.pool.clone(), settings.rules, settings.grants.containers.clone());
+    let loader = Arc::new(Loader::new(engine.clone(), settings, supervisor.clone()));
+    let core = Core::new(Parts {
+        reporter: Reporter::new(outlet, &pool, &process_name::own(), clock::system()),
+        pool,
+        rules,
+        allowed,
+        ledger,
+        engine: Arc::new(engine),
+        guests: loader.guests(),
+        filler: loader.clone(),
+        supervisor: supervisor.clone(),
+        shutdown: shutdown.clone(),
+    });
+    (core, loader)
 }

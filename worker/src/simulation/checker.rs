@@ -106,6 +106,9 @@ fn judge(facts: &Facts, producer: &Producer, blows: &[Blow]) -> Vec<Violation> {
     let is_fair = match code {
         None => !is_doomed,
         Some(ErrorCode::SourceUnreadable | ErrorCode::ContainerExists) => *is_doomed,
+        Some(ErrorCode::SourceNotFound) => {
+            *manner == Manner::Vanishes && job.sources[0].upload.is_some()
+        }
         Some(ErrorCode::Cancelled) => matches!(manner, Manner::Cancels | Manner::ReleasesEarly),
         Some(ErrorCode::EngineError) => is_any(&[Blow::LoseAnswers, Blow::KillGuest]),
         Some(ErrorCode::WorkerLost) => {

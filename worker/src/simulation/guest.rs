@@ -15,7 +15,10 @@ use futures_util::{StreamExt, stream};
 use tokio::{sync::watch, time::timeout};
 
 use self::table::Table;
-use super::world::{Sabotage, World};
+use super::{
+    producer,
+    world::{Sabotage, World},
+};
 use crate::{
     call::protocol::{self, End, Greeting, MAGIC, Request},
     engine::{Input, Output, Process},
@@ -140,8 +143,10 @@ impl Input for Arc<Relay> {
         if let Some(start) =
             start.filter(|_| is_new || self.world.sabotage == Some(Sabotage::StartEveryCopy))
         {
-            self.world.history(&self.container_id, |it| it.commands.push(start.words[0].clone()));
-            state.running.push((id, now, start.words.into()));
+            let words =
+                if start.words[1] == "download" { producer::command() } else { start.words };
+            self.world.history(&self.container_id, |it| it.commands.push(words[0].clone()));
+            state.running.push((id, now, words.into()));
         }
         self.guest.news.send_replace(());
         !state.is_dead

@@ -7,12 +7,13 @@ use futures_util::{
     StreamExt,
     stream::{self, BoxStream},
 };
-use longshore_messages::{ContainerRef, EventData, Job};
+use longshore_messages::{Answer, Call, CallError, ContainerRef, EventData, Job};
 
 use super::{
     checker::Violation,
     guest,
     tasks::OUTSIDE,
+    uploads,
     world::{POOL, Sabotage, World},
 };
 use crate::{
@@ -22,7 +23,7 @@ use crate::{
     },
     fill::{FillError, Filled, Filler, Journal, Note, Order},
     grants::Grants,
-    job::Wait,
+    job::{Wait, WaitReason},
     ledger::Ledger,
     sandbox::{Containers, Profiles, Specs, Upkeep},
     source::{origin::Pin, tree::TreeError},
@@ -140,8 +141,13 @@ impl Filler for Host {
         Ok(())
     }
 
-    fn work_under_way(&self, _: &Job, _: &BTreeMap<usize, Pin>) -> Option<Wait> {
-        None
+    fn work_under_way(&self, job: &Job, _: &BTreeMap<usize, Pin>) -> Option<Wait> {
+        self.0.facts().stored.awaits(job, self.0.now()).then(|| WaitReason::Upload.on(&job.id))
+    }
+
+    async fn receive(&self, call: Call) -> Result<Answer, CallError> {
+        self.0.pause(20).await;
+        Ok(self.0.facts().stored.receive(call.upload.unwrap(), self.0.now()))
     }
 
     async fn is_being_written(&self, _: &ContainerRef) -> Result<bool, EngineError> {
@@ -155,6 +161,8 @@ impl Filler for Host {
     ) -> Result<Filled, FillError> {
         let (world, job, grants) = (&*self.0, order.job, Grants::unrestricted());
         let containers = Containers::new(Arc::new(self.clone()), POOL, grants.containers.clone());
+        let is_whole = uploads::open(world, job).await? == uploads::pieces_of(job)
+            || job.sources[0].upload.is_none();
         let container = match &job.create {
             Some(create) => {
                 let mut spec = Specs::new(POOL, grants, Profiles(None)).of(job, create)?;
@@ -187,7 +195,7 @@ impl Filler for Host {
             )
             .into());
         }
-        world.history(&container.id, |it| it.copies.insert(job.id.clone(), true));
+        world.history(&container.id, |it| it.copies.insert(job.id.clone(), is_whole));
         drop(writer);
         let container = containers.check_unchanged(job, &container).await?;
         Ok(Filled { sources: Vec::new(), warnings: Vec::new(), container, was_stopped })

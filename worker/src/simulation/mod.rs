@@ -9,6 +9,7 @@ mod host;
 mod producer;
 mod schedule;
 mod tasks;
+mod uploads;
 mod world;
 
 use self::{

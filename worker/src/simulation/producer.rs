@@ -5,11 +5,12 @@ use std::{cell::Cell, sync::Arc, time::Duration};
 use futures_util::future::join;
 use longshore_messages::{
     Call, CallError, CallErrorCode, Create, Job, OnFailure, Program, SetupCommand, Source, Start,
+    Upload,
 };
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
-use super::{host::UNREADABLE, world::World};
+use super::{host::UNREADABLE, uploads, world::World};
 use crate::{
     call::Caller,
     clock::Time,
@@ -67,6 +68,11 @@ impl Producer {
         let id = format!("job-{number}");
         let (mut job, mut is_doomed) = (Job::new(&id, &id), world.below(5) == 0);
         job.sources.push(Source::copy(if is_doomed { UNREADABLE } else { "/tree" }, "/app"));
+        job.sources[0].upload = (world.below(3) == 0).then(|| {
+            let mut upload = Upload::default();
+            upload.id.clone_from(&id);
+            upload
+        });
         let mut manner =
             [Lasting, Releases, Releases, Dies, Dies, Vanishes, ReleasesEarly, Cancels]
                 [world.below(8) as usize];
@@ -116,16 +122,24 @@ impl Producer {
             }
             _ => {}
         }
-        let mut glances = 0;
-        while !world.facts().replies.contains_key(&id) {
-            glances += 1;
-            match glances {
-                1000 => return self,
-                _ if glances % 40 == 0 => world.queues.send(Queue::Jobs, &body, sender.clone()),
-                _ if glances % 8 == 0 => control(json!({"verdict": id})),
-                _ => {}
+        let awaiting = async {
+            for glances in 1..1000 {
+                match glances {
+                    _ if world.facts().replies.contains_key(&id) => return,
+                    _ if glances % 40 == 0 => world.queues.send(Queue::Jobs, &body, sender.clone()),
+                    _ if glances % 8 == 0 => control(json!({"verdict": id})),
+                    _ => {}
+                }
+                sleep(GLANCE).await;
             }
-            sleep(GLANCE).await;
+        };
+        tokio::select! {
+            biased;
+            () = awaiting => {}
+            () = uploads::serve(&world, &self.job), if self.job.sources[0].upload.is_some() => {}
+        }
+        if !world.facts().replies.contains_key(&id) {
+            return self;
         }
         self.entitled_until = world.facts().replies[&id].data.expires_at.map(Time::from);
         if matches!(self.manner, Manner::Releases | Manner::Dies) {
@@ -162,10 +176,19 @@ async fn run_command(world: &Arc<World>, job_id: &str) -> (Vec<u8>, Result<u8, C
     let (caller, mut whom, mut output) = (Caller(Arc::clone(world)), Call::default(), Vec::new());
     whom.job_id = Some(job_id.to_owned());
     let running = async {
-        let command =
-            caller.start(&whom, "only".into(), Start::new(Program::Argv(command()))).await?;
+        let (downloads, mut window) = (world.below(3) == 0, Call::MAX_DATA_BYTES);
+        let program = if downloads {
+            Program::Download { path: "/app".into(), exclude: Vec::new() }
+        } else {
+            Program::Argv(command())
+        };
+        let command = caller.start(&whom, "only".into(), Start::new(program)).await?;
         loop {
-            let answer = command.read().await?;
+            let answer = if downloads {
+                command.read_much(&mut window).await?
+            } else {
+                command.read().await?
+            };
             output.extend(&answer.data);
             if let Some(end) = answer.end {
                 return Ok::<_, CallError>(end.exit_code);

@@ -46,6 +46,7 @@ pub enum Blow {
     FillDiskAndKill,
     LoseAnswers,
     PurgeJobs,
+    EvictPieces,
     KillContainer,
     RemoveContainer,
     KillGuest,
@@ -190,6 +191,7 @@ impl Worker {
                 world.pause(longest_ms).await;
                 world.facts().loss = 0;
             }
+            Blow::EvictPieces => world.facts().stored.evict_pieces(),
             Blow::PurgeJobs => world.queues.purge_jobs(),
             Blow::KillContainer | Blow::RemoveContainer | Blow::KillGuest => {
                 harm_a_container(blow, world).await
@@ -232,7 +234,8 @@ async fn harm_a_container(blow: Blow, world: &World) {
 
 async fn play(world: &Arc<World>) {
     use Blow::*;
-    const DECK: [Blow; 15] = [
+    const DECK: [Blow; 16] = [
+        EvictPieces,
         Kill,
         Kill,
         Terminate,
@@ -257,7 +260,7 @@ async fn play(world: &Arc<World>) {
         lease_grace: Duration::from_secs(30),
         max_sandboxes: Some(world.below(3) as u32).filter(|limit| *limit > 0),
         shutdown_grace: Duration::from_millis(100),
-        ..Rules::for_one_job(Duration::from_secs(60))
+        ..Rules::for_one_job(Duration::from_secs(20))
     };
     world.note(format_args!("{} slots, {:?} places", rules.slots, rules.max_sandboxes));
     make_container(world, SHARED).await;

@@ -1,20 +1,20 @@
 //! What the processes of one schedule share, and the record of all that has happened in it.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fmt::Display,
     sync::{Arc, Mutex, MutexGuard},
     time::Duration,
 };
 
 use async_trait::async_trait;
-use longshore_messages::{Answer, Call, Event};
+use longshore_messages::{Activity, Answer, Call, Event};
 use tokio::{
     sync::oneshot,
     time::{Instant, sleep},
 };
 
-use super::{checker::Violation, guest::Guest, tasks::Tasks};
+use super::{checker::Violation, guest::Guest, tasks::Tasks, uploads::Stored};
 use crate::{
     call::Line,
     clock::{Clock, Time},
@@ -57,6 +57,9 @@ pub struct Facts {
     pub verdicts: BTreeMap<String, Vec<Vec<u8>>>,
     /// The verdicts that have reached their producers.
     pub replies: BTreeMap<String, Event>,
+    /// The jobs whose producers have been asked for their trees.
+    pub asked_to_upload: BTreeSet<String>,
+    pub stored: Stored,
     /// Those who wait for the answer to a call, by its correlation id.
     pub askers: BTreeMap<String, oneshot::Sender<Answer>>,
     /// By their ids. They stay here when they are removed.
@@ -89,6 +92,8 @@ impl World {
             is_engine_down: false,
             verdicts: BTreeMap::new(),
             replies: BTreeMap::new(),
+            asked_to_upload: BTreeSet::new(),
+            stored: Stored::default(),
             askers: BTreeMap::new(),
             containers: BTreeMap::new(),
             violations: Vec::new(),
@@ -174,6 +179,8 @@ impl Outlet for World {
         self.witness(event, body);
         if sender.reply_to.is_some() && event.kind().is_terminal() && !self.is_lost() {
             self.facts().replies.insert(event.data.job_id.clone(), event.clone());
+        } else if event.data.activity == Some(Activity::Uploading) && !self.is_lost() {
+            self.facts().asked_to_upload.insert(event.data.job_id.clone());
         }
     }
 

@@ -3,4 +3,5 @@
 pub mod cache;
 pub mod origin;
 pub mod tree;
+pub mod upload;
 pub mod url;

@@ -1,15 +1,16 @@
-"""Gets ready sandboxes from a Longshore pool, with only the broker's address.
+"""Makes sandboxes, loads trees into them, runs commands there, and gets files back.
 
-    async with longshore.connect("amqp://broker.example") as client:
+    async with longshore.local() as client:  # or longshore.connect("amqp://broker.example")
         async with client.sandbox("debian:12") as box:
             print((await box.exec(["uname", "-a"])).stdout)
 
-Code without asyncio uses `longshore.blocking.connect` in the same way.
+Code without asyncio uses `longshore.blocking` in the same way.
 """
 
 from . import blocking
-from ._client import Client, connect
+from ._client import Client, connect, local
 from ._commands import ExecResult
+from ._download import DownloadResult
 from ._errors import (
     BrokerError,
     CallFailed,
@@ -37,10 +38,10 @@ from ._events import (
     Verdict,
     WarningInfo,
 )
-from ._jobs import ArchiveOrigin, Create, FileOrigin, GitOrigin, Job, SetupCommand, Source
+from ._jobs import ArchiveOrigin, Create, FileOrigin, GitOrigin, Job, SetupCommand, Source, Upload
 from ._pack import pack
 from ._sandbox import Sandbox
-from ._sources import from_archive, from_content, from_git, from_path, from_url
+from ._sources import from_archive, from_content, from_git, from_local, from_path, from_url
 from ._spawned import Process
 
 __all__ = [
@@ -51,6 +52,7 @@ __all__ = [
     "CommandLost",
     "Container",
     "Create",
+    "DownloadResult",
     "Endpoints",
     "ErrorInfo",
     "Event",
@@ -76,6 +78,7 @@ __all__ = [
     "SkippedPath",
     "Source",
     "SourceReport",
+    "Upload",
     "Verdict",
     "WarningInfo",
     "blocking",
@@ -83,7 +86,9 @@ __all__ = [
     "from_archive",
     "from_content",
     "from_git",
+    "from_local",
     "from_path",
     "from_url",
+    "local",
     "pack",
 ]

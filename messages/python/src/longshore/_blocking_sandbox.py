@@ -102,4 +102,6 @@ class Sandbox(Verdict):
     spawn = _spawning(_sandbox.Sandbox.spawn)
     read = _blocking(_sandbox.Sandbox.read)
     write = _blocking(_sandbox.Sandbox.write)
+    upload = _blocking(_sandbox.Sandbox.upload)
+    download = _blocking(_sandbox.Sandbox.download)
     logs = _blocking(_sandbox.Sandbox.logs)

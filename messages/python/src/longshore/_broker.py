@@ -35,6 +35,8 @@ class Request:
     body: bytes = field(repr=False)
     resend_after: float
     on_progress: ProgressCallback | None = None
+    # This is called when the pool asks for the job's uploads.
+    on_upload: Callable[[Progress], None] | None = None
     correlation_id: str = field(default_factory=lambda: uuid.uuid4().hex)
     sends: int = 0
     made_at: float = field(default_factory=time.monotonic)
@@ -44,6 +46,15 @@ class Request:
     reply: Incoming | None = None
     # This is set when the reply comes, or when the queue that it would have come to is lost.
     has_news: asyncio.Event = field(default_factory=asyncio.Event)
+
+    async def report(self, progress: Progress) -> None:
+        if self.on_progress and not self.reply:
+            try:
+                if inspect.isawaitable(result := self.on_progress(progress)):
+                    await result
+            except Exception:
+                # A fault in a progress display should not cost the job.
+                log.exception("the progress callback of job %r failed", self.job_id)
 
 
 def pool_not_found(pool: str) -> PoolNotFound:
@@ -55,7 +66,7 @@ def pool_not_found(pool: str) -> PoolNotFound:
 
 class Broker:
     def __init__(self, address: Address) -> None:
-        self._address = address
+        self._address, self.is_local = address, address.is_local
         self.process = Process()
         self._session: Session | None = None
         self._keeper: asyncio.Task[None] | None = None
@@ -67,7 +78,7 @@ class Broker:
 
     async def open(self) -> None:
         """Tries only once, so that a wrong address or login is an error at once."""
-        self._session = await Session.open(self._address, self._receive)
+        self._session = await self._address.open(self._receive)
         self._keeper = asyncio.create_task(self._keep_connected(self._session))
 
     async def close(self) -> None:
@@ -133,7 +144,7 @@ class Broker:
                 if is_job and request.sends and request.session is not session:
                     await _ask_for_verdict(request, session)
                 request.session = session
-                if is_due or not is_job:
+                if is_due or not is_job or self.is_local:
                     request.sends += 1
                     await session.publish(request.queue, request.body, request.correlation_id)
             except NoQueue:
@@ -148,10 +159,14 @@ class Broker:
         if message.topic is not None:
             pool, _, job_id = message.topic.split(".", 2)
             for watcher in list(self._watchers.get((pool, job_id), [])):
-                await _report(watcher, message.body)
+                # An upload reports its own progress, which knows the totals.
+                if (progress := decode(message.body, Progress)).activity != "uploading":
+                    await watcher.report(progress)
         elif replies := self._listeners.get(message.correlation_id or ""):
             replies.put_nowait(message)
         elif (request := self._requests.get(message.correlation_id or "")) and not request.reply:
+            if request.on_upload and (news := decode(message.body, Progress)).kind == "progress":
+                return request.on_upload(news)
             request.reply = message
             request.is_stored.set()
             request.has_news.set()
@@ -159,10 +174,10 @@ class Broker:
     async def _keep_connected(self, session: Session) -> None:
         while True:
             await session.lost.wait()
-            log.warning("lost the broker at %s; connecting again", self._address)
+            log.warning("lost %s; connecting again", self._address)
             await session.close()
             self._session = session = await self._reconnect()
-            log.info("connected to the broker at %s again", self._address)
+            log.info("connected to %s again", self._address)
             self._announce_change()
 
     async def _reconnect(self) -> Session:
@@ -170,7 +185,7 @@ class Broker:
         while True:
             await asyncio.sleep(pause * chance.uniform(0.5, 1))
             try:
-                return await Session.open(self._address, self._receive)
+                return await self._address.open(self._receive)
             except BrokerError as error:
                 if str(error) != last_reason:
                     log.warning("%s", error)
@@ -197,13 +212,3 @@ async def _ask_for_verdict(job: Request, session: Session) -> None:
     """The job itself would queue behind all others, while its sandbox's lease runs out."""
     message = {"verdict": job.job_id, "sha256": hashlib.sha256(job.body).hexdigest()}
     await session.publish(control_queue(job.pool), encode(message), job.correlation_id)
-
-
-async def _report(request: Request, body: bytes) -> None:
-    if request.on_progress and not request.reply:
-        try:
-            if inspect.isawaitable(result := request.on_progress(decode(body, Progress))):
-                await result
-        except Exception:
-            # A fault in a progress display should not cost the job.
-            log.exception("the progress callback of job %r failed", request.job_id)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ._broker import RETRY_SECS, Broker
 from ._errors import CallFailed, CommandLost, SandboxLost
 from ._session import Incoming, TryAgain
-from ._wire import calls_queue
+from ._wire import calls_queue, uploads_queue
 
 MAX_CALL_BYTES = 8 << 20
 # How late an answer may be before its call is sent again.
@@ -38,14 +38,16 @@ async def call(
     fields: Mapping[str, Any],
     data: bytes = b"",
     silence: float | None = None,
+    slack: float = SLACK_SECS,
 ) -> Answer:
     """The answer to any copy counts. Time without a broker is no silence of the pool's."""
     given = {name: value for name, value in fields.items() if value is not None}
     body = json.dumps(given, ensure_ascii=False, separators=(",", ":")).encode() + b"\n" + data
     if len(body) > MAX_CALL_BYTES:
         raise ValueError("the arguments and the environment are too large; pass the data as input")
-    limit = fields.get("wait_ms", 0) / 1000 + SLACK_SECS
-    silence = silence or PATIENCE_SECS
+    limit = fields.get("wait_ms", 0) / 1000 + slack
+    silence, is_upload = silence or PATIENCE_SECS, fields["call"] == "upload"
+    queue = uploads_queue(pool) if is_upload else calls_queue(pool)
     correlation_id, sends, first_refusal = uuid.uuid4().hex, 0, None
     with broker.listen(correlation_id) as answers:
         while silence > 0:
@@ -53,7 +55,9 @@ async def call(
             try:
                 async with asyncio.timeout(limit):
                     with suppress(TryAgain):
-                        await session.publish_call(calls_queue(pool), body, correlation_id)
+                        await session.publish_call(
+                            queue, body, correlation_id, is_upload and bool(data)
+                        )
                     message = await answers.get()
             except TimeoutError:
                 silence -= limit

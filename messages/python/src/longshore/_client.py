@@ -11,16 +11,19 @@ from datetime import datetime
 from ssl import SSLContext
 from typing import Any
 
+from ._amqp import BrokerAddress
 from ._broker import Broker, ProgressCallback, Request
 from ._calls import Answer, call
 from ._commands import Commands
 from ._errors import CallFailed, JobFailed, PoolNotFound, SandboxLost
 from ._events import Lease, SandboxInfo, Verdict
 from ._leases import ANSWER_SECS, Claim, Leases, renewal_pause
+from ._pipe import POOL, Child
 from ._pools import Pools
 from ._sandbox import Route, Sandbox
 from ._selection import add_global_rules, obeys_git
 from ._session import Address, Incoming
+from ._upload import Sender, Uploads, trees_of
 from ._wire import AnyJob, creates, decode, encode, fields_of, jobs_queue
 
 log = logging.getLogger("longshore")
@@ -52,7 +55,33 @@ async def connect(
         url = os.environ.get("LONGSHORE_AMQP_URL") or "amqp://127.0.0.1:5672"
     if pools is None:
         pools = [os.environ.get("LONGSHORE_POOL") or "default"]
-    broker = Broker(Address(url, ssl_context))
+    async with _client(BrokerAddress(url, ssl_context), pools, resend_after) as client:
+        yield client
+
+
+@asynccontextmanager
+async def local(
+    *, profiles: str | os.PathLike[str] | None = None, max_sandboxes: int | None = None
+) -> AsyncIterator["Client"]:
+    """Gives the same client as `connect`, with no broker. It needs Docker on this machine.
+
+    Its worker is a child of this process, and may do whatever this user may. `profiles` is a
+    directory of profiles. Jobs wait while this client has `max_sandboxes` containers. Its leased
+    sandboxes are removed when the block ends, or when this process dies in any way.
+    """
+    if max_sandboxes is not None and not max_sandboxes > 0:
+        raise ValueError("max_sandboxes must be more than 0, or None")
+    flags = [f"--profiles={os.path.abspath(profiles)}"] if profiles is not None else []
+    flags += [f"--max-sandboxes={max_sandboxes}"] if max_sandboxes else []
+    async with _client(Child(flags), [POOL], RESEND_AFTER_SECS) as client:
+        yield client
+
+
+@asynccontextmanager
+async def _client(
+    address: Address, pools: Sequence[str], resend_after: float
+) -> AsyncIterator["Client"]:
+    broker = Broker(address)
     client = Client(broker, Pools(broker, pools), resend_after)
     try:
         await broker.open()
@@ -63,11 +92,12 @@ async def connect(
 
 
 class Client:
-    """Runs any number of jobs at a time over one connection. Get one from `connect`."""
+    """Runs any number of jobs at a time. Get one from `connect` or `local`."""
 
     def __init__(self, broker: Broker, pools: Pools, resend_after: float) -> None:
         self._broker, self._pools, self._resend_after = broker, pools, resend_after
         self._leases, self._commands = Leases(broker), Commands(broker)
+        self._uploads = Uploads(broker)
 
     async def run(
         self,
@@ -88,7 +118,7 @@ class Client:
         fields = fields_of(job)
         ending = "release" if creates(fields) else "cancel"
         async with _time_limit(timeout, fields["id"]):
-            claim, reply = await self._submit(fields, ending, pool, on_progress)
+            claim, reply = await self._submit(job, fields, ending, pool, on_progress)
         self._leases.drop(claim)
         return decode(reply.body, Verdict)
 
@@ -108,15 +138,14 @@ class Client:
         If the client learns that the container is gone or was killed, the block's end raises
         `SandboxLost`. An image's name stands for a job that creates an idle container of it.
         """
-        fields = fields_of(
-            {"create": {"image": job, "idle": True}} if isinstance(job, str) else job
-        )
+        job = {"create": {"image": job, "idle": True}} if isinstance(job, str) else job
+        fields = fields_of(job)
         if fields.get("ttl_secs") is None:
             fields["ttl_secs"] = DEFAULT_TTL_SECS
         claim = None
         try:
             async with _time_limit(timeout, fields["id"]):
-                claim, reply = await self._submit(fields, "release", pool, on_progress)
+                claim, reply = await self._submit(job, fields, "release", pool, on_progress)
                 sandbox = self._handle(reply.body)
                 claim.container_id = sandbox.container.id
                 lease: Sandbox | Lease = sandbox
@@ -207,18 +236,19 @@ class Client:
 
     def _handle(self, verdict: bytes) -> Sandbox:
         sandbox = decode(verdict, Sandbox)
-        sandbox._route = Route(self._commands)
+        sandbox._route = Route(self._commands, self.run)
         return sandbox
 
     async def _submit(
         self,
+        job: AnyJob,
         fields: dict[str, Any],
         ending: str,
         pool: str | None,
         on_progress: ProgressCallback | None,
     ) -> tuple[Claim, Incoming]:
         """Gives the reply of a job that succeeded, and a claim that the caller must settle."""
-        sources = fields.get("sources")
+        trees, sources = trees_of(job, fields, self._broker.is_local), fields.get("sources")
         for source in filter(obeys_git, sources if isinstance(sources, list) else []):
             await asyncio.to_thread(add_global_rules, source)
         # The verdict comes as a reply, so a copy in the results queue would only fill the broker.
@@ -227,7 +257,8 @@ class Client:
         body, job_id = encode(fields), fields["id"]
         pool = await self._pools.assign(job_id, pool, creates(fields))
         request = Request(pool, jobs_queue(pool), job_id, body, self._resend_after, on_progress)
-        claim = self._leases.claim(request, ending)
+        claim, sender = self._leases.claim(request, ending), Sender(self._uploads, request, trees)
+        request.on_upload = sender.answer if trees else None
         try:
             reply = await self._broker.ask(request)
             verdict = decode(reply.body, Verdict)
@@ -238,6 +269,7 @@ class Client:
             self._leases.end(claim)
             raise
         finally:
+            sender.stop()
             self._pools.note_answer(pool)
         if verdict.kind != "succeeded":
             self._leases.drop(claim)

@@ -8,14 +8,17 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import zstandard
+
 from ._broker import Broker
-from ._calls import Answer, GuestChanged, call
+from ._calls import SLACK_SECS, Answer, GuestChanged, call
 from ._errors import CallFailed, CommandLost, LongshoreError
 
 Stream = Literal["stdout", "stderr"]
 Piece = tuple[Stream, bytes]
 
 CHUNK_BYTES = 128 << 10
+LARGEST_READ_BYTES = 2 << 20
 WAIT_MS = 2000
 # A command that is known to run is worth waiting this long for a worker.
 SILENCE_SECS = 300.0
@@ -109,6 +112,7 @@ class Command:
         self._guest_name: str | None = None
         self._output_offset = self.input_offset = 0
         self._overtime_at, self._answers_left = float("inf"), OVERTIME_ANSWERS
+        self._read_bytes = CHUNK_BYTES
         self.is_input_closed = False
         self.end: dict[str, Any] | None = None
 
@@ -136,10 +140,11 @@ class Command:
                 return self._take_output(answer)
         raise CommandLost("something in the sandbox kills every guest. The command has not run")
 
-    async def read(self) -> list[Piece]:
+    async def read(self, in_bulk: bool = False) -> list[Piece]:
         """The next output, which may be none. Only one task may be in here at a time."""
         is_overtime = time.monotonic() > self._overtime_at
-        answer = await self._ask({"output_offset": self._output_offset})
+        fields = {"output_offset": self._output_offset}
+        answer = await (self._ask_for_much(fields) if in_bulk else self._ask(fields))
         pieces = self._take_output(answer)
         self._answers_left -= is_overtime
         if is_overtime and not self.end and not (pieces and self._answers_left):
@@ -185,6 +190,17 @@ class Command:
     async def _ask(self, fields: dict[str, Any], data: bytes = b"") -> Answer:
         named = self._named(fields | {"wait_ms": WAIT_MS})
         return await self._guest.call(named, data, silence=SILENCE_SECS)
+
+    async def _ask_for_much(self, fields: dict[str, Any]) -> Answer:
+        """Asks for more each time, for as long as the way to the pool keeps up."""
+        began, compresses = time.monotonic(), not self._guest.commands.broker.is_local
+        answer = await self._ask(fields | {"output_bytes": self._read_bytes, "zstd": compresses})
+        is_quick = time.monotonic() - began < SLACK_SECS / 4
+        wanted = self._read_bytes * 2 if is_quick else self._read_bytes // 2
+        self._read_bytes = max(CHUNK_BYTES, min(wanted, LARGEST_READ_BYTES))
+        if compresses and answer.data:
+            return answer._replace(data=zstandard.decompress(answer.data))
+        return answer
 
     def _wants_input(self) -> bool:
         return not self.is_input_closed and not self.end

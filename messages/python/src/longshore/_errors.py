@@ -42,7 +42,7 @@ class PoolNotFound(LongshoreError):
 
 
 class BrokerError(LongshoreError):
-    """The first connection failed, the broker refused a message, or the client is not usable."""
+    """`connect` or `local` failed, the broker refused a message, or the client is not usable."""
 
 
 class SandboxLost(LongshoreError):
@@ -65,4 +65,4 @@ class CallFailed(LongshoreError):
 
 
 class FileTooLarge(LongshoreError):
-    """A file has more bytes than were allowed for reading it."""
+    """A file or a download is larger than was allowed."""

@@ -63,6 +63,7 @@ class SourceReport(Model):
     commit: str | None = None
     sha256: str | None = None
     cached: bool | None = None
+    uploaded_bytes: int = 0
 
 
 class SetupReport(Model):
@@ -114,6 +115,7 @@ class Progress(Event):
     total_files: int | None = None
     total_bytes: int | None = None
     fetched_bytes: int | None = None
+    uploaded_bytes: int | None = None
 
 
 class Verdict(Event):

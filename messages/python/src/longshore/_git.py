@@ -3,13 +3,14 @@
 import os
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 # A hook has these set for its own repository.
 _HOOK_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
 _EMPTY_BLOB = "e69de29bb2d1d6434b8b29ae775ad8c2e48c5391"
-_LIST_IGNORED = ("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
+_LIST_IGNORED = ("-z", "--others", "--ignored", "--exclude-standard", "--directory")
 
 
 class GlobalSettings(NamedTuple):
@@ -33,19 +34,23 @@ def begins_repository(directory: Path) -> bool:
     return (directory / ".git").is_file() or (directory / ".git/HEAD").exists()
 
 
-def ignored_in(directory: Path) -> set[str]:
+def ignored_in(directory: Path, global_ignore: Sequence[str] = ()) -> set[str]:
     """Gives names relative to `directory`, where those of directories end in a slash.
 
     Git does not look into nested repositories, so each of them needs a call of its own.
     """
     work_tree = _work_tree(directory)
-    if work_tree is None:
-        names = _ignored_without_rules_above(directory, tracked=[])
-    elif work_tree != directory and _git(directory, "check-ignore", "--no-index", "."):
-        # Whoever sends an ignored directory wants its content.
-        names = _ignored_without_rules_above(directory, _git(directory, "ls-files", "-z"))
-    else:
-        names = _git(directory, *_LIST_IGNORED)
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8") as patterns:
+        print(*global_ignore, sep="\n", file=patterns, flush=True)
+        listing = ("ls-files", f"--exclude-from={patterns.name}", *_LIST_IGNORED)
+        if work_tree is None:
+            names = _ignored_without_rules_above(directory, listing, tracked=[])
+        elif work_tree != directory and _git(directory, "check-ignore", "--no-index", "."):
+            # Whoever sends an ignored directory wants its content.
+            tracked = _git(directory, "ls-files", "-z")
+            names = _ignored_without_rules_above(directory, listing, tracked)
+        else:
+            names = _git(directory, *listing)
     # Git also lists a directory that merely holds nothing else than ignored entries.
     return set(names) - {"./", *(f"{os.path.dirname(name.rstrip('/'))}/" for name in names)}
 
@@ -54,7 +59,9 @@ def _work_tree(directory: Path) -> Path | None:
     return next(filter(begins_repository, [directory, *directory.parents]), None)
 
 
-def _ignored_without_rules_above(directory: Path, tracked: list[str]) -> list[str]:
+def _ignored_without_rules_above(
+    directory: Path, listing: Sequence[str], tracked: list[str]
+) -> list[str]:
     """Asks a stand-in repository, whose work tree begins at `directory`."""
     own = _git(directory, "config", "-z", "--show-scope", "--bool", "core.ignoreCase")
     settings = ["-c", f"core.excludesFile={global_settings(directory).ignore_file}"]
@@ -64,7 +71,7 @@ def _ignored_without_rules_above(directory: Path, tracked: list[str]) -> list[st
         places = (f"--git-dir={scratch}", "--work-tree=.")
         entries = "".join(f"100644 {_EMPTY_BLOB}\t{name}\0" for name in tracked)
         _git(directory, *places, "update-index", "-z", "--index-info", stdin=entries)
-        return _git(directory, *places, *settings, *_LIST_IGNORED)
+        return _git(directory, *places, *settings, *listing)
 
 
 def _global_values(directory: Path, *query: str) -> list[str]:

@@ -2,7 +2,9 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AwareDatetime, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AwareDatetime, BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr
+
+from ._packed import Packed
 
 Method = Literal["copy", "overlay", "mount"]
 Symlinks = Literal["preserve", "skip"]
@@ -47,13 +49,21 @@ class ArchiveOrigin(Model):
 
 
 class FileOrigin(Model):
-    """A single file, given by one of `text`, `base64` and `url`."""
+    """A single file, given by one of `text`, `base64`, `url` and `path`."""
 
     text: str | None = Field(default=None, repr=False)
     base64: str | None = Field(default=None, repr=False)
     url: str | None = Field(default=None, repr=False)
+    path: str | None = None
     sha256: str | None = None
     mode: str | None = None
+
+
+class Upload(Model):
+    """Says that a source's `path` is on this machine. The client fills in `id` for each run."""
+
+    id: str | None = None
+    place: str | None = None
 
 
 class Source(Model):
@@ -73,6 +83,8 @@ class Source(Model):
     unreadable: Unreadable | None = None
     into_directory: bool | None = None
     replace: bool | None = None
+    upload: Upload | None = None
+    _packed: Packed = PrivateAttr(default_factory=Packed)
 
 
 class Create(Model):

@@ -1,19 +1,18 @@
-"""Packs a small local directory into a job."""
+"""Reads a local directory at once."""
 
 import gzip
 import io
 import os
 import tarfile
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from ._errors import JobTooLarge
+from ._cutting import cut
 from ._jobs import Source
+from ._packed import Packed
 from ._selection import Selection
-from ._sources import from_archive
-from ._wire import WAYS_FOR_LARGE_SOURCES
+from ._sources import from_archive, from_local
 
 # In base64 this takes all of a job but 4 KiB.
 MAX_PACKED_BYTES = 765 << 10
@@ -28,35 +27,34 @@ def pack(
     method: Literal["copy", "overlay"] | None = None,
     replace: bool | None = None,
 ) -> Source:
-    """A directory of this machine, which travels in the job as an archive of up to 765 KiB.
+    """A directory of this machine, as it is now. It travels in its job if it fits there.
 
     `exclude` takes patterns in gitignore syntax, and `gitignore` also leaves out what git ignores.
-    It raises `JobTooLarge` if the rest does not fit, and `OSError` for what it cannot read.
+    It raises `OSError` for what it cannot read.
     """
-    if isinstance(exclude, str):
-        raise TypeError(f"exclude is a list of patterns: write exclude=[{exclude!r}]")
     top = Path(directory).resolve(strict=True)
     selection = Selection(top, exclude, gitignore=gitignore)
-    packed, sizes = _BoundedBuffer(), Counter[str]()
+    local = from_local(top, dest, exclude=list(exclude), gitignore=gitignore)
     try:
-        # With no time in the header, an unchanged directory gives the same bytes.
-        with (
-            gzip.GzipFile(fileobj=packed, mode="wb", mtime=0) as compressed,
-            tarfile.open(fileobj=compressed, mode="w", format=tarfile.GNU_FORMAT) as archive,
-        ):
-            for name in selection.walk():
-                sizes[name.partition("/")[0]] += (top / name).lstat().st_size
-                _add(archive, top, name)
+        source = from_archive(_archive(top, selection), dest)
     except _Full:
-        largest = sizes.most_common(1)[0][0]
-        raise JobTooLarge(
-            f"{str(top)!r} does not fit into a job, which has room for {MAX_PACKED_BYTES >> 10} "
-            f"KiB once compressed. The largest part so far is {largest!r}. Leave things out with "
-            f"exclude=[...] or gitignore=True. If it is all needed, {WAYS_FOR_LARGE_SOURCES}"
-        ) from None
-    source = from_archive(packed.getvalue(), dest)
+        source = local
     source.method, source.replace = method, replace
+    source._packed = Packed(local.path, cut(local.model_dump()))
     return source
+
+
+def _archive(top: Path, selection: Selection) -> bytes:
+    packed = _BoundedBuffer()
+    # With no time in the header, an unchanged directory gives the same bytes.
+    with (
+        gzip.GzipFile(fileobj=packed, mode="wb", mtime=0) as compressed,
+        tarfile.open(fileobj=compressed, mode="w", format=tarfile.GNU_FORMAT) as archive,
+    ):
+        for entry in selection.walk():
+            if entry.kind != "leave":
+                _add(archive, top, os.fsdecode(entry.path) or ".")
+    return packed.getvalue()
 
 
 class _Full(Exception):

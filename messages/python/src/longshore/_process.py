@@ -22,5 +22,5 @@ class Process:
         if not self.is_this_one():
             raise BrokerError(
                 "this client belongs to the process that this one was forked from; "
-                "call connect() again in each process"
+                "call connect() or local() again in each process"
             )

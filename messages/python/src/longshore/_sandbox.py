@@ -5,24 +5,29 @@ import errno
 import inspect
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 from pydantic import PrivateAttr
 
+from ._broker import ProgressCallback
 from ._commands import CHUNK_BYTES, WAIT_MS, Command, Commands, ExecResult, Guest, Piece, Stream
+from ._download import DownloadResult, Writer, malformed, sandbox_error
 from ._errors import BrokerError, CommandLost, FileTooLarge
 from ._events import Container, Verdict
+from ._jobs import Job, Unreadable
 from ._loop import Loop
+from ._sources import TreeOptions, from_local
 from ._spawned import Process, as_bytes
 
 MAX_OUTPUT = 10 << 20
 MAX_FILE_BYTES = 100 << 20
 FILE_TIMEOUT_SECS = 300.0
-# The guest's exit codes are Linux's numbers, which differ from this system's beyond the first 34.
+MAX_DOWNLOADED_FILES = 10_000_000
+# These exit codes of a guest are Linux's numbers for errors.
 EFBIG, LAST_ERRNO = 27, 125
-LINUX_ERRNOS = {36: errno.ENAMETOOLONG, 40: errno.ELOOP, 122: errno.EDQUOT}
 
 Path = str | os.PathLike[str]
 OutputCallback = Callable[[Stream, bytes], object]
@@ -35,8 +40,12 @@ def detached() -> BrokerError:
 class Route:
     """The way to a sandbox's guests. It is no part of the verdict, so a pickled copy has none."""
 
-    def __init__(self, commands: Commands | None = None) -> None:
-        self._commands = commands
+    def __init__(
+        self,
+        commands: Commands | None = None,
+        run: Callable[..., Awaitable[Verdict]] | None = None,
+    ) -> None:
+        self._commands, self.run = commands, run
         # A blocking sandbox passes its calls on to this one.
         self.twin: tuple[Loop, Sandbox] | None = None
         self._guests: dict[str | None, Guest] = {}
@@ -144,6 +153,63 @@ class Sandbox(Verdict):
         start = _start({"write": {"path": os.fspath(path), "mode": mode}}, timeout)
         _checked(await self._run(user, start, as_bytes(data), CHUNK_BYTES), path)
 
+    async def upload(
+        self,
+        local: Path,
+        dest: str,
+        *,
+        gitignore: bool | None = None,
+        unreadable: Unreadable | None = None,
+        into_directory: bool | None = None,
+        owner: str | None = None,
+        on_progress: ProgressCallback | None = None,
+        timeout: float | None = None,
+        **options: Unpack[TreeOptions],
+    ) -> Verdict:
+        """Runs a job that loads `from_local` into this sandbox, and keeps that if it fails."""
+        if self._route.run is None:
+            raise detached()
+        source = from_local(
+            local,
+            dest,
+            gitignore=gitignore,
+            unreadable=unreadable,
+            into_directory=into_directory,
+            **options,
+        )
+        job = Job(container=self.container.id, sources=[source], owner=owner, on_failure="keep")
+        return await self._route.run(job, pool=self.pool, on_progress=on_progress, timeout=timeout)
+
+    async def download(
+        self,
+        path: Path,
+        local: Path,
+        *,
+        exclude: Sequence[str] = (),
+        user: str | int | None = None,
+        max_bytes: int | None = None,
+        max_files: int = MAX_DOWNLOADED_FILES,
+        timeout: float | None = None,
+    ) -> DownloadResult:
+        """Makes `local` a copy of a directory or a file. What it held under other names stays.
+
+        It raises what `open` would, or `FileTooLarge`. No write follows a symlink.
+        """
+        writer = Writer(os.fspath(path), os.fspath(local), exclude, max_bytes, max_files)
+        program = {"download": {"path": os.fspath(path), "exclude": list(exclude)}}
+        guest = self._route.guest(self, user)
+        command = Command(guest, _start(program, timeout))
+        try:
+            with guest.commands.awaiting(command):
+                said = await _pass_output(command, writer)
+        finally:
+            await asyncio.to_thread(writer.close)
+        await command.discard()
+        if not writer.is_done:
+            _checked(command.result(b"", said, False), path)
+            raise malformed()
+        return writer.result
+
     async def logs(self) -> str:
         """The last MiB of what the container's own command has printed, also if that has ended."""
         answer = await self._route.guest(self, None).call({"call": "logs"})
@@ -203,6 +269,27 @@ class _Tails:
         return bytes(self._kept[stream])
 
 
+async def _pass_output(command: Command, writer: Writer) -> bytes:
+    """Asks for more while a thread writes. Gives the last thing that came on `stderr`."""
+    pieces, said, moved_at = await command.start(b"", True, WAIT_MS), b"", time.monotonic()
+    while True:
+        said = next((data for stream, data in pieces if stream == "stderr"), said)
+        data = b"".join(data for stream, data in pieces if stream == "stdout")
+        reading = None if command.end else asyncio.create_task(command.read(in_bulk=True))
+        try:
+            if data:
+                await asyncio.to_thread(writer.write, data)
+                moved_at = time.monotonic()
+            if not reading or writer.is_done:
+                return said
+            pieces = await reading
+        finally:
+            if reading and not reading.cancel() and not reading.cancelled():
+                reading.exception()
+        if time.monotonic() > moved_at + FILE_TIMEOUT_SECS:
+            raise TimeoutError("the sandbox has stopped sending the download")
+
+
 async def _feed(command: Command, data: bytes) -> None:
     await command.write(memoryview(data)[command.input_offset :], is_last=True)
 
@@ -230,10 +317,9 @@ def _start(
 
 def _checked(result: ExecResult, path: Path) -> ExecResult:
     if result.timed_out:
-        raise TimeoutError(f"{path} took too long; it may be a pipe or a device")
+        raise TimeoutError(f"{path} took too long; it may be large, or a pipe or a device")
     if 0 < result.exit_code <= LAST_ERRNO:
-        number = LINUX_ERRNOS.get(result.exit_code, result.exit_code)
-        raise OSError(number, os.strerror(number), os.fspath(path))
+        raise sandbox_error(result.exit_code, os.fspath(path))
     if result.exit_code == LAST_ERRNO + 1:
         raise PermissionError(errno.EACCES, result.stderr.strip(), os.fspath(path))
     if result.exit_code:

@@ -3,46 +3,92 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
-
-from pathspec import GitIgnoreSpec
+from typing import Any, Literal, NamedTuple
 
 from . import _git
+from ._patterns import Excludes
+
+
+class Changed(OSError):
+    """An entry has changed while it was read. `filename` names it."""
+
+    def __init__(self, path: str | bytes) -> None:
+        super().__init__(0, "changed while it was read", os.fsdecode(path))
+
+
+class Entry(NamedTuple):
+    """`path` begins at the top, whose own is empty. A directory's entries come before its `leave`."""
+
+    kind: Literal["enter", "leave", "file", "symlink", "special", "unreadable"]
+    path: bytes
+    size: int = 0
+
+
+def version_of(found: os.stat_result) -> tuple[int, ...]:
+    """The ctime changes even if a writer puts the old mtime back."""
+    return found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
 
 class Selection:
-    def __init__(self, top: Path, exclude: Sequence[str], *, gitignore: bool) -> None:
-        self._top, self._gitignore = top, gitignore
-        self._patterns = GitIgnoreSpec.from_lines(exclude)
-        # As in the worker, `build/` must not take the branch `build/fix` out of a repository.
-        self._patterns_for_git = GitIgnoreSpec.from_lines(
-            pattern for pattern in exclude if ".git" in pattern.lstrip("!").split("/")
-        )
+    def __init__(
+        self,
+        top: Path,
+        exclude: Sequence[str],
+        *,
+        gitignore: bool,
+        global_ignore: Sequence[str] = (),
+    ) -> None:
+        self._top, self._excludes = os.fsencode(top), Excludes(exclude)
+        self._gitignore, self._global_ignore = gitignore, global_ignore
+        self.excluded = 0
         # What git ignores in the top, and in each nested repository that `walk` has entered.
         self.ignored: dict[Path, set[str]] = {}
 
-    def walk(self, tolerated: tuple[type[OSError], ...] = ()) -> Iterator[str]:
-        """Raises for a directory that it or git cannot read, unless that error is `tolerated`."""
-        yield "."
-        unread = [("", set[str]())]
+    def walk(self, tolerated: tuple[type[OSError], ...] = ()) -> Iterator[Entry]:
+        """Goes depth first, in the order of the names' bytes.
+
+        It raises for a directory that it or git cannot read, unless that error is `tolerated`.
+        """
+        unread = [(Entry("enter", b""), frozenset[bytes]())]
         while unread:
-            parent, ignored = unread.pop()
-            directory, entries = self._top / parent, []
-            with suppress(*tolerated):
-                with os.scandir(directory) as found:
-                    entries = sorted((e.name, e.is_dir(follow_symlinks=False)) for e in found)
-                if self._gitignore and (not parent or _git.begins_repository(directory)):
-                    ignored = {parent + name for name in _git.ignored_in(directory)}
-                    self.ignored[directory] = ignored
-            patterns = self._patterns_for_git if ".git" in parent.split("/") else self._patterns
-            for name, is_directory in entries:
-                spelling = f"{parent}{name}/" if is_directory else parent + name
-                if spelling not in ignored and not patterns.match_file(spelling):
-                    yield parent + name
-                    if is_directory:
-                        unread.append((spelling, ignored))
+            entry, ignored = unread.pop()
+            if entry.kind == "enter":
+                try:
+                    inside, ignored = self._list(entry.path, ignored)
+                except tolerated:
+                    entry = Entry("unreadable", entry.path)
+                else:
+                    unread.append((Entry("leave", entry.path), ignored))
+                    unread += [(each, ignored) for each in reversed(inside)]
+            yield entry
+
+    def _list(self, path: bytes, ignored: frozenset[bytes]) -> tuple[list[Entry], frozenset[bytes]]:
+        directory, prefix = os.path.join(self._top, path), path + b"/" if path else b""
+        # The dot fails unless the directory can be entered too.
+        before = version_of(os.stat(os.path.join(directory, b".")))
+        with os.scandir(directory) as listing:
+            found = {each.name: each for each in listing}
+        if version_of(os.stat(directory)) != before:
+            raise Changed(directory)
+        if self._gitignore and (not path or b".git" in found):
+            repository = Path(os.fsdecode(directory))
+            if not path or _git.begins_repository(repository):
+                names = _git.ignored_in(repository, self._global_ignore)
+                self.ignored[repository] = {os.fsdecode(prefix) + name for name in names}
+                ignored = frozenset(map(os.fsencode, self.ignored[repository]))
+        entries = []
+        for name, each in sorted(found.items()):
+            own, is_directory = prefix + name, each.is_dir(follow_symlinks=False)
+            if own + b"/" * is_directory in ignored or self._excludes.match(own, is_directory):
+                self.excluded += 1
+            elif is_directory:
+                entries.append(Entry("enter", own))
+            elif each.is_file(follow_symlinks=False):
+                entries.append(Entry("file", own, each.stat(follow_symlinks=False).st_size))
+            else:
+                entries.append(Entry("symlink" if each.is_symlink() else "special", own))
+        return entries, ignored
 
 
 def obeys_git(source: object) -> bool:
@@ -51,6 +97,7 @@ def obeys_git(source: object) -> bool:
         isinstance(source, dict)
         and source.get("gitignore") is True
         and bool(source.get("path") or source.get("archive"))
+        and source.get("upload") is None
     )
 
 

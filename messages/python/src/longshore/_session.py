@@ -1,33 +1,8 @@
-"""One connection to the broker, from its opening to its loss. Only this file uses aio-pika."""
+"""What the client needs of its way to the pools, which is a broker or a pipe."""
 
 import asyncio
-import logging
-import time
-import uuid
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
-from dataclasses import dataclass, field
-from ssl import SSLContext
-from typing import Any, NamedTuple, TypeVar
-from urllib.parse import urlsplit
-
-import aio_pika
-import aiormq
-from aio_pika import exceptions
-from aio_pika.abc import AbstractChannel, AbstractConnection, AbstractIncomingMessage
-from aiormq.exceptions import ChannelAccessRefused
-from yarl import URL
-
-from ._errors import BrokerError
-from ._wire import EVENTS_EXCHANGE, PROGRESS_KINDS
-
-log = logging.getLogger("longshore")
-T = TypeVar("T")
-
-CONNECT_SECS = 10
-CLOSE_SECS = 3
-# A dead broker is noticed after about three of these.
-HEARTBEAT_SECS = 15
+from typing import Any, NamedTuple, Protocol
 
 
 class TryAgain(Exception):
@@ -52,224 +27,37 @@ class Incoming(NamedTuple):
     is_repeated: bool
 
 
-@dataclass(frozen=True)
-class Address:
-    """Where the broker is. It prints without its login."""
-
-    url: str = field(repr=False)
-    ssl_context: SSLContext | None
-
-    def __post_init__(self) -> None:
-        if not self._is_valid():
-            raise ValueError(
-                "the broker's address must look like amqp://USER:PASSWORD@HOST:5672/VHOST. "
-                "In a password, write / as %2f, ? as %3f and # as %23"
-            )
-        if self.ssl_context and urlsplit(self.url).scheme != "amqps":
-            raise ValueError("ssl_context needs an address that begins with amqps://")
-
-    def _is_valid(self) -> bool:
-        # Python's own error is dropped, because it may quote a part of the password.
-        with suppress(ValueError):
-            parts = urlsplit(self.url)
-            has_host = bool(parts.hostname) and parts.port != 0
-            after_host = parts.path + parts.query + parts.fragment
-            return parts.scheme in ("amqp", "amqps") and has_host and "@" not in after_host
-        return False
-
-    def __str__(self) -> str:
-        parts = urlsplit(self.url)
-        return parts.netloc.rpartition("@")[2] + parts.path
+Receiver = Callable[[Incoming], Coroutine[Any, Any, None]]
 
 
-class Session:
-    """A connection with a channel for publishing, and a private queue for all that comes back."""
+class Session(Protocol):
+    """One connection, from its opening to its loss."""
 
-    def __init__(
-        self,
-        connection: AbstractConnection,
-        channel: AbstractChannel,
-        call_channel: aiormq.abc.AbstractChannel,
-        reply_queue: str,
-    ) -> None:
-        self._call_channel = call_channel
-        self._connection, self._channel, self._reply_queue = connection, channel, reply_queue
-        self._calls: set[asyncio.Task[Any]] = set()
-        self._subscriptions: dict[str, asyncio.Task[None]] = {}
-        self._hidden_queues: set[str] = set()
-        self.lost = asyncio.Event()
+    lost: asyncio.Event
 
-    @classmethod
-    async def open(
-        cls, address: Address, receive: Callable[[Incoming], Coroutine[Any, Any, None]]
-    ) -> "Session":
-        connection = aio_pika.Connection(
-            _with_heartbeat(address.url),
-            ssl_context=address.ssl_context,
-            client_properties={"connection_name": "longshore python"},
-        )
-        opening = asyncio.create_task(cls._open(connection, receive))
-        try:
-            await asyncio.wait([opening], timeout=CONNECT_SECS)
-            if not opening.done() or opening.cancelled():
-                raise TimeoutError("it did not answer in time")
-            return opening.result()
-        except BaseException as error:
-            opening.cancel()
-            await _close(connection)
-            if not isinstance(error, Exception):
-                raise
-            raise BrokerError(
-                f"cannot use the broker at {address}: {_describe(error)}. "
-                "Check the address, the login and the user's permissions"
-            ) from None
-
-    @classmethod
-    async def _open(
-        cls,
-        connection: AbstractConnection,
-        receive: Callable[[Incoming], Coroutine[Any, Any, None]],
-    ) -> "Session":
-        async def on_message(message: AbstractIncomingMessage) -> None:
-            topic = message.routing_key if message.exchange == EVENTS_EXCHANGE else None
-            is_repeated = bool(message.headers.get("x-longshore-repeated"))
-            await receive(Incoming(message.body, message.correlation_id, topic, is_repeated))
-
-        await connection.connect()
-        channel = await connection.channel(publisher_confirms=True, on_return_raises=True)
-        # The broker names the queue, since the least permissions allow only `amq.gen-*`.
-        underlay = await channel.get_underlay_channel()
-        name = (await underlay.queue_declare("", exclusive=True)).queue or ""
-        unconfirmed = await connection.channel(publisher_confirms=False)
-        session = cls(connection, channel, await unconfirmed.get_underlay_channel(), name)
-        unconfirmed.close_callbacks.add(session._end)
-        connection.close_callbacks.add(session._end)
-        channel.close_callbacks.add(session._end)
-        underlay.on_consumer_cancel_callbacks.add(session._end)
-        queue = await channel.get_queue(name, ensure=False)
-        # aiormq would draw a missing tag, or a missing message id, from the program's `random`.
-        await queue.consume(on_message, no_ack=True, consumer_tag="replies")
-        return session
-
-    def _end(self, *_: object) -> None:
-        self.lost.set()
-
-    async def close(self) -> None:
-        self._end()
-        await _close(self._connection)
-        for call in self._calls:
-            call.cancel()
+    async def close(self) -> None: ...
 
     async def publish(self, queue: str, body: bytes, correlation_id: str) -> None:
-        """Returns once the broker has stored the message."""
-        now = time.time()
-        message = aio_pika.Message(
-            body,
-            content_type="application/json",
-            delivery_mode=aio_pika.DeliveryMode.PERSISTENT,
-            reply_to=self._reply_queue,
-            correlation_id=correlation_id,
-            message_id=uuid.uuid4().hex,
-            timestamp=int(now),
-            headers={"timestamp_in_ms": int(now * 1000)},
-        )
+        """Returns once the message is stored."""
 
-        async def publish() -> None:
-            try:
-                await self._channel.default_exchange.publish(message, queue, mandatory=True)
-            except exceptions.PublishError:
-                raise NoQueue from None
-            except (ChannelAccessRefused, exceptions.ChannelPreconditionFailed) as error:
-                raise BrokerError(
-                    f"the broker refused a message for {queue}: {error}. "
-                    "Check the user's permissions and the broker's max_message_size"
-                ) from None
-
-        await _outcome(self._start(publish()))
-
-    async def publish_call(self, queue: str, body: bytes, correlation_id: str) -> None:
-        """The broker neither stores nor confirms it, since the caller asks again."""
-        properties = aiormq.spec.Basic.Properties(
-            reply_to=self._reply_queue, correlation_id=correlation_id, message_id=correlation_id
-        )
-        sending = self._call_channel.basic_publish(body, routing_key=queue, properties=properties)
-        await _outcome(self._start(sending))
+    async def publish_call(
+        self, queue: str, body: bytes, correlation_id: str, is_bulk: bool
+    ) -> None:
+        """It is neither stored nor confirmed, since the caller asks again."""
 
     async def depth(self, queue: str) -> Depth | None:
         """Gives `None` if the user may not look at the queue."""
 
-        async def look() -> Depth | None:
-            try:
-                # An error closes its channel, so each look has a channel of its own.
-                async with self._connection.channel(publisher_confirms=False) as channel:
-                    found = (await channel.declare_queue(queue, passive=True)).declaration_result
-                    return Depth(found.message_count or 0, found.consumer_count or 0)
-            except exceptions.ChannelNotFoundEntity:
-                raise NoQueue from None
-            except ChannelAccessRefused:
-                self._hidden_queues.add(queue)
-                return None
-
-        return None if queue in self._hidden_queues else await _outcome(self._start(look()))
-
     async def subscribe(self, pool: str) -> None:
         """Also receives the pool's progress events, if the user may read them."""
 
-        async def bind() -> None:
-            try:
-                async with self._connection.channel(publisher_confirms=False) as channel:
-                    queue = await channel.get_queue(self._reply_queue, ensure=False)
-                    for kind in PROGRESS_KINDS:
-                        await queue.bind(EVENTS_EXCHANGE, f"{pool}.{kind}.#")
-            except (ChannelAccessRefused, exceptions.ChannelNotFoundEntity) as error:
-                log.warning("jobs of pool %s will run without progress events: %s", pool, error)
 
-        if pool not in self._subscriptions:
-            self._subscriptions[pool] = self._start(bind())
-        try:
-            await _outcome(self._subscriptions[pool])
-        except TryAgain:
-            self._end()
-            raise
+class Address(Protocol):
+    """As a string, it names the other end for the log."""
 
-    def _start(self, call: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        """Gives a call a task of its own, because cancelling it would close the shared channel."""
-        task = asyncio.create_task(call)
-        self._calls.add(task)
-        task.add_done_callback(self._forget)
-        return task
+    @property
+    def is_local(self) -> bool:
+        """Whether the pool is a child, which reads this machine's files and keeps no queue."""
 
-    def _forget(self, call: asyncio.Task[Any]) -> None:
-        self._calls.discard(call)
-        if not call.cancelled() and call.exception():
-            log.debug("a call to the broker failed: %r", call.exception())
-
-
-async def _outcome(call: asyncio.Task[T]) -> T:
-    """A lost connection shows as many exceptions, even as `CancelledError`. Here it is one."""
-    await asyncio.wait([call])
-    if call.cancelled():
-        raise TryAgain
-    if (error := call.exception()) and not isinstance(error, NoQueue | BrokerError):
-        raise TryAgain from error
-    return call.result()
-
-
-def _describe(error: Exception) -> str:
-    # aiormq drops the broker's reason, and says only which frame it had expected.
-    if "Connection.OpenOk" in str(error):
-        return "it refused the vhost, which is missing or not open to this user"
-    return str(error).rstrip(".") or type(error).__name__
-
-
-async def _close(connection: AbstractConnection) -> None:
-    # A broker with an alarm reads nothing, so it would never answer.
-    closing = asyncio.create_task(connection.close())
-    closing.add_done_callback(lambda task: task.cancelled() or task.exception())
-    await asyncio.wait([closing], timeout=CLOSE_SECS)
-    closing.cancel()
-
-
-def _with_heartbeat(url: str) -> URL:
-    parsed = URL(url)
-    return parsed if "heartbeat" in parsed.query else parsed.update_query(heartbeat=HEARTBEAT_SECS)
+    async def open(self, receive: Receiver) -> Session:
+        """Tries once, and raises `BrokerError`."""

@@ -2,9 +2,19 @@
 
 import os
 from base64 import b64encode
+from pathlib import Path
 from typing import TypedDict, Unpack
 
-from ._jobs import ArchiveOrigin, FileOrigin, GitOrigin, Method, Source, Symlinks, Unreadable
+from ._jobs import (
+    ArchiveOrigin,
+    FileOrigin,
+    GitOrigin,
+    Method,
+    Source,
+    Symlinks,
+    Unreadable,
+    Upload,
+)
 
 
 class TreeOptions(TypedDict, total=False):
@@ -46,7 +56,7 @@ def from_path(
     writable: bool | None = None,
     **options: Unpack[TreeOptions],
 ) -> Source:
-    """A directory or a file on the worker's host. For a directory on this machine, use `pack`."""
+    """A directory or a file on the worker's host. For one on this machine, use `from_local`."""
     return Source(
         path=os.fspath(path),
         dest=dest,
@@ -54,6 +64,29 @@ def from_path(
         unreadable=unreadable,
         into_directory=into_directory,
         writable=writable,
+        **options,
+    )
+
+
+def from_local(
+    path: str | os.PathLike[str],
+    dest: str,
+    *,
+    gitignore: bool | None = None,
+    unreadable: Unreadable | None = None,
+    into_directory: bool | None = None,
+    **options: Unpack[TreeOptions],
+) -> Source:
+    """A directory or a file on this machine, of any size. It is read when its job runs."""
+    if options.get("method") == "mount":
+        raise ValueError("from_local() gives a copy or an overlay; for a mount, use from_path()")
+    return Source(
+        path=str(Path(path).absolute()),
+        upload=Upload(),
+        dest=dest,
+        gitignore=gitignore,
+        unreadable=unreadable,
+        into_directory=into_directory,
         **options,
     )
 

@@ -15,10 +15,6 @@ from ._jobs import Job
 EVENTS_EXCHANGE = "longshore.events"
 PROGRESS_KINDS = ("started", "progress", "retrying")
 MAX_JOB_BYTES = 1 << 20
-WAYS_FOR_LARGE_SOURCES = (
-    "push it to a repository and use from_git(), put an archive at a URL and use from_archive(), "
-    "or put it on the worker's host and use from_path()"
-)
 
 AnyJob = Job | Mapping[str, Any]
 E = TypeVar("E", bound=Event)
@@ -46,6 +42,10 @@ def control_queue(pool: str) -> str:
 
 def calls_queue(pool: str) -> str:
     return f"longshore.calls.{pool}"
+
+
+def uploads_queue(pool: str) -> str:
+    return f"longshore.calls.{pool}.uploads"
 
 
 def fields_of(job: AnyJob) -> dict[str, Any]:
@@ -77,7 +77,7 @@ def encode(message: Mapping[str, Any]) -> bytes:
     if len(body) > MAX_JOB_BYTES:
         raise JobTooLarge(
             f"the job takes {len(body):,} bytes, and the limit is {MAX_JOB_BYTES:,}. "
-            f"Keep large content out of the job: {WAYS_FOR_LARGE_SOURCES}"
+            "Keep large content out of the job: save it to a file, and use from_local()"
         )
     return body
 

@@ -4,8 +4,9 @@ A thread in the background keeps the connection and renews the leases, so the ca
 for as long as it likes. Any number of threads can share one client, but each process needs its own.
 """
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager
 from datetime import datetime
 from ssl import SSLContext
 
@@ -16,21 +17,31 @@ from ._events import Lease, SandboxInfo, Verdict
 from ._loop import Loop
 from ._wire import AnyJob
 
-__all__ = ["Client", "Process", "Sandbox", "connect"]
+__all__ = ["Client", "Process", "Sandbox", "connect", "local"]
 
 
-@contextmanager
 def connect(
     url: str | None = None,
     pools: Sequence[str] | None = None,
     *,
     ssl_context: SSLContext | None = None,
     resend_after: float = _client.RESEND_AFTER_SECS,
-) -> Iterator["Client"]:
+) -> AbstractContextManager["Client"]:
     """Connects to the broker, as `longshore.connect` does."""
+    return _around(_client.connect(url, pools, ssl_context=ssl_context, resend_after=resend_after))
+
+
+def local(
+    *, profiles: str | os.PathLike[str] | None = None, max_sandboxes: int | None = None
+) -> AbstractContextManager["Client"]:
+    """Needs no broker, as `longshore.local`."""
+    return _around(_client.local(profiles=profiles, max_sandboxes=max_sandboxes))
+
+
+@contextmanager
+def _around(manager: AbstractAsyncContextManager[_client.Client]) -> Iterator["Client"]:
     loop = Loop()
     try:
-        manager = _client.connect(url, pools, ssl_context=ssl_context, resend_after=resend_after)
         with loop.enter(manager) as client:
             yield Client(loop, client)
     finally:
@@ -38,7 +49,7 @@ def connect(
 
 
 class Client:
-    """Get one from `connect`. A progress callback runs on the client's thread, so keep it short."""
+    """Get one from `connect` or `local`. A progress callback runs on the client's own thread."""
 
     def __init__(self, loop: Loop, client: _client.Client) -> None:
         self._loop, self._client = loop, client

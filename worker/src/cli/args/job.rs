@@ -15,7 +15,7 @@ use longshore_messages::{
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::{Reader, global_ignore::GlobalIgnore, source::OriginArgs, time_limit, ttl};
+use super::{global_ignore::GlobalIgnore, source::OriginArgs, time_limit, ttl};
 use crate::{cli::exit::CliError, printable};
 
 const MAX_BATCH_BYTES: u64 = 64 << 20;
@@ -161,10 +161,10 @@ where
 
 impl JobArgs {
     /// At least one job, and all of them valid.
-    pub fn jobs(&self, reader: Reader) -> Result<Vec<Job>, CliError> {
+    pub fn jobs(&self) -> Result<Vec<Job>, CliError> {
         let jobs = match &self.job {
             Some(file) => Job::parse_all(&read_batch(file)?)?,
-            None => self.plain_jobs(reader)?,
+            None => self.plain_jobs()?,
         };
         self.origin.check_use(&jobs)?;
         if jobs.len() > 1 && self.fields.id.is_some() {
@@ -196,6 +196,11 @@ impl JobArgs {
         jobs.into_iter().map(finish).collect()
     }
 
+    /// Whether the jobs' paths were typed as SRC. Those in a job file are the worker's.
+    pub fn has_own_paths(&self) -> bool {
+        self.job.is_none()
+    }
+
     /// Names a field as the person typed it, who has written no JSON unless there is a job file.
     fn explain(&self, invalid: &InvalidJob) -> CliError {
         let Some(field) = invalid.field().filter(|_| self.job.is_none()) else {
@@ -220,7 +225,7 @@ impl JobArgs {
     }
 
     /// One job for each container, with its sources in the order given.
-    fn plain_jobs(&self, reader: Reader) -> Result<Vec<Job>, CliError> {
+    fn plain_jobs(&self) -> Result<Vec<Job>, CliError> {
         if let ([name], Some(_)) = (&self.pairs[..], &self.create.image) {
             return Ok(vec![Job::new(uuid::Uuid::new_v4().to_string(), name.to_string_lossy())]);
         }
@@ -243,7 +248,7 @@ impl JobArgs {
                     printable::path(target)
                 ))
             })?;
-            let source = self.origin.source(src, dest, reader)?;
+            let source = self.origin.source(src, dest)?;
             match jobs.iter_mut().find(|job| job.container == container) {
                 Some(job) => job.sources.push(source),
                 None => {

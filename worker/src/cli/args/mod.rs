@@ -13,8 +13,7 @@ use longshore_messages::Renew;
 pub(super) use self::{
     broker::BrokerArgs,
     job::JobArgs,
-    source::Reader,
-    worker::{CacheArgs, ImportLimitArgs, ListenArgs, StateArgs, WorkerArgs, size},
+    worker::{CacheArgs, ImportLimitArgs, ListenArgs, LocalArgs, StateArgs, WorkerArgs, size},
 };
 
 /// Seconds, or a time with units.

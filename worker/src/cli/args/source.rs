@@ -2,8 +2,7 @@
 
 use std::{
     ffi::OsStr,
-    fs::File,
-    io::{self, IsTerminal, Read},
+    io::{self, IsTerminal},
     os::unix::fs::PermissionsExt,
     path::Path,
 };
@@ -12,17 +11,7 @@ use longshore_messages::{ArchiveOrigin, FileOrigin, GitOrigin, Job, Origin, Sour
 
 use crate::{cli::exit::CliError, printable, source::origin::STDIN};
 
-/// Base64 takes a third more room, and the rest of the job needs some too.
-const MAX_INLINE_BYTES: u64 = (Job::MAX_BYTES as u64 - 4096) / 4 * 3;
 const ARCHIVE_ENDINGS: [&str; 7] = [".tar", ".tgz", ".gz", ".zst", ".xz", ".bz2", ".zip"];
-
-/// Who reads a job's sources.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Reader {
-    ThisProcess,
-    /// It may be on another host, so content travels inside the job where it can.
-    Worker,
-}
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Repositories, archives and files")]
@@ -58,11 +47,11 @@ pub struct OriginArgs {
 }
 
 impl OriginArgs {
-    pub fn source(&self, src: &Path, dest: &str, reader: Reader) -> Result<Source, CliError> {
+    pub fn source(&self, src: &Path, dest: &str) -> Result<Source, CliError> {
         // A name that exists here is a path, whatever it looks like.
         let text = src.to_str().filter(|text| *text == "-" || src.symlink_metadata().is_err());
         match (text, text.and_then(|text| text.split_once('#'))) {
-            (Some("-"), _) => self.standard_input(dest, reader),
+            (Some("-"), _) => self.standard_input(dest),
             (Some(text), _) if is_url(text) => self.url(text, dest),
             (_, Some((path, name))) if is_repository(path.as_ref()) => {
                 Ok(repository(&absolute(path.as_ref())?, name, dest))
@@ -71,7 +60,7 @@ impl OriginArgs {
                 "{} is not the top of a git repository; PATH#REF needs one",
                 printable::path(path)
             ))),
-            _ => self.path(src, dest, reader),
+            _ => self.path(src, dest),
         }
     }
 
@@ -80,17 +69,15 @@ impl OriginArgs {
         self.unpack && (!self.as_file || is_named_like_archive(name))
     }
 
-    fn standard_input(&self, dest: &str, reader: Reader) -> Result<Source, CliError> {
+    fn standard_input(&self, dest: &str) -> Result<Source, CliError> {
         if io::stdin().is_terminal() && !self.as_file {
             return Err(CliError::usage(
                 "`-` reads a tar from stdin, which is a terminal; pipe one in",
             ));
         }
-        let content = || inline(io::stdin(), "stdin")?.ok_or_else(|| too_large("stdin"));
-        Ok(match reader {
-            _ if self.as_file => Source::file(FileOrigin::bytes(content()?), dest),
-            Reader::ThisProcess => Source::archive(ArchiveOrigin::path(STDIN), dest),
-            Reader::Worker => Source::archive(ArchiveOrigin::bytes(content()?), dest),
+        Ok(match self.as_file {
+            true => Source::file(FileOrigin::path(STDIN), dest),
+            false => Source::archive(ArchiveOrigin::path(STDIN), dest),
         })
     }
 
@@ -114,29 +101,23 @@ impl OriginArgs {
         })
     }
 
-    fn path(&self, src: &Path, dest: &str, reader: Reader) -> Result<Source, CliError> {
+    fn path(&self, src: &Path, dest: &str) -> Result<Source, CliError> {
         let (path, shown) = (absolute(src)?, printable::path(src));
         if src.is_dir() || !(self.unpack || self.as_file) {
             let name = src.file_name().filter(|_| src.is_file());
             return Ok(into_directory(Source::copy(path, dest), name));
         }
         if self.unpacks(&path) {
-            // An archive that is too large, or is not here, may still be on the worker's host.
-            let here = (reader == Reader::Worker).then(|| File::open(src).ok()).flatten();
-            let content = here.map(|file| inline(file, &shown)).transpose()?.flatten();
-            let archive = content.map_or_else(|| ArchiveOrigin::path(path), ArchiveOrigin::bytes);
-            return Ok(Source::archive(archive, dest));
+            return Ok(Source::archive(ArchiveOrigin::path(path), dest));
         }
-        let file = File::open(src).map_err(|error| unreadable(&shown, &error))?;
-        let mode = file
+        let found = src
             .metadata()
-            .ok()
-            .filter(|found| found.is_file())
-            .map(|found| found.permissions().mode());
-        let mut origin = FileOrigin::bytes(inline(file, &shown)?.ok_or_else(|| too_large(&shown))?);
-        origin.mode = mode.map(|mode| format!("{:03o}", mode & 0o777));
+            .map_err(|error| CliError::Usage(format!("cannot read {shown}: {error}")))?;
+        let mut origin = FileOrigin::path(path);
+        origin.mode =
+            found.is_file().then(|| format!("{:03o}", found.permissions().mode() & 0o777));
         let mut source = into_directory(Source::file(origin, dest), src.file_name());
-        // The worker never learns the file's name.
+        // A file that travels inside its job has no name.
         source.into_directory = false;
         Ok(source)
     }
@@ -238,25 +219,4 @@ fn absolute(path: &Path) -> Result<String, CliError> {
             printable::path(path)
         ))
     })
-}
-
-/// `None` if it is too large for a job.
-fn inline(reader: impl Read, name: &str) -> Result<Option<Vec<u8>>, CliError> {
-    let mut bytes = Vec::new();
-    reader
-        .take(MAX_INLINE_BYTES + 1)
-        .read_to_end(&mut bytes)
-        .map_err(|error| unreadable(name, &error))?;
-    Ok(Some(bytes).filter(|bytes| bytes.len() as u64 <= MAX_INLINE_BYTES))
-}
-
-fn unreadable(name: &str, error: &io::Error) -> CliError {
-    CliError::Usage(format!("cannot read {name}: {error}"))
-}
-
-fn too_large(name: &str) -> CliError {
-    CliError::Usage(format!(
-        "{name} has more than the {} KiB that fit into a job of 1 MiB; compress it, or give it by a URL or a path",
-        MAX_INLINE_BYTES >> 10
-    ))
 }

@@ -28,20 +28,18 @@ use crate::{
 };
 
 const MAX_ATTEMPTS: u32 = 5;
+/// A program's jobs are cancelled when it ends, and get this long to notice.
+const LOCAL_SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
 const CREATOR_GRACE: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub struct WorkerArgs {
-    /// Imports that run at once
-    #[arg(long, env = "LONGSHORE_CONCURRENCY", value_name = "N", default_value_t = 8, value_parser = value_parser!(u16).range(1..=512))]
-    concurrency: u16,
+    #[command(flatten)]
+    pace: PaceArgs,
     #[command(flatten)]
     pub state: StateArgs,
     #[command(flatten)]
     pub listen: ListenArgs,
-    /// For jobs without timeout_secs. Keep it under the broker's consumer timeout
-    #[arg(long, env = "LONGSHORE_JOB_TIMEOUT", value_name = "TIME", default_value = "25m", value_parser = time_limit)]
-    job_timeout: Duration,
     /// How long running jobs may go on after SIGTERM or SIGINT, before they are requeued
     #[arg(long, env = "LONGSHORE_SHUTDOWN_GRACE", value_name = "TIME", default_value = "30s", value_parser = duration)]
     shutdown_grace: Duration,
@@ -117,6 +115,37 @@ pub struct WorkerArgs {
 
     #[command(flatten)]
     pub broker: BrokerArgs,
+}
+
+#[derive(clap::Args)]
+struct PaceArgs {
+    /// Imports that run at once
+    #[arg(long, env = "LONGSHORE_CONCURRENCY", value_name = "N", default_value_t = 8, value_parser = value_parser!(u16).range(1..=512))]
+    concurrency: u16,
+    /// For jobs without timeout_secs. Keep it under the broker's consumer timeout
+    #[arg(long, env = "LONGSHORE_JOB_TIMEOUT", value_name = "TIME", default_value = "25m", value_parser = time_limit)]
+    job_timeout: Duration,
+}
+
+#[derive(clap::Args)]
+pub struct LocalArgs {
+    /// Names the program. Given again after a crash, it carries on with the same sandboxes [default: a new one]
+    #[arg(long, value_name = "UUID")]
+    pub program: Option<uuid::Uuid>,
+    /// `create` jobs wait while the program has this many containers [default: no limit]
+    #[arg(long, value_name = "N", value_parser = positive)]
+    max_sandboxes: Option<u32>,
+    /// error, warn, info or debug
+    #[arg(long, env = "LONGSHORE_LOG_LEVEL", value_name = "LEVEL", default_value = "error")]
+    pub log_level: LevelFilter,
+    #[command(flatten)]
+    pace: PaceArgs,
+    #[command(flatten)]
+    pub state: StateArgs,
+    #[command(flatten)]
+    import: ImportLimitArgs,
+    #[command(flatten)]
+    cache: CacheArgs,
 }
 
 /// What the worker and the `import` command have in common.
@@ -221,15 +250,12 @@ impl WorkerArgs {
     pub fn settings(&self) -> Result<Settings, UnusableRoot> {
         let creates = self.allow_image.iter().any(|pattern| !pattern.is_empty());
         let rules = Rules {
-            slots: self.concurrency,
-            max_attempts: MAX_ATTEMPTS,
-            job_timeout: self.job_timeout,
-            stall_timeout: self.import.stall_timeout,
             creator_grace: if creates { CREATOR_GRACE } else { Duration::ZERO },
             terms: self.terms(),
             lease_grace: self.lease_grace,
             max_sandboxes: self.max_sandboxes.flatten(),
             shutdown_grace: self.shutdown_grace,
+            ..self.pace.rules(&self.import)
         };
         let pool = self.broker.pool.to_string();
         Ok(Settings {
@@ -238,6 +264,7 @@ impl WorkerArgs {
             rules,
             grants: self.grants()?,
             authority: Authority::Operator,
+            takes_calls: true,
             ..self.import.callers_settings(self.cache())
         })
     }
@@ -261,6 +288,35 @@ impl WorkerArgs {
 
     pub fn cache(&self) -> Cache {
         self.cache.in_state_directory(&self.state)
+    }
+}
+
+impl PaceArgs {
+    fn rules(&self, import: &ImportLimitArgs) -> Rules {
+        Rules {
+            slots: self.concurrency,
+            max_attempts: MAX_ATTEMPTS,
+            job_timeout: self.job_timeout,
+            ..Rules::for_one_job(import.stall_timeout)
+        }
+    }
+}
+
+impl LocalArgs {
+    /// The cache lies in `shared`, and the rest in `state_dir`.
+    pub fn settings(&self, shared: &Path, state_dir: &Path) -> Settings {
+        let rules = Rules {
+            creator_grace: CREATOR_GRACE,
+            max_sandboxes: self.max_sandboxes,
+            shutdown_grace: LOCAL_SHUTDOWN_GRACE,
+            ..self.pace.rules(&self.import)
+        };
+        Settings {
+            rules,
+            takes_calls: true,
+            lists: Some(state_dir.join("written")),
+            ..self.import.callers_settings(self.cache.or_in(&shared.join("cache")))
+        }
     }
 }
 
@@ -298,6 +354,7 @@ impl ImportLimitArgs {
             pool: IMPORT_POOL.to_owned(),
             grants: Grants::unrestricted(),
             authority: Authority::Caller,
+            takes_calls: false,
             credentials: self.credentials(),
             cache,
             snapshot_bytes: self.snapshot_size,

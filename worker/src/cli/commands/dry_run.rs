@@ -1,11 +1,8 @@
 //! `--dry-run`: the same fetch and the same walk as an import's, listed instead of packed.
 
-use std::{
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::{sync::Arc, time::Duration};
 
-use longshore_messages::{Job, Method, Route, Source};
+use longshore_messages::{Job, Method, Route};
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
@@ -18,12 +15,10 @@ use crate::{
     job::JobError,
     printable,
     source::{
-        origin::{Fault, Fetch, Opened, OriginError, Origins, Patience},
+        origin::Origins,
         tree::{self, Flow, Limits, Omission, Step, Tally, TreeError, Walk},
     },
 };
-
-const BUSY_POLL: Duration = Duration::from_millis(100);
 
 pub struct DryRun {
     pub origins: Origins,
@@ -69,7 +64,8 @@ impl DryRun {
         let (mut sources, mut reports, mut limits) = (Vec::new(), Vec::new(), self.limits);
         for (index, source) in job.sources.iter().enumerate() {
             let opened = self
-                .open(source, limits)
+                .origins
+                .open(source, limits, self.stall_timeout)
                 .await
                 .map_err(|error| ListError::Job(JobError::Fill(error.into())))?;
             let mut each = Surveyed::new(index, source, Arc::new(opened));
@@ -104,19 +100,6 @@ impl DryRun {
             )),
         }
         Ok(())
-    }
-
-    async fn open(&self, source: &Source, limits: Limits) -> Result<Opened, OriginError> {
-        let (now, progress) = (SystemTime::now(), &Arc::default());
-        let patience = Patience::new(self.stall_timeout, Duration::MAX, now);
-        let fetch = Fetch { origins: &self.origins, limits, progress, patience, wanted_since: now };
-        let pin = fetch.resolve(source).await?;
-        loop {
-            match fetch.open(source, pin.as_ref()).await {
-                Err(OriginError { fault: Fault::Busy, .. }) => tokio::time::sleep(BUSY_POLL).await,
-                opened => return opened,
-            }
-        }
     }
 }
 

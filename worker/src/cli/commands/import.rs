@@ -8,7 +8,7 @@ use std::{
 };
 
 use async_trait::async_trait;
-use longshore_messages::{Cancel, Compensation, Event, Job, Method, OnFailure};
+use longshore_messages::{Cancel, Compensation, Event, Job, Method};
 use tokio::{
     sync::SetOnce,
     time::{sleep, timeout},
@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 use super::dry_run::DryRun;
 use crate::{
     cli::{
-        args::{CacheArgs, ImportLimitArgs, JobArgs, Reader},
+        args::{CacheArgs, ImportLimitArgs, JobArgs},
         exit::{CliError, CommandResult, Exit},
         meter::Meter,
         output, signals, summary,
@@ -31,7 +31,7 @@ use crate::{
     ledger::Ledger,
     outlet::{Novelty, Outlet, Reporter, Sender},
     process_name,
-    sandbox::{MANAGED_LABEL, State, Upkeep},
+    sandbox::{State, Upkeep},
     schedule::{Core, Parts, Shutdown},
     serve::memory::{Queue, Queues},
     settings::Settings,
@@ -64,7 +64,7 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> CommandResult {
-    let (jobs, temporary) = (args.job.jobs(Reader::ThisProcess)?, TemporaryCache::new());
+    let (jobs, temporary) = (args.job.jobs()?, TemporaryCache::new());
     if jobs.iter().any(|job| job.ttl_secs.is_some()) && !args.job.dry_run {
         return Err(CliError::usage(
             "`import` ends with the verdict, so nothing would remove the container when its lease does; leave --ttl or `ttl_secs` out, or use `submit`",
@@ -103,9 +103,8 @@ pub async fn run(args: Args) -> CommandResult {
         }
         // The core would wait for an engine that is down.
         importer.engine.ping().await?;
-        if job.on_failure.is_none() && !may_remove_by_default(&importer.engine, &job).await {
-            job.on_failure = Some(OnFailure::Keep);
-        }
+        // The producer's machine is this one.
+        job.sources.iter_mut().for_each(|source| source.upload = None);
         let body = importer.carry_out(&job).await?;
         let event = Event::parse(&body).map_err(CliError::unavailable)?;
         exit = exit.max(summary::print_verdict(&event, &body, args.job.json)?);
@@ -126,15 +125,6 @@ async fn connect() -> Result<Docker, CliError> {
     let engine = Docker::from_environment()?;
     engine.ping().await?;
     Ok(engine)
-}
-
-/// A slip in a job file must not cost a person a container that has nothing to do with us.
-async fn may_remove_by_default(engine: &Docker, job: &Job) -> bool {
-    if job.create.is_some() {
-        return true;
-    }
-    let found = engine.inspect(&job.container).await.ok().flatten();
-    found.is_some_and(|container| container.label(MANAGED_LABEL) == Some("true"))
 }
 
 struct Importer {

@@ -5,12 +5,14 @@ mod cancel;
 mod dead;
 mod declare;
 mod doctor;
+mod download;
 mod dry_run;
 mod events;
 mod exec;
 mod health;
 mod import;
 mod lease;
+mod local;
 mod sandboxes;
 mod status;
 mod submit;
@@ -21,7 +23,7 @@ use longshore_messages::{answer_schema, call_schema, event_schema, job_schema};
 
 use super::{
     Cli,
-    args::WorkerArgs,
+    args::{LocalArgs, WorkerArgs},
     exit::{CommandResult, Exit},
     output,
 };
@@ -40,6 +42,9 @@ pub(super) enum Command {
     /// Run a command in a job's sandbox
     #[command(after_help = exec::EXAMPLES)]
     Exec(exec::Args),
+    /// Copy a directory or a file out of a job's sandbox
+    #[command(after_help = download::EXAMPLES)]
+    Download(download::Args),
     /// Print the end of what a sandbox's own command has printed
     Logs(exec::LogsArgs),
     /// Fail a queued or running job as `cancelled`
@@ -71,6 +76,8 @@ pub(super) enum Command {
     Health(health::Args),
     /// Declare the pool's queues, as a worker does when it starts
     Declare(declare::Args),
+    /// Serve one program over standard input and output, with no broker
+    Local(LocalArgs),
     /// Print the JSON Schema of a message
     Schema { of: SchemaOf },
     /// Print a completion script for a shell
@@ -94,6 +101,8 @@ impl Command {
             Self::Import(args) => import::run(args).await,
             Self::Submit(args) => submit::run(args).await,
             Self::Exec(args) => exec::run(args).await,
+            Self::Download(args) => download::run(args).await,
+            Self::Local(args) => local::run(args).await,
             Self::Logs(args) => exec::logs(args).await,
             Self::Cancel(args) => cancel::run(args).await,
             Self::Release(args) => lease::release(args).await,

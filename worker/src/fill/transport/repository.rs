@@ -26,7 +26,7 @@ impl Transfer<'_> {
         let tree = Arc::clone(self.tree);
         let outdated = blocking::run(move |stop| {
             let list = EntryList::temporary().map_err(TransportError::List)?;
-            let top_is_git = tree.real_path().ends_with(".git");
+            let top_is_git = tree.is_git_directory();
             let walk = Walk { opens_files: true, ..Walk::counting(&tree, Limits::NONE, stop) };
             walk.run(|path, step| {
                 let start = path.iter().rposition(|&byte| byte == b'/').map_or(0, |at| at + 1);

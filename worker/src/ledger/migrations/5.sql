@@ -8,6 +8,7 @@ DROP INDEX sandboxes_due;
 ALTER TABLE jobs RENAME TO old_jobs;
 ALTER TABLE sandboxes RENAME TO old_sandboxes;
 ALTER TABLE parked ADD COLUMN wants_result INTEGER NOT NULL DEFAULT 1;
+ALTER TABLE parked ADD COLUMN program TEXT;
 
 CREATE TABLE jobs (
     pool           TEXT NOT NULL,

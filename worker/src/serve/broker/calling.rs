@@ -60,8 +60,9 @@ impl Calling {
             *connected = Connected::to(&self.address, &self.pool, self.askers.clone()).await?;
         }
         let properties = connected.properties.clone().with_correlation_id(correlation_id.into());
-        send_lightly(&connected.channel, &self.pool.calls_queue(), &call.to_bytes(), properties)
-            .await
+        let queue =
+            if call.upload.is_some() { self.pool.uploads_queue() } else { self.pool.calls_queue() };
+        send_lightly(&connected.channel, &queue, &call.to_bytes(), properties).await
     }
 }
 

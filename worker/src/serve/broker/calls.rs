@@ -1,4 +1,4 @@
-//! Reads the calls queue. Nothing in it is worth keeping, since a caller asks again.
+//! Reads the queues for calls. Nothing in them is worth keeping, since a caller asks again.
 
 use std::{convert::Infallible, sync::Arc};
 
@@ -8,21 +8,35 @@ use super::{
 };
 use crate::{backoff::Backoff, schedule::Core};
 
-/// This bounds the memory of calls that have not been looked at.
-const PREFETCH: u16 = 32;
+/// These bound the memory of calls that have not been looked at, and of pieces that are being stored.
+const CALLS_AHEAD: u16 = 32;
+const UPLOADS_AHEAD: u16 = 4;
 
-/// Jobs go on even if calls cannot, as when the worker's user may not read their queue.
 pub(super) async fn read(
     broker: &Broker,
     core: &Arc<Core>,
     session: &Session,
 ) -> Result<Infallible, BrokerError> {
+    let pool = &broker.publisher.pool;
+    tokio::select! {
+        ended = keep_reading(broker, core, session, (pool.calls_queue(), CALLS_AHEAD)) => ended,
+        ended = keep_reading(broker, core, session, (pool.uploads_queue(), UPLOADS_AHEAD)) => ended,
+    }
+}
+
+/// Jobs go on even if calls cannot, as when the worker's user may not read their queue.
+async fn keep_reading(
+    broker: &Broker,
+    core: &Arc<Core>,
+    session: &Session,
+    (name, prefetch): (String, u16),
+) -> Result<Infallible, BrokerError> {
     let (mut backoff, mut last_error) = (Backoff::new(), String::new());
     loop {
-        let queue = session.queue(broker.publisher.pool.calls_queue(), PREFETCH).await?;
+        let queue = session.queue(name.clone(), prefetch).await?;
         let Err(error) = consume(broker, core, &queue).await;
         if std::mem::replace(&mut last_error, error.to_string()) != last_error {
-            tracing::warn!(%error, "cannot take calls; check that the worker's user may read {}", broker.publisher.pool.calls_queue());
+            tracing::warn!(%error, "cannot take calls; check that the worker's user may read {name}");
         }
         let _ = queue.close().await;
         backoff.pause().await;
@@ -37,8 +51,6 @@ async fn consume(
     queue.declare_for_calls().await?;
     let mut consumer = queue.subscribe().await?;
     loop {
-        let delivery = broker.deliver(session::next(&mut consumer).await?);
-        core.take_call(&*delivery);
-        delivery.settle(crate::schedule::Settlement::Done).await;
+        core.take_call(broker.deliver(session::next(&mut consumer).await?)).await;
     }
 }

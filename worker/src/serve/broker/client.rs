@@ -97,8 +97,12 @@ impl Client {
         request: &Control,
         reply_to: Option<&Inbox>,
     ) -> Result<(), BrokerError> {
-        let (body, queues) = (request.to_json(), reply_to.iter().map(|inbox| inbox.queue.clone()));
-        let properties = queues.fold(json_properties(), BasicProperties::with_reply_to);
+        let (body, mut properties) = (request.to_json(), json_properties());
+        if let Some(inbox) = reply_to {
+            properties = properties
+                .with_reply_to(inbox.queue.clone())
+                .with_correlation_id(request.job_id().into());
+        }
         with_timeout(
             Outgoing::to_queue(&self.pool.control_queue(), &body, properties).send(&self.channel),
         )

@@ -69,7 +69,7 @@ fn visit(top: &Path, show: &mut dyn FnMut(BorrowedFd<'_>, &CStr, &Stat)) {
 }
 
 /// `None` if the file is missing or damaged.
-pub(super) fn read_json<T: DeserializeOwned>(path: &Path) -> io::Result<Option<T>> {
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> io::Result<Option<T>> {
     match fs::read(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         read => Ok(serde_json::from_slice(&read?).ok()),
@@ -77,7 +77,7 @@ pub(super) fn read_json<T: DeserializeOwned>(path: &Path) -> io::Result<Option<T
 }
 
 /// Replaces the file in one step, so that a reader never sees half of it.
-pub(super) fn write_json(path: &Path, value: &impl Serialize) -> io::Result<()> {
+pub fn write_json(path: &Path, value: &impl Serialize) -> io::Result<()> {
     let file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
     fs::write(file.path(), serde_json::to_vec(value)?)?;
     file.persist(path).map(drop).map_err(|error| error.error)

@@ -114,6 +114,8 @@ pub enum Kind {
     Checkout,
     Archive,
     File,
+    /// The pieces that one upload has brought.
+    Upload,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -195,8 +197,15 @@ impl Manifest {
         disk::write_json(&directory.join(MANIFEST), self)
     }
 
-    pub(super) fn measure_and_write(mut self, directory: &Path) -> io::Result<Self> {
-        let Space { bytes, inodes } = disk::measure(directory);
+    pub(super) fn measure_and_write(self, directory: &Path) -> io::Result<Self> {
+        self.write_unflushed(disk::measure(directory), directory)
+    }
+
+    pub(super) fn write_unflushed(
+        mut self,
+        Space { bytes, inodes }: Space,
+        directory: &Path,
+    ) -> io::Result<Self> {
         (self.bytes, self.inodes) = (bytes, inodes);
         self.unflushed_in = Some(BOOT_ID.clone());
         self.write(directory).map(|()| self)

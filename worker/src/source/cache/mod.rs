@@ -8,12 +8,14 @@
 //! v1/scratch/RANDOM/    being built, or waiting to be deleted
 //! v1/locks/KEY          held while one job fetches that thing
 //! v1/latest/KEY         what a URL without a checksum last served
+//! v1/pieces/KEY         which entry has a piece of an upload
 //! ```
 
 mod disk;
 mod entry;
 mod latest;
 mod no_room;
+mod pieces;
 mod room;
 mod shares;
 mod space;
@@ -36,10 +38,11 @@ use sha2::{Digest, Sha256};
 use tokio::sync::Notify;
 
 pub use self::{
-    disk::{disk_usage, remove_tree},
+    disk::{disk_usage, read_json, remove_tree, write_json},
     entry::{BOOT_ID, Entry, Findings, InUse, Kind, Manifest, Skipped},
     latest::{Etag, Latest},
     no_room::NoRoom,
+    pieces::Tag,
     room::Meter,
     space::{Space, room_at},
     upkeep::Listed,
@@ -52,6 +55,7 @@ const ENTRIES: &str = "entries";
 const SCRATCH: &str = "scratch";
 const LOCKS: &str = "locks";
 const LATEST: &str = "latest";
+const PIECES: &str = "pieces";
 
 /// The name of an entry: a hash of all that decides its content.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
@@ -109,7 +113,7 @@ impl Cache {
     pub fn prepare(&self) -> io::Result<()> {
         let mut builder = fs::DirBuilder::new();
         builder.recursive(true).mode(0o700);
-        let mut parts = [ENTRIES, SCRATCH, LOCKS, LATEST].into_iter();
+        let mut parts = [ENTRIES, SCRATCH, LOCKS, LATEST, PIECES].into_iter();
         parts.try_for_each(|part| builder.create(self.root.join(part)))
     }
 

@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use super::{Cache, ENTRIES, InUse, Key, LOCKS, Manifest, SCRATCH, disk, entry};
+use super::{Cache, ENTRIES, InUse, Key, Kind, LOCKS, Manifest, SCRATCH, disk, entry};
 use crate::{blocking, file_lock::Lock, telemetry::metrics};
 
 /// Other workers use the cache too, so it is looked at this often even when nothing happens here.
@@ -20,6 +20,8 @@ const PAUSE: Duration = Duration::from_millis(250);
 const FLUSH_AGE: Duration = Duration::from_secs(120);
 /// Each takes a descriptor meanwhile.
 const MAX_FLUSHED_AT_ONCE: usize = 200;
+/// An upload of a few changes is so small that the size alone would let these pile up.
+const MAX_UPLOADS: usize = 4096;
 
 pub struct Listed {
     pub key: Key,
@@ -76,10 +78,14 @@ impl Cache {
         }
         let listed = self.list()?;
         let mut total: u64 = listed.iter().map(|entry| entry.bytes).sum();
+        let mut uploads = listed.iter().filter(|entry| entry.manifest.kind == Kind::Upload).count();
         let mut is_done = false;
         let (evicted, kept): (Vec<_>, Vec<_>) = listed.into_iter().partition(|entry| {
             is_done = is_done || is_enough(total);
-            let is_unwanted = !is_done || !entry.manifest.is_sound();
+            let is_upload = entry.manifest.kind == Kind::Upload;
+            let is_unwanted =
+                !is_done || !entry.manifest.is_sound() || (is_upload && uploads > MAX_UPLOADS);
+            uploads -= usize::from(is_upload);
             let is_evicted = is_unwanted && self.evict(&entry.key);
             total -= if is_evicted { entry.bytes } else { 0 };
             is_evicted
@@ -95,7 +101,9 @@ impl Cache {
     pub fn sweep(&self) -> io::Result<()> {
         let delete = |key: Key| {
             let path = self.path(SCRATCH, &key);
-            entry::take_if_unused(&path)?.map_or(Ok(()), |_unused| disk::remove_tree(&path))
+            let Some(_unused) = entry::take_if_unused(&path)? else { return Ok(()) };
+            self.forget_pieces(&path);
+            disk::remove_tree(&path)
         };
         // One directory that cannot be deleted must not keep the others.
         let results: Vec<_> = self.keys(SCRATCH)?.into_iter().map(delete).collect();

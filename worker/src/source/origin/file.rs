@@ -1,4 +1,4 @@
-//! The origin `file`: one file, from the job itself or from a URL.
+//! The origin `file`: one file, from the job itself, from a URL or from this host.
 
 use std::io::Cursor;
 
@@ -7,9 +7,9 @@ use longshore_messages::{FileOrigin, Source, Warning, WarningCode};
 use super::{
     Fault, Fetch, Opened, Origins,
     content::{Form, Wanted},
-    label,
+    label, path,
 };
-use crate::source::tree::{Rules, Tree};
+use crate::source::tree::{Rules, Stat, Tree, TreeErrorKind};
 
 const SET_ID_BITS: u32 = 0o6000;
 
@@ -19,9 +19,21 @@ pub(super) async fn open(
     file: &FileOrigin,
 ) -> Result<Opened, Fault> {
     let (label, wanted) = (label(source), wanted(file));
-    let content = match &file.url {
-        Some(url) => wanted.download(fetch, &fetch.origins.allowed_url(url)?).await?,
-        None => wanted.read(fetch, Cursor::new(file.inline_bytes().unwrap_or_default())).await?,
+    let content = match (&file.url, &file.path) {
+        (Some(url), _) => wanted.download(fetch, &fetch.origins.allowed_url(url)?).await?,
+        (_, Some(path)) => match path::open_stream(fetch, path).await? {
+            Some(stream) => wanted.read(fetch, stream).await?,
+            None => {
+                let (file, opened_as) =
+                    path::open_file(&fetch.origins.grants.roots, path.as_ref())?
+                        .ok_or(TreeErrorKind::NotFile)?;
+                let content = wanted.read(fetch, file.try_clone()?).await?;
+                (Stat::of(&file)?.version == opened_as.version)
+                    .then_some(content)
+                    .ok_or(TreeErrorKind::Changed)?
+            }
+        },
+        _ => wanted.read(fetch, Cursor::new(file.inline_bytes().unwrap_or_default())).await?,
     };
     let mode = file.mode_bits().unwrap_or_default();
     let tree = Tree::fetched(label.clone(), &content.path(), Rules::of(source))?.with_mode(mode);

@@ -17,9 +17,10 @@ mod trust;
 use std::{
     fmt::Display,
     sync::{Arc, OnceLock},
+    time::{Duration, SystemTime},
 };
 
-use longshore_messages::{Origin, Source, SourceReport, Warning};
+use longshore_messages::{Origin, Source, SourceReport, UploadedTree, Warning};
 
 pub use self::{
     archive::{MemberKind, STDIN, each_tar_entry},
@@ -33,7 +34,7 @@ use crate::{
     grants::Grants,
     source::{
         cache::{Cache, InUse, Key, Meter, Skipped, Space},
-        tree::Tree,
+        tree::{Limits, Tree},
         url::RemoteUrl,
     },
 };
@@ -42,6 +43,7 @@ use crate::{
 const INLINE: &str = "inline";
 /// A report names this many of the entries that were skipped.
 const SKIPPED_SAMPLE: usize = 20;
+const BUSY_POLL: Duration = Duration::from_millis(100);
 
 /// Whose settings git and ssh run with.
 #[derive(Clone, Copy, PartialEq)]
@@ -71,6 +73,7 @@ pub struct Opened {
     commit: Option<String>,
     sha256: Option<String>,
     cached: Option<bool>,
+    uploaded_bytes: Option<u64>,
     pub warnings: Vec<Warning>,
     skipped: Skipped,
     /// This keeps a fetched tree from being deleted.
@@ -86,10 +89,32 @@ impl Opened {
             commit: None,
             sha256: None,
             cached: None,
+            uploaded_bytes: None,
             warnings,
             skipped: Skipped::default(),
             _in_use: in_use,
         }
+    }
+
+    /// `bytes` of it had to be sent.
+    pub fn uploaded(tree: Tree, listed: UploadedTree, bytes: u64) -> Self {
+        let pieces = serde_json::json!([listed.listing, listed.contents, listed.excluded]);
+        Self {
+            identity: Some(Key::of(&[&"upload", &pieces])),
+            commit: listed.commit,
+            sha256: listed.sha256,
+            uploaded_bytes: Some(bytes),
+            warnings: listed.warnings,
+            skipped: Skipped {
+                count: listed.skipped.min(u32::MAX.into()),
+                sample: listed.skipped_paths,
+            },
+            ..Self::new(tree, None)
+        }
+    }
+
+    pub fn is_uploaded(&self) -> bool {
+        self.uploaded_bytes.is_some()
     }
 
     /// For a fetched tree, a name for all that the source selects of it.
@@ -100,7 +125,7 @@ impl Opened {
     /// Adds to a report what the origin knows.
     pub fn complete(&self, mut report: SourceReport) -> SourceReport {
         (report.commit, report.sha256) = (self.commit.clone(), self.sha256.clone());
-        report.cached = self.cached;
+        (report.cached, report.uploaded_bytes) = (self.cached, self.uploaded_bytes);
         report.skipped += self.skipped.count;
         let places = SKIPPED_SAMPLE.saturating_sub(report.skipped_paths.len());
         report.skipped_paths.extend(self.skipped.sample.iter().take(places).cloned());
@@ -137,6 +162,25 @@ impl Origins {
             Origin::Archive(archive) => archive::is_being_fetched(self, archive),
             Origin::File(file) => file::is_being_fetched(self, file),
             _ => false,
+        }
+    }
+
+    /// For a command that reads a source by itself, outside any job.
+    pub async fn open(
+        &self,
+        source: &Source,
+        limits: Limits,
+        stall_timeout: Duration,
+    ) -> Result<Opened, OriginError> {
+        let (now, progress) = (SystemTime::now(), &Arc::default());
+        let patience = Patience::new(stall_timeout, Duration::MAX, now);
+        let fetch = Fetch { origins: self, limits, progress, patience, wanted_since: now };
+        let pin = fetch.resolve(source).await?;
+        loop {
+            match fetch.open(source, pin.as_ref()).await {
+                Err(OriginError { fault: Fault::Busy, .. }) => tokio::time::sleep(BUSY_POLL).await,
+                opened => return opened,
+            }
         }
     }
 
@@ -246,11 +290,5 @@ pub fn label(source: &Source) -> String {
     if let Some(url) = url_of(source) {
         return RemoteUrl::parse(url).map_or_else(|| "the URL".to_owned(), |url| url.to_string());
     }
-    let path = match &source.origin {
-        Origin::Git(git) => Some(&git.url),
-        Origin::Archive(archive) => archive.path.as_ref().filter(|path| *path != STDIN),
-        Origin::Path(path) => Some(path),
-        _ => None,
-    };
-    path.map_or(INLINE, String::as_str).to_owned()
+    source.origin.local_path().filter(|path| *path != STDIN).unwrap_or(INLINE).to_owned()
 }

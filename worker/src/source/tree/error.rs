@@ -29,6 +29,8 @@ pub enum TreeErrorKind {
     Io(io::Error),
     #[error("is neither a directory nor a regular file; name one that is")]
     SpecialFile,
+    #[error("is not a regular file; give a directory as `path`")]
+    NotFile,
     #[error("is a file, but an overlay needs a directory; copy it")]
     NotDirectory,
     #[error("changed while it was read; stop what writes to it, exclude it, or import a snapshot")]
@@ -37,6 +39,10 @@ pub enum TreeErrorKind {
     DamagedIndex(String),
     #[error("may decide what git ignores, but {0}, or use `exclude` in place of `gitignore`")]
     RulesOutOfReach(&'static str),
+    #[error(
+        "was uploaded with a listing that describes no tree; check the producer against docs/uploads.md"
+    )]
+    Malformed,
     #[error(transparent)]
     Limit(#[from] Limit),
     /// The caller no longer waits for the walk, so nobody reads this error.
@@ -65,6 +71,16 @@ pub enum Limit {
 impl TreeError {
     pub fn new(path: impl AsRef<Path>, kind: impl Into<TreeErrorKind>) -> Self {
         Self { path: path.as_ref().to_owned(), kind: kind.into() }
+    }
+
+    /// A failure to read the pieces of an upload.
+    pub fn of_upload(path: impl AsRef<Path>, error: io::Error) -> Self {
+        match error.kind() {
+            io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof => {
+                Self::new(path, TreeErrorKind::Malformed)
+            }
+            _ => Self::unreadable(path, error),
+        }
     }
 
     /// A failure to open or read a file that cannot be skipped.

@@ -14,7 +14,8 @@ use super::{
 };
 
 pub(super) const MAX_RULES_BYTES: u64 = 1 << 20;
-const MAX_POINTER_BYTES: u64 = 64 << 10;
+pub(super) const MAX_POINTER_BYTES: u64 = 64 << 10;
+const ALTERNATES: &[u8] = b"/objects/info/alternates";
 
 /// A file's rules, or why they are not known. That fails a job only where they would decide.
 pub(super) type RuleFile = Result<Patterns, TreeError>;
@@ -96,20 +97,40 @@ fn pointer(path: &Path, roots: &Roots) -> Option<Vec<u8>> {
 /// Whether the `.git` at `path` needs data that the copy will not have: it belongs to a linked
 /// worktree, to a submodule without its parent, or to a shared clone.
 pub(super) fn depends_on_outside(tree: &Tree, path: &[u8]) -> bool {
-    let dot_git = join(&tree.real_path, path);
-    let depth = path.iter().filter(|&&byte| byte == b'/').count();
-    if let Ok(target) = dot_git.read_link() {
-        return leaves_tree(depth, target.as_os_str().as_bytes());
+    if let Ok(target) = join(&tree.real_path, path).read_link() {
+        return leaves_tree(depth_of(path), target.as_os_str().as_bytes());
     }
-    if let Some(text) = pointer(&dot_git, &tree.roots) {
-        return text.strip_prefix(b"gitdir:").is_some_and(|to| leaves_tree(depth, to.trim_ascii()));
+    [path, &[path, ALTERNATES].concat()].into_iter().any(|path| {
+        pointer(&join(&tree.real_path, path), &tree.roots)
+            .is_some_and(|text| points_outside(path, &text))
+    })
+}
+
+pub(super) fn is_dot_git(path: &[u8]) -> bool {
+    path == b".git" || path.ends_with(b"/.git")
+}
+
+/// If the file at `path` names other directories for a repository, that repository's `.git`.
+pub(super) fn dot_git_of_pointer(path: &[u8]) -> Option<&[u8]> {
+    Some(path.strip_suffix(ALTERNATES).unwrap_or(path)).filter(|path| is_dot_git(path))
+}
+
+/// For such a file, which has this `text`.
+pub(super) fn points_outside(path: &[u8], text: &[u8]) -> bool {
+    if is_dot_git(path) {
+        return text
+            .strip_prefix(b"gitdir:")
+            .is_some_and(|to| leaves_tree(depth_of(path), to.trim_ascii()));
     }
-    let alternates = pointer(&dot_git.join("objects/info/alternates"), &tree.roots);
-    let alternates = alternates.unwrap_or_default();
-    alternates.split(|&byte| byte == b'\n').any(|line| leaves_tree(depth + 2, line))
+    // An alternate begins at `objects`.
+    text.split(|&byte| byte == b'\n').any(|line| leaves_tree(depth_of(path) - 1, line))
+}
+
+fn depth_of(path: &[u8]) -> usize {
+    path.iter().filter(|&&byte| byte == b'/').count()
 }
 
 /// An absolute path counts as leaving, since the tree lies elsewhere in the container.
-fn leaves_tree(depth: usize, target: &[u8]) -> bool {
+pub(super) fn leaves_tree(depth: usize, target: &[u8]) -> bool {
     target.starts_with(b"/") || climb(depth, target) > 0
 }

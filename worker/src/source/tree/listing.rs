@@ -56,6 +56,14 @@ impl<'a> Listing<'a> {
         Ok(self.batch.pop_front())
     }
 
+    pub fn read_all_in_order(&mut self) -> Result<(), ListingError> {
+        while self.reader.is_some() {
+            self.read_batch()?;
+        }
+        self.batch.make_contiguous().sort_unstable_by(|one, other| one.0.cmp(&other.0));
+        Ok(())
+    }
+
     pub fn read_batch(&mut self) -> Result<(), ListingError> {
         let mut bytes = 0;
         while let Some(reader) = &mut self.reader

@@ -19,6 +19,7 @@ mod share;
 mod stat;
 mod survey;
 mod tally;
+mod uploaded;
 mod walk;
 
 use std::{
@@ -28,20 +29,23 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use longshore_messages::{Method, Source, Symlinks, Unreadable};
+use longshore_messages::{Method, Source, Symlinks, Unreadable, UploadedTree};
 
-use self::patterns::{Excludes, Patterns};
 pub use self::{
     content::Content,
     error::{Limit, TreeError, TreeErrorKind},
+    patterns::Excludes,
     roots::{Roots, UnusableRoot, is_missing, open_file},
     share::{Share, SpareStreams},
     stat::Stat,
     tally::{Limits, Tally},
     walk::{Flow, MAX_DEPTH, MAX_PATH_BYTES, Omission, Step, Walk},
 };
+use self::{patterns::Patterns, uploaded::Uploaded};
 
-/// A directory or a file on this host, held open so that its path cannot be redirected.
+use super::upload::Pieces;
+
+/// A directory or a file on this host.
 pub struct Tree {
     /// What events and errors call the top of the tree.
     label: String,
@@ -50,12 +54,18 @@ pub struct Tree {
     /// The directories from which git's files may be read, where they lie outside the tree.
     roots: Roots,
     rules: Rules,
-    top: File,
+    top: Top,
     is_directory: bool,
     /// Whether the directories above it are ours, and so have nothing to do with it.
     stands_alone: bool,
     /// For a single file, the mode that it gets in place of its own.
     mode: Option<u32>,
+}
+
+enum Top {
+    /// It is held open, so that its path cannot be redirected.
+    Here(File),
+    Uploaded(Box<Uploaded>),
 }
 
 /// What a job selects from a tree. These fields of a source mean the same for every origin.
@@ -107,7 +117,7 @@ impl Tree {
             real_path,
             roots,
             rules,
-            top,
+            top: Top::Here(top),
             is_directory,
             stands_alone: false,
             mode: None,
@@ -120,6 +130,27 @@ impl Tree {
             path.canonicalize().map_err(|error| TreeError::unreadable(&label, error))?;
         let roots = Roots::only(real_path.clone());
         Ok(Self { stands_alone: true, ..Self::open(label, real_path, roots, rules)? })
+    }
+
+    /// A tree that is `listed` in these pieces. `directory` has those that came with it.
+    pub fn uploaded(
+        label: String,
+        directory: PathBuf,
+        (pieces, listed): (Pieces, UploadedTree),
+        rules: Rules,
+    ) -> Result<Self, TreeError> {
+        let uploaded = Box::new(Uploaded { pieces, listed });
+        let top = uploaded.top().map_err(|error| TreeError::of_upload(&label, error))?;
+        Ok(Self {
+            label,
+            real_path: directory,
+            roots: Roots::default(),
+            rules,
+            top: Top::Uploaded(uploaded),
+            is_directory: top.kind.is_dir(),
+            stands_alone: true,
+            mode: None,
+        })
     }
 
     pub fn with_mode(self, mode: u32) -> Self {
@@ -139,7 +170,18 @@ impl Tree {
     }
 
     pub fn top(&self) -> Result<Stat, TreeError> {
-        Stat::of(&self.top).map_err(|error| TreeError::unreadable(&self.label, error))
+        match &self.top {
+            Top::Here(top) => Stat::of(top),
+            Top::Uploaded(tree) => tree.top(),
+        }
+        .map_err(|error| TreeError::unreadable(&self.label, error))
+    }
+
+    /// Whether the top itself is a repository's `.git`.
+    pub fn is_git_directory(&self) -> bool {
+        let path =
+            if let Top::Here(_) = self.top { &self.real_path } else { Path::new(&self.label) };
+        self.is_directory && path.ends_with(".git")
     }
 
     /// What events and errors call an entry.
@@ -151,6 +193,13 @@ impl Tree {
 /// `base` with a path of a walk appended, where the empty path is the top itself.
 pub fn join(base: &Path, relative: &[u8]) -> PathBuf {
     if relative.is_empty() { base.to_owned() } else { base.join(OsStr::from_bytes(relative)) }
+}
+
+/// Whether a directory can have an entry of this name.
+pub fn is_name(name: &[u8]) -> bool {
+    !matches!(name, b"" | b"." | b"..")
+        && name.len() <= 255
+        && !name.iter().any(|byte| matches!(byte, b'/' | 0))
 }
 
 /// How many levels above the top `target` leads, if it is read from `depth` levels below the top.

@@ -4,7 +4,7 @@ pub(super) use gix_ignore::glob::pattern::Case;
 use gix_ignore::glob::{Pattern, wildmatch::Mode};
 
 /// A source's `exclude`.
-pub(super) struct Excludes {
+pub struct Excludes {
     all: Patterns,
     /// Only patterns that name `.git` reach inside it. Otherwise `build/` would drop the branch
     /// `build/fix`, and `*.pack` the history.

@@ -43,6 +43,18 @@ impl Stat {
         Ok(rustix::fs::fstat(file)?.into())
     }
 
+    /// What a listing says of an entry. Files with the same `link` are one.
+    pub(super) fn listed(
+        kind: FileType,
+        (mode, mtime): (u32, i64),
+        size: u64,
+        link: Option<u64>,
+    ) -> Self {
+        let version =
+            Version([0, link.unwrap_or(0), size, mtime.cast_unsigned(), mode.into(), 0, 0]);
+        Self { kind, mode: mode & 0o7777, size, mtime, has_other_names: link.is_some(), version }
+    }
+
     /// The mtime that a copy gets, whichever way it travels.
     pub fn kept_mtime(self) -> i64 {
         self.mtime.clamp(0, LATEST_MTIME)

@@ -14,15 +14,14 @@ use rustix::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Limits, Share, Stat, Tally, Tree, TreeError, TreeErrorKind,
+    Limits, Share, Stat, Tally, Top, Tree, TreeError, TreeErrorKind,
     change_times::ChangeTimes,
     content::{Content, EntryPath},
-    error::Limit,
     fingerprint, git,
     listing::{Listing, ListingError},
     roots::open_in,
     select::{GitStatus, Selection},
-    share,
+    share, uploaded,
 };
 
 /// Each level holds descriptors, a batch of names and some stack.
@@ -75,20 +74,34 @@ impl<'a> Walk<'a> {
         &self,
         visit: impl FnMut(&[u8], Step<'_>) -> Result<Flow, E>,
     ) -> Result<Tally, E> {
-        self.pass(self.opens_files && self.tree.rules.takes_fingerprint, visit)
+        self.pass(self.opens_files && self.tree.rules.takes_fingerprint, Order::Any, visit)
+    }
+
+    /// The same, with each directory's names in the order of their bytes. It holds them all in memory.
+    pub fn run_in_order<E: From<TreeError>>(
+        &self,
+        visit: impl FnMut(&[u8], Step<'_>) -> Result<Flow, E>,
+    ) -> Result<Tally, E> {
+        self.pass(false, Order::ByName, visit)
     }
 
     /// The tally alone. It has the fingerprint even if the walk does not open every file.
     pub(super) fn tally(&self) -> Result<Tally, TreeError> {
-        self.pass(self.tree.rules.takes_fingerprint, |_, _| Ok(Flow::Continue))
+        self.pass(self.tree.rules.takes_fingerprint, Order::Any, |_, _| Ok(Flow::Continue))
     }
 
     fn pass<E: From<TreeError>>(
         &self,
         takes_fingerprint: bool,
+        order: Order,
         visit: impl FnMut(&[u8], Step<'_>) -> Result<Flow, E>,
     ) -> Result<Tally, E> {
+        let top = match &self.tree.top {
+            Top::Here(top) => top.as_fd(),
+            Top::Uploaded(tree) => return uploaded::pass(self, tree, visit),
+        };
         let mut walker = Walker {
+            order,
             walk: self,
             visit,
             selection: Selection::new(self.tree),
@@ -97,9 +110,9 @@ impl<'a> Walk<'a> {
             takes_fingerprint,
             change_times: ChangeTimes::default(),
         };
-        let top = self.tree.top.as_fd();
+
         if self.tree.is_directory {
-            if self.tree.real_path.ends_with(".git") {
+            if self.tree.is_git_directory() {
                 walker.tally.note_git_directory(b"");
             }
             let listing = Listing::open(&top).map_err(|error| walker.here().io_error(error))?;
@@ -129,8 +142,15 @@ impl<'a> Walk<'a> {
     }
 }
 
+#[derive(Clone, Copy)]
+enum Order {
+    Any,
+    ByName,
+}
+
 struct Walker<'a, V> {
     walk: &'a Walk<'a>,
+    order: Order,
     visit: V,
     selection: Selection<'a>,
     path: Vec<u8>,
@@ -167,7 +187,11 @@ impl<E: From<TreeError>, V: FnMut(&[u8], Step<'_>) -> Result<Flow, E>> Walker<'_
         depth: usize,
     ) -> Result<(), E> {
         // Read the names first: the visitor may block, and a change meanwhile would spoil the listing.
-        listing.read_batch().map_err(|error| self.listing_error(error))?;
+        match self.order {
+            Order::Any => listing.read_batch(),
+            Order::ByName => listing.read_all_in_order(),
+        }
+        .map_err(|error| self.listing_error(error))?;
         if self.show(Step::Enter(listing.stat()))? == Flow::Prune {
             return Ok(());
         }
@@ -208,7 +232,7 @@ impl<E: From<TreeError>, V: FnMut(&[u8], Step<'_>) -> Result<Flow, E>> Walker<'_
         if self.kind_of(parent, name, kind)?.is_dir()
             && !self.selection.excludes(&self.path, true)
             && let Some(git_status) = self.selection.git_status(&self.path, true)?
-            && self.check_length(depth).is_ok()
+            && self.here().check_length(depth).is_ok()
         {
             let entered = open_in(parent, name, OFlags::DIRECTORY).and_then(|directory| {
                 Ok(self.directory(directory.as_fd(), Listing::open(&directory)?, git_status, depth))
@@ -251,7 +275,7 @@ impl<E: From<TreeError>, V: FnMut(&[u8], Step<'_>) -> Result<Flow, E>> Walker<'_
         let Some(git_status) = self.selection.git_status(&self.path, kind.is_dir())? else {
             return self.leave_out(Omission::Ignored);
         };
-        self.check_length(depth)?;
+        self.here().check_length(depth)?;
         let tree = self.walk.tree;
         if name == c".git" && git::depends_on_outside(tree, &self.path) {
             self.tally.note_outside_repository(&tree.shown_path(&self.path));
@@ -336,16 +360,6 @@ impl<E: From<TreeError>, V: FnMut(&[u8], Step<'_>) -> Result<Flow, E>> Walker<'_
             }
         }
         self.show(Step::LeftOut(why)).map(drop)
-    }
-
-    fn check_length(&self, depth: usize) -> Result<(), TreeError> {
-        if depth > MAX_DEPTH {
-            Err(self.here().error(Limit::Depth(MAX_DEPTH)))
-        } else if self.walk.tree.rules.dest_bytes + 1 + self.path.len() > MAX_PATH_BYTES {
-            Err(self.here().error(Limit::PathLength(MAX_PATH_BYTES)))
-        } else {
-            Ok(())
-        }
     }
 
     fn listing_error(&self, error: ListingError) -> TreeError {

@@ -13,9 +13,8 @@ mod unpacker;
 mod zip;
 
 use std::{
-    fs::{self, File},
+    fs::File,
     io::{self, BufReader, Cursor, Read, Seek},
-    os::unix::fs::FileTypeExt,
     path::Path,
 };
 
@@ -32,19 +31,16 @@ use self::{
 };
 pub use self::{tar::each_entry as each_tar_entry, unpacker::MemberKind};
 use super::{
-    Authority, Fault, Fetch, Opened, Origins,
+    Fault, Fetch, Opened, Origins,
     content::{Form, Wanted},
     label, path,
 };
-use crate::{
-    blocking,
-    source::{
-        cache::{Findings, InUse, Key},
-        tree::{self, Limits, Rules, Tree, TreeErrorKind},
-    },
+use crate::source::{
+    cache::{Findings, InUse, Key},
+    tree::{Limits, Rules, Tree},
 };
 
-/// As an archive's `path`, this is the standard input of `longshore import`.
+/// As the `path` of an archive or a file, this is the standard input of `longshore import`.
 pub const STDIN: &str = "/dev/stdin";
 
 /// Raise this when some archive gives another tree than before, so that no older tree is served.
@@ -58,24 +54,18 @@ pub(super) async fn open(
     archive: &ArchiveOrigin,
 ) -> Result<Opened, Fault> {
     let (origins, wanted) = (fetch.origins, wanted(archive));
-    let is_caller = origins.authority == Authority::Caller;
-    let is_pipe = |path| fs::metadata(path).is_ok_and(|found| found.file_type().is_fifo());
     let content = match (&archive.url, &archive.path) {
         (Some(url), _) => wanted.download(fetch, &origins.allowed_url(url)?).await?,
-        (_, Some(path)) if is_caller && path == STDIN => wanted.read(fetch, io::stdin()).await?,
-        (_, Some(path)) if is_caller && is_pipe(path) => {
-            let path = path.clone();
-            let pipe = blocking::run(|_| File::open(path)).await.map_err(TreeErrorKind::Io)?;
-            wanted.read(fetch, pipe).await?
-        }
-        (_, Some(path)) => {
-            let roots = origins.grants.roots.clone();
-            let open = move |path: &Path| {
-                let file = tree::open_file(&path::resolve(&roots, path)?)?;
-                file.ok_or(ArchiveError::NotFile.into())
-            };
-            wanted.unpack_local(fetch, path, open).await?
-        }
+        (_, Some(path)) => match path::open_stream(fetch, path).await? {
+            Some(stream) => wanted.read(fetch, stream).await?,
+            None => {
+                let roots = origins.grants.roots.clone();
+                let open = move |path: &Path| {
+                    path::open_file(&roots, path)?.ok_or(ArchiveError::NotFile.into())
+                };
+                wanted.unpack_local(fetch, path, open).await?
+            }
+        },
         _ => wanted.read(fetch, Cursor::new(archive.inline_bytes().unwrap_or_default())).await?,
     };
     let tree = Tree::fetched(label(source), &content.path(), Rules::of(source))?;

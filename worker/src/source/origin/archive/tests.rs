@@ -1,13 +1,13 @@
 //! Hostile and damaged archives, unpacked on a real disk.
 
-use std::{io::Write, os::unix::fs::MetadataExt};
+use std::{fs, io::Write, os::unix::fs::MetadataExt};
 
 use ::tar::{Builder, EntryType, Header};
 use proptest::{prelude::*, test_runner::RngSeed};
 use tempfile::TempDir;
 
 use super::*;
-use crate::source::cache::{Cache, remove_tree};
+use crate::source::{cache::{Cache, remove_tree}, tree::TreeErrorKind};
 
 const LIMITS: Limits = Limits { files: 100, bytes: 1 << 20 };
 
