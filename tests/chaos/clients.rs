@@ -16,7 +16,7 @@ pub struct Clients {
     /// What those that have ended had printed.
     output: String,
     started: usize,
- trees: Tree,
+    trees: Tree,
     pub link: Proxy,
     pub pool: Pool,
 }
@@ -31,7 +31,14 @@ pub struct Use {
 impl Clients {
     pub fn new(url: &str) -> Self {
         let (pool, link) = (Pool::on(url), Proxy::to_broker(url));
-        Self { programs: Vec::new(), output: String::new(), started: 0, trees: Tree::empty(), link, pool }
+        Self {
+            programs: Vec::new(),
+            output: String::new(),
+            started: 0,
+            trees: Tree::empty(),
+            link,
+            pool,
+        }
     }
 
     pub fn add_one(&mut self) {
@@ -39,7 +46,9 @@ impl Clients {
         let mut command = Command::new("python3");
         command.arg(repository().join("tests/chaos/client.py")).arg(self.started.to_string());
         command.arg(self.trees.directory(self.started.to_string()).place(self.started.to_string()));
- command.env("TMPDIR", self.trees.path()).env("PYTHONPATH", repository().join("messages/python/src"));
+        command
+            .env("TMPDIR", self.trees.path())
+            .env("PYTHONPATH", repository().join("messages/python/src"));
         command
             .env("LONGSHORE_AMQP_URL", &self.link.address)
             .env("LONGSHORE_POOL", &self.pool.name);

@@ -50,7 +50,7 @@ fn every_job_gets_one_true_verdict_whatever_dies() {
     let mut world = run(is_enough, false);
     assert_eq!(checker::check(&world), Violations::default());
     assert!(world.clients.uses().len() > clients::PLACES && world.clients.commands() > 0);
- assert!(world.clients.round_trips() > 0);
+    assert!(world.clients.round_trips() > 0);
     assert_eq!(["archive", "exec", "direct", "overlay"].map(|way| world.has_used(way)), [true; 4]);
     assert_eq!(world.volumes_left_in_the_end(), [""; 0]);
 }

@@ -418,7 +418,7 @@ impl World {
             self.duplicates,
             self.clients.uses().len(),
             self.clients.commands(),
- self.clients.round_trips(),
+            self.clients.round_trips(),
             self.blows
         )
     }

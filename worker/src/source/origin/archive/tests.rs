@@ -7,7 +7,10 @@ use proptest::{prelude::*, test_runner::RngSeed};
 use tempfile::TempDir;
 
 use super::*;
-use crate::source::{cache::{Cache, remove_tree}, tree::TreeErrorKind};
+use crate::source::{
+    cache::{Cache, remove_tree},
+    tree::TreeErrorKind,
+};
 
 const LIMITS: Limits = Limits { files: 100, bytes: 1 << 20 };
 
