@@ -136,7 +136,7 @@ pub enum Program {
         /// A larger file gives the exit code 27.
         max_bytes: u64,
     },
-    /// Prints a directory or a file, as the records that docs/uploads.md describes.
+    /// Prints a directory or a file, as the records that docs/calls.md describes.
     Download {
         /// It is followed if it is a symlink. Those below it are not.
         path: String,
@@ -151,6 +151,11 @@ pub enum Program {
         /// The permission bits. By default a file that exists keeps its own.
         #[serde(default, skip_serializing_if = "is_default")]
         mode: Option<u32>,
+    },
+    /// Joins its input and its output to a TCP port of the sandbox's loopback interface.
+    Connect {
+        /// If nothing listens there, the exit code is 111.
+        port: u16,
     },
 }
 

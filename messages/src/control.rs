@@ -5,7 +5,12 @@ use std::time::Duration;
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::{InvalidJob, job::whole_seconds, lenient::whole_number, text, validate};
+use crate::{
+    InvalidJob,
+    job::{is_default, whole_seconds},
+    lenient::whole_number,
+    text, validate,
+};
 
 const EXPECTED: &str = r#"expected {"cancel": "JOB_ID"}, {"release": "JOB_ID"}, {"renew": "JOB_ID", "ttl_secs": N} or {"verdict": "JOB_ID"}"#;
 
@@ -37,7 +42,8 @@ impl Control {
             }
             [None, None, Some(job_id), None] if !message["ttl_secs"].is_null() => {
                 let seconds = whole_number(&message["ttl_secs"]).ok().flatten().unwrap_or(0);
-                Renew::new(job_id, Duration::from_secs(seconds)).map(Self::Renew)
+                let renewal = Renew::new(job_id, Duration::from_secs(seconds))?;
+                Ok(Self::Renew(Renew { detach: message["detach"] == true, ..renewal }))
             }
             [None, None, None, Some(job_id)] => {
                 let mut request = VerdictRequest::new(job_id)?;
@@ -120,6 +126,8 @@ impl Release {
 pub struct Renew {
     renew: String,
     ttl_secs: u64,
+    #[serde(skip_serializing_if = "is_default")]
+    detach: bool,
 }
 
 impl Renew {
@@ -128,7 +136,7 @@ impl Renew {
         let (renew, ttl_secs) = (job_id.into(), whole_seconds(ttl));
         validate::id(&renew)?;
         validate::ttl(ttl_secs).map_err(|invalid| invalid.about_job(&renew))?;
-        Ok(Self { renew, ttl_secs })
+        Ok(Self { renew, ttl_secs, detach: false })
     }
 
     /// The id of the job whose container is meant.
@@ -139,6 +147,11 @@ impl Renew {
     /// How long the container is to live from now.
     pub fn ttl(&self) -> Duration {
         Duration::from_secs(self.ttl_secs)
+    }
+
+    /// Whether the container is to outlive its program, in the pool of `longshore local`.
+    pub fn detaches(&self) -> bool {
+        self.detach
     }
 
     /// The message's body.

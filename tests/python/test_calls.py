@@ -5,11 +5,12 @@ import json
 import os
 import pickle
 import signal
+import sys
 from datetime import UTC, datetime
 
 import pika
 import pytest
-from rig import IMAGE, REPO, creating, peak_kib, sh, until
+from rig import CLIENT, IMAGE, REPO, creating, peak_kib, run, sh, until
 
 import longshore
 from longshore import _calls
@@ -237,3 +238,43 @@ async def test_the_manuals_call_gets_the_manuals_answer(pool, box):
     # The first answer may come before the command's end, and a repeat runs nothing.
     await until("the answer", lambda: parse(ask(command)) == parse(expected))
     assert json.loads(ask({"call": "command"}))["error"]["code"] == "invalid_call"
+
+
+@pytest.mark.both
+async def test_a_forwarded_port_carries_bytes_both_ways_with_no_network(client):
+    job = longshore.Job(create=longshore.Create(image=IMAGE, idle=True, network="none"))
+    async with client.sandbox(job) as box, box.forward(7000) as port:
+
+        async def exchange(data):
+            reader, writer = await asyncio.open_connection("127.0.0.1", port)
+            writer.write(data)
+            writer.write_eof()
+            try:
+                return await reader.read()
+            finally:
+                writer.close()
+
+        assert await exchange(b"") == b""
+        listening = "nc -ll -p 7000 -e cat & until netstat -ltn | grep -q 7000; do sleep 0.05; done"
+        await box.exec(sh(listening))
+        sent = [os.urandom(size) for size in (1, 1 << 20)]
+        assert await asyncio.gather(*map(exchange, sent)) == sent
+    with pytest.raises(ConnectionRefusedError):
+        await exchange(b"")
+
+
+@pytest.mark.both
+async def test_a_detached_sandbox_outlives_its_block_and_its_client(pool):
+    async with pool.connect() as client, client.sandbox(IMAGE) as box:
+        await client.detach(box.job_id, 600)
+    async with pool.connect() as client:
+        await client.renew(box.job_id, 600)
+    async with pool.connect() as client:
+        assert (await (await client.attach(box.job_id)).exec(["true"])).exit_code == 0
+        await client.release(box.job_id)
+    assert pool.containers() == []
+
+
+def test_importing_the_client_imports_no_integration():
+    program = "import sys, longshore; print([m for m in sys.modules if 'integrations' in m])"
+    assert run(sys.executable, "-c", program, env=CLIENT) == "[]"

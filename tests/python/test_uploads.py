@@ -407,3 +407,15 @@ async def test_submit_resumes_after_a_cut(pool, box, relay, tmp_path):
     await asyncio.to_thread(pool.longshore, "submit", tree, target, "--amqp-url", relay.url)
     await assert_arrived(box, tree)
     assert relay.connections == 4
+
+
+async def test_an_archive_of_this_machine_is_unpacked_by_the_worker(client, tmp_path):
+    write_files(tmp_path, {"top/kept": "text", "top/left": ""})
+    run("tar", "-czf", "all.tgz", "top", cwd=tmp_path)
+    options = {"local": True, "strip_components": 1, "exclude": ["left"]}
+    source = longshore.from_archive(tmp_path / "all.tgz", "/work", **options)
+    async with client.sandbox(creating(sources=[source])) as box:
+        assert (await box.exec(sh("grep -r . /work; ls /work"))).stdout == "/work/kept:text\nkept\n"
+    source.archive.sha256 = "0" * 64
+    with pytest.raises(longshore.JobFailed, match="checksum_mismatch"):
+        await client.run(creating(sources=[source]))

@@ -11,6 +11,7 @@ mod child;
 mod daemon;
 mod download;
 mod files;
+mod forward;
 mod protocol;
 mod socket;
 mod sys;
@@ -32,6 +33,7 @@ fn main() -> ExitCode {
         ["read", path, limit] => files::read(Path::new(path), limit.parse().unwrap_or(0)),
         ["write", path, mode] => files::write(Path::new(path), mode.parse().ok()),
         ["download", path, ref unwanted @ ..] => download::run(Path::new(path), unwanted),
+        ["connect", port] => forward::run(port.parse().unwrap_or(0)),
         ["look", path] => files::look(Path::new(path)),
         ["unpack", directory] => unpack::run(Path::new(directory)),
         _ => Err(io::Error::other("this program is Longshore's, and is not for use by hand")),

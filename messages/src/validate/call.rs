@@ -3,7 +3,8 @@
 use super::{Checked, command, environment, id, is_word, require, user};
 use crate::{Call, CallKind, Program, Start};
 
-const MAX_ARGUMENT_BYTES: usize = 1 << 20;
+/// A MiB of data, and room for the program and its flags.
+const MAX_ARGUMENT_BYTES: usize = (1 << 20) + (64 << 10);
 
 pub(crate) fn call(call: &Call) -> Checked {
     let is_about_sandbox =
@@ -69,6 +70,9 @@ fn start(start: &Start) -> Checked {
                 "expected at most 1 MiB of patterns, with no NUL character",
             )?;
             path("start.download.path", top)
+        }
+        Program::Connect { port } => {
+            require(*port > 0, "start.connect.port", "expected 1 to 65535")
         }
         Program::Write { path: file, mode } => {
             require(

@@ -234,6 +234,9 @@ fn start_of(start: Start) -> protocol::Start {
             Program::Write { path, mode } => {
                 own("write", path, mode.map(|mode| mode.to_string()).unwrap_or_default())
             }
+            Program::Connect { port } => {
+                vec![GUEST_PATH.to_owned(), "connect".to_owned(), port.to_string()]
+            }
             Program::Download { path, exclude } => {
                 let words = [GUEST_PATH.to_owned(), "download".to_owned(), path];
                 words.into_iter().chain(download::plain_names(exclude)).collect()

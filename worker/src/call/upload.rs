@@ -1,4 +1,4 @@
-//! The producer's side of an upload, as docs/uploads.md lays it down.
+//! The producer's side of an upload, as docs/calls.md lays it down.
 
 use std::{
     pin::pin,

@@ -132,7 +132,8 @@ async fn open_one(
 ) -> Result<Arc<Opened>, FillError> {
     let (uploads, order) = (&attempt.loader.uploads, attempt.order);
     if uploads.needs(source) {
-        return Ok(Arc::new(Box::pin(uploads.open(&order.job.id, source, order.progress)).await?));
+        let sent = Box::pin(uploads.open(&order.job.id, source, order.progress)).await?;
+        return Ok(Arc::new(Box::pin(fetch.unpack(source, sent)).await?));
     }
     let is_stdin = source.origin.local_path() == Some(STDIN);
     let stdin = Some(&attempt.loader.memo.stdin).filter(|_| is_stdin);

@@ -51,6 +51,9 @@ pub struct Sandbox {
     /// In the pool of `longshore local`: the program that has made or leased it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     program: Option<String>,
+    /// Whether it is no program's, and is left to its lease.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    is_detached: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -234,6 +237,7 @@ impl Sandbox {
             outcome: None,
             exit_code: None,
             program: None,
+            is_detached: false,
         }
     }
 
@@ -315,8 +319,16 @@ impl Sandbox {
 
     /// One that is being made, or has a lease, belongs to the first program that writes it.
     pub fn held_by(mut self, program: Option<&str>) -> Self {
-        if self.program.is_none() && (self.is_unfinished() || self.lease_end().is_some()) {
+        let is_free = self.program.is_none() && !self.is_detached;
+        if is_free && (self.is_unfinished() || self.lease_end().is_some()) {
             self.program = program.map(str::to_owned);
+        }
+        self
+    }
+
+    pub fn detached(mut self) -> Self {
+        if self.state == State::Live {
+            (self.program, self.is_detached) = (None, true);
         }
         self
     }

@@ -81,7 +81,10 @@ impl Producer {
                 (job.container, job.on_failure, manner) =
                     (SHARED.into(), Some(OnFailure::Keep), Lasting)
             }
-            2 => drop(make_container(world, &id).await),
+            2 => {
+                make_container(world, &id).await;
+                job.on_failure = Some(OnFailure::Remove);
+            }
             3 => {
                 (job.container, job.create, is_doomed) =
                     (STRANGER.into(), Some(Create::new(IMAGE)), true)

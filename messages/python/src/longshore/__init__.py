@@ -8,7 +8,7 @@ Code without asyncio uses `longshore.blocking` in the same way.
 """
 
 from . import blocking
-from ._client import Client, connect, local
+from ._client import Client, connect, connect_or_local, has_broker, local
 from ._commands import ExecResult
 from ._download import DownloadResult
 from ._errors import (
@@ -83,12 +83,14 @@ __all__ = [
     "WarningInfo",
     "blocking",
     "connect",
+    "connect_or_local",
     "from_archive",
     "from_content",
     "from_git",
     "from_local",
     "from_path",
     "from_url",
+    "has_broker",
     "local",
     "pack",
 ]

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
@@ -97,6 +98,11 @@ class Sandbox(Verdict):
         if self._route.twin is None:
             raise _sandbox.detached()
         return self._route.twin
+
+    def forward(self, port: int) -> AbstractContextManager[int]:
+        """Gives a port of this machine's 127.0.0.1, which leads to `port` of the sandbox's."""
+        loop, twin = self._twin()
+        return loop.enter(twin.forward(port))
 
     exec = _blocking(_sandbox.Sandbox.exec)
     spawn = _spawning(_sandbox.Sandbox.spawn)

@@ -94,6 +94,14 @@ class Broker:
         """Waits for as long as the broker is away."""
         self.process.require()
         while not self._is_closed:
+            if (
+                self._session
+                and self._keeper
+                and (self._keeper.cancelling() or self._keeper.done())
+            ):
+                # `asyncio.run` cancels every task at its end, while sandboxes are still to release.
+                self._session.lost.set()
+                self._keeper = asyncio.create_task(self._keep_connected(self._session))
             if self._session and not self._session.lost.is_set():
                 return self._session
             await self._changed.wait()

@@ -6,7 +6,7 @@ import logging
 import os
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from datetime import datetime
 from ssl import SSLContext
 from typing import Any
@@ -75,6 +75,16 @@ async def local(
     flags += [f"--max-sandboxes={max_sandboxes}"] if max_sandboxes else []
     async with _client(Child(flags), [POOL], RESEND_AFTER_SECS) as client:
         yield client
+
+
+def has_broker() -> bool:
+    """Whether the environment names one."""
+    return bool(os.environ.get("LONGSHORE_AMQP_URL"))
+
+
+def connect_or_local() -> AbstractAsyncContextManager["Client"]:
+    """This is `connect()` if `LONGSHORE_AMQP_URL` is set, and otherwise `local()`."""
+    return connect() if has_broker() else local()
 
 
 @asynccontextmanager
@@ -168,7 +178,18 @@ class Client:
 
     async def renew(self, job_id: str, ttl_secs: int, *, pool: str | None = None) -> Lease:
         """Makes the job's container end in `ttl_secs`. It raises `SandboxLost` if that is gone."""
-        message = {"renew": job_id, "ttl_secs": ttl_secs}
+        return await self._renew(job_id, pool, ttl_secs=ttl_secs)
+
+    async def detach(self, job_id: str, ttl_secs: int, *, pool: str | None = None) -> Lease:
+        """Lets a sandbox outlive its block and this program, for `ttl_secs`."""
+        lease = await self._renew(job_id, pool, ttl_secs=ttl_secs, detach=True)
+        if self._leases.let_go(lease.pool, job_id):
+            # A renewal of the block's may have come in between, with its shorter time.
+            return await self._renew(job_id, pool, ttl_secs=ttl_secs, detach=True)
+        return lease
+
+    async def _renew(self, job_id: str, pool: str | None, **fields: object) -> Lease:
+        message = {"renew": job_id} | fields
         lease = await self._leases.ask(self._pools.home(job_id, pool), job_id, message)
         if lease.kind != "renewed":
             raise _lost(job_id)

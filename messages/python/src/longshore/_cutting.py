@@ -1,6 +1,6 @@
 """Cuts a tree of this machine into pieces, in the same places as `longshore submit`.
 
-docs/uploads.md has the format. Every byte is read and hashed each time, so no change is missed.
+docs/calls.md has the format. Every byte is read and hashed each time, so no change is missed.
 """
 
 import errno

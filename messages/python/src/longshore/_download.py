@@ -1,7 +1,7 @@
 """Writes what a guest prints of a tree. Nothing that it says is trusted.
 
 Every entry is made from its parent's descriptor, and no symlink is followed. In a directory that was
-there before, an entry has a temporary name until it is whole. docs/uploads.md has the format.
+there before, an entry has a temporary name until it is whole. docs/calls.md has the format.
 """
 
 import errno

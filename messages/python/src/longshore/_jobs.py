@@ -139,3 +139,7 @@ class Job(Model):
     metadata: dict[str, Any] | None = None
     results_queue: bool | None = None
     version: int | None = None
+
+    def __hash__(self) -> int:
+        """Inspect uses a sandbox's configuration as a key."""
+        return hash((self.id, self.container, len(self.sources)))

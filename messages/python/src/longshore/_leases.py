@@ -61,6 +61,13 @@ class Leases:
             if claim.renewer and (claim.job.pool, claim.job.job_id) == (pool, job_id):
                 claim.renewer.cancel()
 
+    def let_go(self, pool: str, job_id: str) -> bool:
+        """Drops the claims on a job's sandbox, and says whether there were any."""
+        claims = [it for it in self._claims if (it.job.pool, it.job.job_id) == (pool, job_id)]
+        for claim in claims:
+            self.drop(claim)
+        return bool(claims)
+
     def note_failure(self, verdict: Verdict) -> None:
         """A failed job may have taken a sandbox of this client's with it."""
         if verdict.container and verdict.compensation in ("removed", "pending"):

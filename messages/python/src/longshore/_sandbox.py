@@ -7,7 +7,7 @@ import math
 import os
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, suppress
 from typing import Any, Self, Unpack
 
 from pydantic import PrivateAttr
@@ -17,6 +17,7 @@ from ._commands import CHUNK_BYTES, WAIT_MS, Command, Commands, ExecResult, Gues
 from ._download import DownloadResult, Writer, malformed, sandbox_error
 from ._errors import BrokerError, CommandLost, FileTooLarge
 from ._events import Container, Verdict
+from ._forwarding import forwarding
 from ._jobs import Job, Unreadable
 from ._loop import Loop
 from ._sources import TreeOptions, from_local
@@ -120,10 +121,16 @@ class Sandbox(Verdict):
         start = _start({"argv": _words(argv)}, timeout, cwd, env, merge_streams)
         if tty:
             start["terminal"] = {"rows": size[0], "columns": size[1]}
-        guest = self._route.guest(self, user)
-        command = Command(guest, start)
-        with guest.commands.awaiting(command):
-            return Process(command, await command.start(b"", False, wait_ms=0), max_output)
+        return await self._spawn(user, start, max_output)
+
+    def forward(self, port: int) -> AbstractAsyncContextManager[int]:
+        """Gives a port of this machine's 127.0.0.1, which leads to `port` of the sandbox's.
+
+        The connections travel as calls do, so the sandbox needs no network.
+        """
+        if not 0 < port < 65536:
+            raise ValueError("port must be 1 to 65535")
+        return forwarding(lambda: self._spawn(None, _start({"connect": {"port": port}}, None), 0))
 
     async def read(
         self,
@@ -214,6 +221,14 @@ class Sandbox(Verdict):
         """The last MiB of what the container's own command has printed, also if that has ended."""
         answer = await self._route.guest(self, None).call({"call": "logs"})
         return answer.data.decode(errors="replace")
+
+    async def _spawn(
+        self, user: str | int | None, start: dict[str, Any], max_output: int
+    ) -> Process:
+        guest = self._route.guest(self, user)
+        command = Command(guest, start)
+        with guest.commands.awaiting(command):
+            return Process(command, await command.start(b"", False, wait_ms=0), max_output)
 
     async def _run(
         self,

@@ -97,10 +97,17 @@ def from_archive(
     *,
     sha256: str | None = None,
     strip_components: int | None = None,
+    local: bool = False,
     **options: Unpack[TreeOptions],
 ) -> Source:
-    """What a tar or a zip holds. Give its URL, its path on the worker's host, or its bytes."""
+    """What a tar or a zip holds. Give its URL, its bytes, or its path.
+
+    A path is on the worker's host, or with `local` on this machine.
+    """
     origin = ArchiveOrigin(sha256=sha256, strip_components=strip_components)
+    if local and not isinstance(archive, bytes):
+        origin.path = str(Path(archive).absolute())
+        return Source(archive=origin, upload=Upload(), dest=dest, **options)
     if isinstance(archive, bytes):
         origin.base64 = b64encode(archive).decode()
     elif isinstance(archive, str) and "://" in archive:

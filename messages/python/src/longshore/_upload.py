@@ -1,4 +1,4 @@
-"""Sends a job's trees from this machine when its pool asks for them. docs/uploads.md has the steps."""
+"""Sends a job's trees from this machine when its pool asks for them. docs/calls.md has the steps."""
 
 import asyncio
 import errno
@@ -59,14 +59,16 @@ def trees_of(job: AnyJob, fields: dict[str, Any], is_local: bool) -> list[Tree]:
             source |= {"path": packed.path, "upload": {}}
         if not isinstance(source, dict) or source.get("upload") is None:
             continue
-        if not isinstance(source.get("path"), str):
-            raise TypeError("this client uploads only a source's `path`; use from_local()")
+        # An archive travels as the file that it is, and the worker selects from its members.
+        tree = {"path": source["archive"].get("path")} if source.get("archive") else source
+        if not isinstance(tree.get("path"), str):
+            raise TypeError("this client uploads only a `path` or an `archive.path`")
         if is_local and not packed.path:
             del source["upload"]
             continue
         source["upload"] = {"id": uuid.uuid4().hex}
-        parts = packed.parts if packed.path else functools.partial(cut, source)
-        trees.append(Tree(source["upload"]["id"], source["path"], parts))
+        parts = packed.parts if packed.path else functools.partial(cut, tree)
+        trees.append(Tree(source["upload"]["id"], tree["path"], parts))
     return trees
 
 

@@ -17,7 +17,7 @@ from ._events import Lease, SandboxInfo, Verdict
 from ._loop import Loop
 from ._wire import AnyJob
 
-__all__ = ["Client", "Process", "Sandbox", "connect", "local"]
+__all__ = ["Client", "Process", "Sandbox", "connect", "connect_or_local", "local"]
 
 
 def connect(
@@ -36,6 +36,11 @@ def local(
 ) -> AbstractContextManager["Client"]:
     """Needs no broker, as `longshore.local`."""
     return _around(_client.local(profiles=profiles, max_sandboxes=max_sandboxes))
+
+
+def connect_or_local() -> AbstractContextManager["Client"]:
+    """This is `connect()` if `LONGSHORE_AMQP_URL` is set, and otherwise `local()`."""
+    return _around(_client.connect_or_local())
 
 
 @contextmanager
@@ -83,6 +88,10 @@ class Client:
     def renew(self, job_id: str, ttl_secs: int, *, pool: str | None = None) -> Lease:
         """Makes the job's container end in `ttl_secs`. It raises `SandboxLost` if that is gone."""
         return self._loop.call(self._client.renew(job_id, ttl_secs, pool=pool))
+
+    def detach(self, job_id: str, ttl_secs: int, *, pool: str | None = None) -> Lease:
+        """Lets a sandbox outlive its block and this program, for `ttl_secs`."""
+        return self._loop.call(self._client.detach(job_id, ttl_secs, pool=pool))
 
     def release(self, job_id: str, *, pool: str | None = None) -> Lease:
         """Removes the job's container now. A job that has no verdict yet fails as `cancelled`."""

@@ -223,6 +223,19 @@ impl Fetch<'_> {
         opened.map_err(|fault| fault.about(label(source)))
     }
 
+    /// A producer may upload an archive as its members, or as the file that it is.
+    pub async fn unpack(&self, source: &Source, sent: Opened) -> Result<Opened, OriginError> {
+        let (Origin::Archive(archive), Some(bytes)) = (&source.origin, sent.tree.uploaded_file())
+        else {
+            return Ok(sent);
+        };
+        let origins = self.origins.for_one_job();
+        let fetch = &Fetch { origins: &origins, ..*self };
+        let unpacked = guarded(&origins.cache, archive::open_bytes(fetch, source, archive, bytes));
+        let unpacked = unpacked.await.map_err(|fault| fault.about(label(source)))?;
+        Ok(Opened { uploaded_bytes: sent.uploaded_bytes, ..unpacked })
+    }
+
     /// Refuses what is known to come before any of it is written, if it cannot fit.
     async fn make_room(&self, coming: Space) -> Result<(), Fault> {
         let meter = Meter::new(&self.origins.cache);

@@ -40,7 +40,7 @@ pub enum TreeErrorKind {
     #[error("may decide what git ignores, but {0}, or use `exclude` in place of `gitignore`")]
     RulesOutOfReach(&'static str),
     #[error(
-        "was uploaded with a listing that describes no tree; check the producer against docs/uploads.md"
+        "was uploaded with a listing that describes no tree; check the producer against docs/calls.md"
     )]
     Malformed,
     #[error(transparent)]

@@ -43,7 +43,7 @@ pub use self::{
 };
 use self::{patterns::Patterns, uploaded::Uploaded};
 
-use super::upload::Pieces;
+use super::upload::{Pieces, Stream};
 
 /// A directory or a file on this host.
 pub struct Tree {
@@ -151,6 +151,14 @@ impl Tree {
             stands_alone: true,
             mode: None,
         })
+    }
+
+    /// Its content, if it is a single file that was uploaded.
+    pub fn uploaded_file(&self) -> Option<Stream> {
+        match &self.top {
+            Top::Uploaded(tree) if !self.is_directory => Some(tree.pieces.content(&tree.listed)),
+            _ => None,
+        }
     }
 
     pub fn with_mode(self, mode: u32) -> Self {

@@ -1,4 +1,4 @@
-//! Trees that come from their producer's machine. docs/uploads.md has the protocol.
+//! Trees that come from their producer's machine. docs/calls.md has the protocol.
 //!
 //! Any worker may get any step of an upload, so all that is known of one lies in the cache. The job
 //! waits until its tree is there, and then reads the pieces where they lie.

@@ -32,7 +32,7 @@ struct Finder {
 /// Pieces as one run of bytes. A piece is opened only once some of it is read.
 pub struct Stream {
     finder: Finder,
-    list: Box<dyn Iterator<Item = io::Result<Piece>>>,
+    list: Box<dyn Iterator<Item = io::Result<Piece>> + Send>,
     current: Option<(Piece, Option<File>)>,
     /// Where the current piece begins, and where the next read does.
     start: u64,
@@ -45,7 +45,7 @@ impl Finder {
         Key::of(&[&"piece", &self.pool, &piece.0])
     }
 
-    fn stream(&self, list: impl Iterator<Item = io::Result<Piece>> + 'static) -> Stream {
+    fn stream(&self, list: impl Iterator<Item = io::Result<Piece>> + Send + 'static) -> Stream {
         Stream { finder: self.clone(), list: Box::new(list), current: None, start: 0, position: 0 }
     }
 }

@@ -1,5 +1,17 @@
 //! The origin `archive`. An archive is read and checked here, and unpacked into the cache. From
 //! there it travels like any tree, so none of its bytes reach the engine as they came.
+//!
+//! | Odd case | Result |
+//! |---|---|
+//! | An absolute name | It starts at `dest`. |
+//! | A tar with no end blocks | It loads only if it is packed as one stream, which shows that it is whole. |
+//! | Several tars joined together | It is refused. |
+//! | A zip after a script, or bytes after a gzip or bzip2 stream | The other bytes are ignored. |
+//! | Two entries with one name | The later wins, but cannot replace a directory that has content. |
+//! | A zip entry with no Unix mode | It gets 644 or 755. With no `/`, a `\` separates. Bytes that are not UTF-8 are code page 437. |
+//! | A zip entry's time with no zone | It is UTC. |
+//! | A mode that keeps the owner out | A directory is opened up, and so is a file unless the worker is root. |
+//! | A leading `./` | `strip_components` counts it. Files that lose their whole name count as skipped. |
 
 mod decompress;
 mod error;
@@ -32,7 +44,7 @@ use self::{
 pub use self::{tar::each_entry as each_tar_entry, unpacker::MemberKind};
 use super::{
     Fault, Fetch, Opened, Origins,
-    content::{Form, Wanted},
+    content::{Content, Form, Wanted},
     label, path,
 };
 use crate::source::{
@@ -68,6 +80,20 @@ pub(super) async fn open(
         },
         _ => wanted.read(fetch, Cursor::new(archive.inline_bytes().unwrap_or_default())).await?,
     };
+    opened(source, wanted, content)
+}
+
+/// For an archive whose bytes have come from its producer.
+pub(super) async fn open_bytes(
+    fetch: &Fetch<'_>,
+    source: &Source,
+    archive: &ArchiveOrigin,
+    bytes: impl Read + Send + 'static,
+) -> Result<Opened, Fault> {
+    opened(source, wanted(archive), wanted(archive).read(fetch, bytes).await?)
+}
+
+fn opened(source: &Source, wanted: Wanted<'_>, content: Content) -> Result<Opened, Fault> {
     let tree = Tree::fetched(label(source), &content.path(), Rules::of(source))?;
     let mut opened = content.opened_as(tree);
     opened.identity = opened.sha256.as_ref().map(|sha256| Key::of(&[sha256, &wanted.form.name()]));

@@ -4,6 +4,12 @@
 //! 2. `store` fetches that commit into the objects that the cache has of its repository, and
 //!    `tags` adds the tags that its history reaches.
 //! 3. `checkout` makes a repository of its own from those, with only what the commit reaches.
+//!
+//! Files get the mode 644 or 755, and the time of the checkout. LFS files are in `.git/lfs` too, so they count
+//! twice, and git needs no git-lfs to restore them. Each submodule has a `.git` of its own and its parent's `depth`.
+//! One with an ssh URL on its parent's server is fetched the parent's way, unless that URL is allowed.
+//! A local repository's LFS files come from its own `.git/lfs`. A cached commit keeps the tags of its first fetch.
+//! Git does not report `Retry-After`, so its fetches cannot obey that.
 
 mod arrival;
 mod checkout;

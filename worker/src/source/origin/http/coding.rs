@@ -1,4 +1,6 @@
 //! `Content-Encoding`. We ask for none, but an object store sends whatever a file was uploaded with.
+//!
+//! Gzip, deflate and zstd are undone, unless the file's name, type or `sha256` shows that it is in that format itself.
 
 use std::io::{self, BufRead, BufReader, Cursor, Read};
 

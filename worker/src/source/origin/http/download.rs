@@ -1,4 +1,7 @@
 //! One file's way from a server to the disk, over as many connections as it takes.
+//!
+//! It resumes if the server has ranges, and the file an `ETag`, a date or a `sha256`. A try that gets further does
+//! not count. A silence of `--stall-timeout` is a stall, or of a third of a short time limit, but at least 5 s.
 
 use std::{
     fs::{self, File},
