@@ -1,6 +1,6 @@
 //! A tree that travels from its producer's machine, in pieces that the pool knows by their content.
 //!
-//! docs/uploads.md has the steps.
+//! docs/calls.md has the steps.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};

@@ -57,7 +57,7 @@ need() {
 
 # need_conda PACKAGE_SPEC: installs it under target/ and prints its prefix.
 need_conda() {
-  local prefix=$TARGET/tools/${1%%=*}
+  local prefix=$TARGET/tools/conda-${1%%=*}
   if [ ! -d "$prefix/conda-meta" ]; then
     have micromamba || die "micromamba is missing: install it, to get $1 from conda-forge"
     say "installing $1 from conda-forge"
@@ -78,4 +78,22 @@ need_python() {
     cp "$REPO/tests/requirements.txt" "$venv/"
   fi
   PATH=$venv/bin:$PATH
+}
+
+# need_frameworks NAME: prints the `bin` of a Python that has the client, and the packages of
+# tests/frameworks/NAME.txt. Call need_python first.
+need_frameworks() {
+  local venv=$TARGET/tools/frameworks-$1 list=$REPO/tests/frameworks/$1.txt python=python3 stamp
+  stamp=$(cksum "$list" "$REPO/messages/python/pyproject.toml")
+  if [ "$(cat "$venv/stamp" 2>/dev/null)" != "$stamp" ]; then
+    # Harbor and Strix need Python 3.12.
+    python3 -c 'import sys; sys.exit(sys.version_info < (3, 12))' ||
+      python=$(need_conda python=3.12)/bin/python || return 1
+    say "installing Python packages into $venv"
+    uv venv -q --allow-existing --python "$python" "$venv" &&
+      uv pip install -q --compile-bytecode --python "$venv" -r "$list" -e "$REPO/messages/python" ||
+      die "could not install $list"
+    echo "$stamp" >"$venv/stamp"
+  fi
+  echo "$venv/bin"
 }

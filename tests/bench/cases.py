@@ -8,6 +8,7 @@ from . import trees
 from .calling import calls, first_command, own_jobs, printing
 from .contenders import Contender
 from .creating import create, disk
+from .frameworks import inspect, local_dir
 from .idle import idle
 from .race import Samples, race, report, report_memory
 from .rig import DEST, GRANTED, PLAIN, Rig, job, jobs_queue, shell
@@ -177,6 +178,8 @@ CASES: dict[str, Callable[[Rig, int], Samples]] = {
         calls,
         first_command,
         printing,
+        inspect,
+        local_dir,
         per_file,
         switch,
         streams,

@@ -68,7 +68,7 @@ class Rig:
 
     def start_workers(self) -> None:
         flags = ["--source-root", self.scratch, "--state-dir", self.scratch / "state"]
-        flags += ["--allow-url", self.web.url, "--allow-image", IMAGE]
+        flags += ["--allow-url", self.web.url, "--allow-image", "longshore-test/*"]
         flags += ["--listen", "127.0.0.1:0", "--log-level", os.getenv("BENCH_LOG", "error")]
         self.workers = {
             pool: subprocess.Popen([self.binary, "worker", "--pool", pool, *map(str, flags), *own])

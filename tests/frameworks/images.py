@@ -1,0 +1,1 @@
+DEBIAN = "longshore-test/debian"
