@@ -8,6 +8,7 @@ x-longshore: &longshore
       condition: service_healthy
 
 x-pool: &pool
+  # The password goes into a URL, so keep it to letters and digits.
   LONGSHORE_AMQP_URL: amqp://longshore:${RABBITMQ_PASSWORD:-longshore}@rabbitmq:5672
   LONGSHORE_POOL: ${LONGSHORE_POOL:-default}
 
@@ -43,6 +44,8 @@ services:
     build:
       context: .
       dockerfile: worker/Dockerfile
+    # LONGSHORE_SECRETS is a directory of logins, keys and CAs, which the workers see as /etc/longshore.
+    # LONGSHORE_CREDENTIALS, LONGSHORE_CA_FILE and LONGSHORE_DOCKER_CONFIG name paths in there.
     environment:
       <<: *pool
       # The second root holds the few files that the demo imports.
@@ -54,7 +57,7 @@ services:
       LONGSHORE_DEFAULT_TTL: ${LONGSHORE_DEFAULT_TTL:-}
       LONGSHORE_MAX_TTL: ${LONGSHORE_MAX_TTL:-}
       LONGSHORE_MAX_SANDBOXES: ${LONGSHORE_MAX_SANDBOXES:-}
-      # A config.json there has the logins for private images.
+      # A config.json there has the logins for private images. This image has no credential helpers.
       DOCKER_CONFIG: ${LONGSHORE_DOCKER_CONFIG:-}
       DOCKER_AUTH_CONFIG: ${DOCKER_AUTH_CONFIG:-}
       LONGSHORE_CACHE_DIR: /var/cache/longshore

@@ -1,4 +1,8 @@
 //! Compares what the workers said with what the engine holds.
+//!
+//! It allows no job without one verdict, no incomplete success, and no set-up or command that ran twice or came
+//! back wrong. No healthy container may be removed or written again, none may outlive or precede its lease's end,
+//! and no container or volume may leak. At least 95% of the sound jobs must succeed.
 
 use std::{
     collections::{HashMap, HashSet},

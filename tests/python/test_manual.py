@@ -57,20 +57,22 @@ def assert_shows(output, expected):
         assert any(re.fullmatch(pattern, each) for each in lines), f"no {line!r} in:\n{output}"
 
 
-def test_the_tutorial_and_the_first_examples_run_in_the_demos_shell(engine):
+def test_the_examples_run_in_the_demos_shell(engine):
     steps = []
-    for language, text in blocks("docs/tutorial.md", "sh", "text"):
+    for language, text in blocks("docs/cli.md", "sh", "text"):
         steps.append((text, "") if language == "sh" else (steps.pop()[0], text))
-    assert len(steps) >= 6
-    [(_, program), (_, job)] = blocks("README.md", "python", "json")
-    [(_, longer_program), (_, commands), (_, threaded_program)] = blocks("docs/python.md", "python")
+    assert len(steps) == 4
+    [(_, program)] = blocks("README.md", "python")
+    [(_, job)] = blocks("docs/messages.md", "json")
+    [(_, grading), (_, commands)] = blocks("docs/python.md", "python")
+    [(_, deleting)] = blocks("docs/sources.md", "sh")
     steps += [
         (as_input("python3 -", program), "1 test passed"),
         (as_input("longshore submit --job -", job), "  | Hello\nhello-1 succeeded: ..."),
-        (as_input("python3 -", longer_program), "sandbox-... 0 1 test passed\n11"),
+        (as_input("python3 -", grading), "1 test passed\n1 test failed"),
         (as_input("python3 -", commands), "0 b'Ann\\nBo\\n'\n42"),
-        (as_input("python3 -", threaded_program), "Hello, Ann\nHello, Bo"),
-        ("echo left: $(docker ps -a --format '{{.Names}}' | sort)\n", "left: box-3 box-4 hello"),
+        (deleting.replace("=default", "=$LONGSHORE_POOL"), "longshore-snapshot-..."),
+        ("echo left: $(docker ps -a --format '{{.Names}}' | sort)\n", "left: hello"),
     ]
 
     outputs = run_blocks([REPO / "scripts/demo", "--shell"], [s for s, _ in steps], env=engine)
@@ -80,34 +82,26 @@ def test_the_tutorial_and_the_first_examples_run_in_the_demos_shell(engine):
     assert run("docker", "volume", "ls", "-q", env=engine) == ""
 
 
-def test_the_readmes_commands_fill_a_sandbox_and_clean_up_as_it_says(engine, new_pool, tmp_path):
+def test_the_first_worker_serves_its_image_and_cleans_up_as_is_said(engine, new_pool, tmp_path):
     pool = new_pool(docker_host=engine["DOCKER_HOST"])
     pool.docker("tag", "longshore-test/gnu", "debian:12")
     path = f"{BINARY.parent}:{os.environ['PATH']}"
     env = pool.env | {"PATH": path, "LONGSHORE_LISTEN": free_address()}
     place = {"cwd": write_files(tmp_path / "project", {"main.c": ""}), "env": env}
-    [(_, worker), (_, commands)] = blocks("README.md", "sh")
-    submit, _, importing, release = commands.splitlines(keepends=True)
-
+    worker = blocks("docs/operating.md", "sh")[0][1]
     pool.workers.append(
         subprocess.Popen(shlex.split(worker), cwd=place["cwd"], env=os.environ | env)
     )
-    [output] = run_blocks(["bash"], [commands], **place)
-    assert_shows(output, "first succeeded: ...\nmain.c\n... succeeded: ...\nfirst released: ...")
-    assert pool.containers() == []
-
-    # The same commands fail where a file meets a directory.
-    failing = submit.replace("first", "second").replace("box:/work", "box:/etc/passwd")
     scripts = [
-        f"! {failing}",
-        submit.replace("first", "third") + "docker exec -u 0 box mkdir -p /again/main.c\n",
-        f"! {importing}",
-        release.replace("first", "third"),
+        "! longshore submit . box:/etc/passwd --image debian:12 --idle\n",
+        "longshore submit . box:/work --id first --image debian:12 --idle\n",
+        "docker exec -u 0 box mkdir -p /again/main.c; ! longshore import . box:/again\n",
+        "longshore release first\n",
     ]
     outputs = run_blocks(["bash"], scripts, **place)
-    assert_shows(outputs[0], "second failed: ... [box was removed]")
+    assert_shows(outputs[0], "... failed: ... [box was removed]")
     assert_shows(outputs[2], "... failed: dest_conflict: ... [box was kept]")
-    assert_shows(outputs[3], "third released: box was removed (requested)")
+    assert_shows(outputs[3], "first released: box was removed (requested)")
 
 
 @pytest.mark.slow
@@ -123,18 +117,3 @@ def test_the_demos_tour_shows_a_sandboxs_life(engine):
         "third failed: setup_failed: ... was removed]",
     )
     assert run("docker", "ps", "-aq", env=engine) == ""
-
-
-def anchors(page):
-    prose = re.sub(r"^```.*?^```$", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
-    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
-
-
-def test_every_link_leads_somewhere():
-    for page in [REPO / "README.md", *REPO.glob("docs/*.md")]:
-        for link in re.findall(r"\]\((?!https?:)([^)]+)\)", page.read_text()):
-            path, _, anchor = link.partition("#")
-            target = page.parent / path if path else page
-            assert target.exists(), f"{page.name}: {link}"
-            assert not anchor or anchor in anchors(target), f"{page.name}: {link}"

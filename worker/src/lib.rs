@@ -6,6 +6,40 @@
 //! ```text
 //! serve -> schedule -> job -> source -> fill -> call -> sandbox -> serve
 //! ```
+//!
+//! # Glossary
+//!
+//! | Word | Meaning |
+//! |---|---|
+//! | Attempt | One counted try at filling the container. A *refunded* one no longer counts. |
+//! | Checkout | One commit in the cache, as a sandbox gets it. A *store* has its repository's objects. |
+//! | Compensation | What becomes of a failed job's container |
+//! | Delivery | One message from the intake. A job may have many. |
+//! | Destination | Where a source's `dest` really is, past the container's symlinks |
+//! | Facts | Plain data about a tree, a container and a destination, which the *probe* gathers |
+//! | Fingerprint | A hash that tells a job from another with its id, or one state of a tree from another |
+//! | Helper | A container that never runs, through which the engine's API reaches a volume |
+//! | Phase | A timed part of a job. Its metric's label is `stage`, as released. |
+//! | Pin | The commit that a job's ref named, which all its attempts load |
+//! | Place | The right to one container. A job that waits in the broker for one is *parked*. |
+//! | Plan | The chosen transport. Its *layout* says how that will do the copy. |
+//! | Receipt | An unpacker's proof of how far it read |
+//! | Record | One job's state in the ledger. It stands at a *stage*. |
+//! | Run | One pass over a job, which ends in a verdict, a wait or a retry |
+//! | Share | The part of a tree that one of several streams or threads carries |
+//! | Survey | The walk that counts a tree before a copy. What it found is its *tally*. |
+//! | Upkeep | The removal of helpers, volumes and snapshots that nobody needs |
+//! | View | One sandbox's overlay on a snapshot |
+//!
+//! # Adding to it
+//!
+//! - **A source option.** Add it to `Source` and its rules, and write the schema anew with `longshore schema job`.
+//!   Apply it through `Rules` in `source/tree/select.rs`, which every walk shares. Add its flag in `cli/args/job.rs`.
+//!   Tests fail until the client and docs/messages.md have it too.
+//! - **An origin.** Add it to `Origin` and its rules. Write `source/origin/NAME.rs`, which gives a `Tree`, and
+//!   builds in the cache's scratch space. Give its errors codes in `job/error.rs`, and any grant a place in `grants.rs`.
+//! - **A transport.** Add it to `Transport`, `Route` and `--transport`. Write `fill/transport/NAME/`, and gather any
+//!   new fact in `fill/plan/probe.rs`. Add it to `fill/plan/tests.rs`, and to `every_way` in the import tests.
 
 #![forbid(unsafe_code)]
 

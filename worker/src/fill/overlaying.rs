@@ -1,5 +1,16 @@
 //! Creates a container whose sources are overlays: finds or makes each snapshot, mounts the views,
 //! and proves that they show it.
+//!
+//! Where there can be no overlay, the tree is copied, and sources that lie inside each other are merged:
+//!
+//! | Case | The copy goes into |
+//! |---|---|
+//! | The engine is Podman, is rootless, fails to mount it, or forbids calls about volumes | An empty volume, which Podman may first fill from the image |
+//! | The image has a `VOLUME` with a relative path | The same |
+//! | The profile sets `UsernsMode`, or mounts an `/etc/passwd` that gives the owner other ids | The same |
+//! | There is a mount where the tree has a directory | The same, and that directory into the mount |
+//! | The profile mounts something at `dest` | That mount |
+//! | The profile has `StorageOpt`, whose limit does not cover volumes | The container's root |
 
 use std::{path::Path, sync::Arc};
 

@@ -14,6 +14,10 @@
 //! container that never runs, has each volume. No lock is needed for safety: a volume that no
 //! container has is either a whole snapshot, or left over. If a snapshot goes just after a job has
 //! found it, the job notices that once it has its container, and begins again.
+//!
+//! The volumes must be on a file system that can hold an overlay, such as ext4 or XFS. An engine that dies
+//! while it creates or removes a container may leave an anonymous one with no label, for `docker volume prune`.
+//! `import` keeps its snapshots under the pool `local`, and shares their making only through a `--cache-dir`.
 
 mod error;
 mod guest;

@@ -9,6 +9,17 @@
 //! 4. Nothing that is there already is opened for writing, or changed by its name (`directory`).
 //!
 //! Every call here blocks.
+//!
+//! | The danger | The defence |
+//! |---|---|
+//! | The engine's process number names another process | It must be in the container's control group, and is then held by a descriptor. |
+//! | The process has another root | That must be the top of its own mounts, and not the host's. |
+//! | A FIFO, a device or a hard link lies in the way, or is `/etc/passwd` | It is never opened. |
+//! | A bind mount is moved into the tree's way | A mount is known by the directory that is mounted, not by where it is. |
+//! | Deleting a mount point from outside would remove the mount | Each name is checked for a mount first. |
+//! | A process with a user namespace rearranges its mounts | With a bind mount and no `--allow-host-writes`, it gets another transport. |
+//!
+//! A privileged container is root on the host, and nothing here holds it back.
 
 mod directory;
 mod error;

@@ -2,6 +2,9 @@
 //!
 //! `direct` and the image's `find` keep the directory itself, so processes that work in it see the new tree.
 //! The engine needs nothing from the image, but it can only swap the directory for a new one.
+//!
+//! That fails for a mount point, a directory with a mount below it, a bind mount, a tmpfs and a running gVisor
+//! sandbox, so those need one of the first two, unless they are empty.
 
 use std::fmt;
 

@@ -2,6 +2,9 @@
 //!
 //! `rootfs` has the calls that make this safe. Each thread reads a buffer only once it has written
 //! the last, so a slow disk slows the walk and nothing piles up.
+//!
+//! A tree of 500 entries or more is shared among up to `--streams` threads. They do not take on the owner's ids,
+//! which would save about 5%: they also read the source, so on NFS a job could then read as any user.
 
 mod emptying;
 mod writer;

@@ -1,4 +1,7 @@
 //! The transport `exec`: the image's own tar unpacks the stream.
+//!
+//! To find conflicts in an existing `dest`, tar first reads all that is there. A large tree for a new `dest` is
+//! shared among up to `--streams` tars, unless it has hard links or read-only directories.
 
 mod diagnostics;
 mod find;

@@ -1,4 +1,6 @@
 //! A tree as a stream of tar, which is never whole in memory or on disk.
+//!
+//! It is not compressed. `gzip -1` packs source code to 29% at 90 MB/s, which pays only below 700 Mbit/s.
 
 mod existing;
 mod pack;
