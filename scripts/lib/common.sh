@@ -90,8 +90,8 @@ need_frameworks() {
     python3 -c 'import sys; sys.exit(sys.version_info < (3, 12))' ||
       python=$(need_conda python=3.12)/bin/python || return 1
     say "installing Python packages into $venv"
-    uv venv -q --allow-existing --python "$python" "$venv" &&
-      uv pip install -q --compile-bytecode --python "$venv" -r "$list" -e "$REPO/messages/python" ||
+    uv venv -q --allow-existing --python "$python" "$venv" || die "could not make $venv"
+    uv pip install -q --compile-bytecode --python "$venv" -r "$list" -e "$REPO/messages/python" ||
       die "could not install $list"
     echo "$stamp" >"$venv/stamp"
   fi
