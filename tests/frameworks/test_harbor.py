@@ -110,6 +110,17 @@ async def test_limits_hold_and_files_travel_as_with_docker_cp(pool, tmp_path):
     assert (tmp_path / "out/as/root").read_text().startswith("root:")
 
 
+async def test_a_task_may_work_in_the_root_and_have_a_log_that_grows(tmp_path):
+    (write_files(tmp_path / "environment", {"data/a": "a"}) / "link").symlink_to("data/a")
+    async with started(tmp_path, workdir="/") as box:
+        assert (await box.exec("readlink link; cat link")).stdout == "data/a\na"
+        await box.exec(
+            "cd /tmp; head -c 5M /dev/zero > log; while sleep 0.005; do echo; done >> log &"
+        )
+        await box.download_dir("/tmp", tmp_path / "out")
+    assert (tmp_path / "out/log").stat().st_size >= 5 << 20
+
+
 async def test_a_phase_that_is_cancelled_kills_its_command(pool, tmp_path):
     async with started(tmp_path) as box:
         [container], heard = pool.containers(), asyncio.Queue()

@@ -109,8 +109,8 @@ impl Printer {
         }
         let version =
             |it: &Metadata| (it.len(), it.mtime(), it.mtime_nsec(), it.ctime(), it.ctime_nsec());
-        is_sound &= file.metadata().is_ok_and(|now| version(&now) == version(found));
-        self.output.write_all(&[u8::from(!is_sound)])
+        let has_changed = !file.metadata().is_ok_and(|now| version(&now) == version(found));
+        self.output.write_all(&[if is_sound { 2 * u8::from(has_changed) } else { 1 }])
     }
 
     fn symlink(&mut self, name: &OsStr, found: &Metadata, target: &Path) -> io::Result<()> {

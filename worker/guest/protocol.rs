@@ -119,7 +119,7 @@ impl Record {
     /// A directory's entries follow it, up to its `LEAVE`.
     pub const ENTER: u8 = b'd';
     pub const LEAVE: u8 = b'u';
-    /// One more byte follows its content: 0, or else the content is not to be trusted.
+    /// One more byte follows its content: 0, or 1 if that was padded, or 2 if it has only changed meanwhile.
     pub const FILE: u8 = b'f';
     pub const SYMLINK: u8 = b'l';
     pub const SPECIAL: u8 = b's';

@@ -79,7 +79,7 @@ fn import_uses_its_callers_git_settings_for_the_server_but_not_for_the_files() {
 }
 
 #[test]
-fn submit_sends_content_inside_the_job_as_far_as_it_fits() {
+fn submit_sends_content_inside_the_job_as_far_as_it_fits_and_uploads_the_rest() {
     let rig = Rig::new();
     let (_worker, root) = (rig.worker(&[]), &rig.web.root);
     let submit = |arguments: &str| {
@@ -98,7 +98,8 @@ fn submit_sends_content_inside_the_job_as_far_as_it_fits() {
     );
     submit("WEB/app# BOX:/e app.tgz BOX:/f app/answer BOX:/f/ --unpack --as-file").run().ok();
     rig.sandbox.sh("test -d /e/.git -a -f /f/run -a -f /f/answer");
-    submit("- BOX:/d").run_with(vec![0; 1 << 20]).assert_exit(2, "1 MiB");
+    submit("- BOX:/d --as-file").run_with(vec![7; 1 << 20]).assert_exit(0, "uploaded");
+    assert_eq!(rig.sandbox.sh("wc -c </d"), "1048576");
 }
 
 #[test]

@@ -109,6 +109,11 @@ class Client:
         self._leases, self._commands = Leases(broker), Commands(broker)
         self._uploads = Uploads(broker)
 
+    @property
+    def is_local(self) -> bool:
+        """Whether it has come from `local`."""
+        return self._broker.is_local
+
     async def run(
         self,
         job: AnyJob,

@@ -20,6 +20,8 @@ from ._errors import CommandLost, FileTooLarge
 from ._patterns import Excludes
 
 HEADER = struct.Struct(">IcIqQI")
+# The byte after a file that was read to its first size. Any other says that it has shrunk.
+UNCHANGED, CHANGED = b"\0", b"\2"
 MAX_NAME_BYTES, MAX_TARGET_BYTES = 255, 4095
 # Each level takes four frames of Python's stack, which has a thousand.
 MAX_DEPTH = 200
@@ -66,8 +68,15 @@ class Writer:
     """Any thread may call it, but only one at a time does anything."""
 
     def __init__(
-        self, path: str, local: str, exclude: Sequence[str], max_bytes: int | None, max_files: int
+        self,
+        path: str,
+        local: str,
+        exclude: Sequence[str],
+        max_bytes: int | None,
+        max_files: int,
+        allow_changes: bool,
     ) -> None:
+        self._sound_endings = (UNCHANGED, CHANGED) if allow_changes else (UNCHANGED,)
         self._path, self._local, self._excludes = path, local, Excludes(exclude)
         self._max_bytes, self._max_files, self._entries = max_bytes, max_files, 0
         self._data, self._at = b"", 0
@@ -146,7 +155,7 @@ class Writer:
             file = os.open(name, flags, 0o600, dir_fd=parent.descriptor)
             try:
                 yield from self._copy(record.size, file)
-                if (yield from self._take(1)) != b"\0":
+                if (yield from self._take(1)) not in self._sound_endings:
                     reason = "It changed while it was read; stop what writes to it, or exclude it"
                     raise OSError(errno.EBUSY, reason, _join(self._path, path))
                 os.fchmod(file, record.mode & 0o1777)

@@ -1,5 +1,6 @@
 """Jobs as typed objects. A field that is `None` is not sent, so the pool's default applies."""
 
+import json
 from typing import Annotated, Any, Literal
 
 from pydantic import AwareDatetime, BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr
@@ -142,4 +143,4 @@ class Job(Model):
 
     def __hash__(self) -> int:
         """Inspect uses a sandbox's configuration as a key."""
-        return hash((self.id, self.container, len(self.sources)))
+        return hash(json.dumps(self.model_dump(mode="json"), sort_keys=True))

@@ -196,13 +196,17 @@ class Sandbox(Verdict):
         user: str | int | None = None,
         max_bytes: int | None = None,
         max_files: int = MAX_DOWNLOADED_FILES,
+        allow_changes: bool = False,
         timeout: float | None = None,
     ) -> DownloadResult:
         """Makes `local` a copy of a directory or a file. What it held under other names stays.
 
         It raises what `open` would, or `FileTooLarge`. No write follows a symlink.
+        With `allow_changes`, a file that is being written, such as a log, arrives as `cp` gives it.
         """
-        writer = Writer(os.fspath(path), os.fspath(local), exclude, max_bytes, max_files)
+        writer = Writer(
+            os.fspath(path), os.fspath(local), exclude, max_bytes, max_files, allow_changes
+        )
         program = {"download": {"path": os.fspath(path), "exclude": list(exclude)}}
         guest = self._route.guest(self, user)
         command = Command(guest, _start(program, timeout))

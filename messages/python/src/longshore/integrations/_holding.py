@@ -12,6 +12,8 @@ Opener = Callable[[], AbstractAsyncContextManager[longshore.Client]]
 
 # The frameworks' own providers keep all of a command's output. A sandbox is not trusted that far.
 MAX_OUTPUT = 256 << 20
+# A local sandbox goes with its program anyway, so a loop that is blocked need not cost it.
+LOCAL_TTL_SECS = 7 * 86_400
 
 
 class Block(Generic[T]):
@@ -110,7 +112,9 @@ class Held:
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:
             self.client = await stack.enter_async_context(SharedClient(self._opener))
-            self.box = await stack.enter_async_context(self.client.sandbox(self._job))
+            ttl_secs = self._job.ttl_secs or (LOCAL_TTL_SECS if self.client.is_local else None)
+            job = self._job.model_copy(update={"ttl_secs": ttl_secs})
+            self.box = await stack.enter_async_context(self.client.sandbox(job))
             self._stack = stack.pop_all()
         return self
 

@@ -4,6 +4,7 @@ harbor run -p TASK -a oracle --env longshore.integrations.harbor:LongshoreEnviro
 """
 
 import codecs
+import posixpath
 from pathlib import Path
 
 from harbor.environments.base import BaseEnvironment, ExecResult
@@ -29,6 +30,10 @@ from ._holding import MAX_OUTPUT, Held
 COMMAND = ["sh", "-c", "sleep infinity"]
 ROOT = "0:0"
 INSTEAD_OF_BUILDING = "name it as docker_image in task.toml"
+
+
+class RuntimeRequestError(RuntimeError):
+    """Harbor knows this name for a fault of the sandbox's, after which it gives no reward."""
 
 
 class LongshoreOptions(EnvironmentOptions):
@@ -120,16 +125,19 @@ class LongshoreEnvironment(BaseEnvironment):
             if listener and (text := decoder.decode(data, final=not data)):
                 await listener(text, "stdout")
 
-        result = await self._box.exec(
-            ["bash", "-c", command],
-            cwd=cwd or self.task_env_config.workdir,
-            env=self._merge_env(env),
-            user=self._resolve_user(user),
-            timeout=timeout_sec or None,
-            on_output=pass_on,
-            max_output=MAX_OUTPUT,
-            merge_streams=True,
-        )
+        try:
+            result = await self._box.exec(
+                ["bash", "-c", command],
+                cwd=cwd or self.task_env_config.workdir,
+                env=self._merge_env(env),
+                user=self._resolve_user(user),
+                timeout=timeout_sec or None,
+                on_output=pass_on,
+                max_output=MAX_OUTPUT,
+                merge_streams=True,
+            )
+        except (longshore.CallFailed, longshore.CommandLost) as error:
+            raise RuntimeRequestError(str(error)) from error
         await pass_on("stdout", b"")
         if result.timed_out:
             raise RuntimeError(f"Command timed out after {timeout_sec} seconds")
@@ -144,6 +152,8 @@ class LongshoreEnvironment(BaseEnvironment):
     async def upload_dir(self, source_dir: Path | str, target_dir: str) -> None:
         """As with `docker cp`, the files are root's, and a directory that exists keeps its owner."""
         box, target = self._box, _rooted(target_dir)
+        if posixpath.normpath(target) == "/":
+            return await self._upload_into_root(Path(source_dir))
         before = await box.exec(["stat", "-L", "-c", "%u:%g", target], user=ROOT)
         await box.upload(source_dir, target, owner=ROOT)
         if before.exit_code == 0 and (owner := before.stdout.strip()) != ROOT:
@@ -151,12 +161,22 @@ class LongshoreEnvironment(BaseEnvironment):
             if restored.exit_code:
                 raise RuntimeError(f"cannot give {target} back to its owner: {restored.stderr!r}")
 
+    async def _upload_into_root(self, directory: Path) -> None:
+        """No job may have the root as its `dest`."""
+        for entry in sorted(directory.iterdir()):
+            if not entry.is_symlink():
+                await self._box.upload(entry, f"/{entry.name}", owner=ROOT)
+                continue
+            linking = ["ln", "-sfn", "--", entry.readlink(), f"/{entry.name}"]
+            if (linked := await self._box.exec(list(map(str, linking)), user=ROOT)).exit_code:
+                raise RuntimeError(f"cannot make the link /{entry.name}: {linked.stderr!r}")
+
     async def download_file(self, source_path: str, target_path: Path | str) -> None:
         await self.download_dir(source_path, target_path)
 
     async def download_dir(self, source_dir: str, target_dir: Path | str) -> None:
         Path(target_dir).parent.mkdir(parents=True, exist_ok=True)
-        await self._box.download(_rooted(source_dir), target_dir, user=ROOT)
+        await self._box.download(_rooted(source_dir), target_dir, user=ROOT, allow_changes=True)
 
 
 def _rooted(path: str) -> str:

@@ -11,6 +11,7 @@ from inspect_ai.util import (
     is_dockerfile,
     parse_compose_yaml,
 )
+from inspect_ai.util._sandbox.environment import sandbox_prebuilt
 
 import longshore
 
@@ -75,6 +76,8 @@ def name_of(config: Config) -> str:
 
 
 async def _build(dockerfile: Path, context: Path) -> str:
+    if sandbox_prebuilt():
+        raise Unsupported(f"--sandbox-prebuilt needs the name of the image that {dockerfile} makes")
     require_own_engine(dockerfile, 'name it in sandbox=("longshore", IMAGE)')
     return await build(dockerfile, context)
 
@@ -115,7 +118,7 @@ async def _from_compose(compose: ComposeConfig, directory: Path, what: str) -> l
     rest |= {key: value for key, value in service.items() if value not in GIVEN.get(key, [])}
     if unserved := _keys(rest):
         raise refuse(f"it sets {', '.join(unserved)}")
-    if building is not None:
+    if building is not None and not (sandbox_prebuilt() and "image" in fields):
         fields["image"] = await _build(dockerfile, context)
     if "image" not in fields:
         raise refuse("its service has neither `image` nor `build`")

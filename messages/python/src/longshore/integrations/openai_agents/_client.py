@@ -64,7 +64,7 @@ class LongshoreSandboxClient(BaseSandboxClient[LongshoreSandboxClientOptions]):
             raise TypeError(f"a session of the type {state.type!r} is not Longshore's")
         state.assert_path_grants_rebound()
         # Running a job again gives its first verdict, and renews its lease.
-        with suppress(longshore.SandboxLost, longshore.JobFailed, longshore.CallFailed):
+        with suppress(longshore.SandboxLost, longshore.JobFailed):
             held = self._held.get(state.job_id) or await self._hold(state)
             await held.box.exec(["true"])
             return self._session(state, held)

@@ -20,7 +20,7 @@ async def pack(held: Held, root: str, skipped: Iterable[Path]) -> io.IOBase:
     exclude = ["/" + re.sub(r"[\\*?[ ]", r"\\\g<0>", path.as_posix()) for path in skipped]
     with tempfile.TemporaryDirectory() as directory:
         copy = Path(directory, "workspace")
-        await held.box.download(root, copy, exclude=exclude)
+        await held.box.download(root, copy, exclude=exclude, allow_changes=True)
         return cast(io.IOBase, await asyncio.to_thread(_tar, copy))
 
 

@@ -5,6 +5,7 @@ python -m longshore.integrations.strix --target ./app
 
 import importlib
 import os
+import sys
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,7 @@ FOR_THE_PROFILE = (
 
 def main() -> None:
     register()
+    print("Longshore copies local sources, so no edit will reach your disk.", file=sys.stderr)
     command: Any = importlib.import_module("strix.interface.main")
     if longshore.has_broker():
         # Strix would insist on an engine of its own, and pull the image there.
