@@ -3,6 +3,7 @@
 import json
 import sys
 
+import pytest
 from rig import CLIENT, IMAGE, REPO, commit_all, run, write_files
 
 HARNESS = REPO / "messages/python/examples/evaluate.py"
@@ -12,6 +13,7 @@ def patch(old, new):
     return f"--- a/sum.sh\n+++ b/sum.sh\n@@ -1 +1 @@\n-echo $((3 {old} 2))\n+echo $((3 {new} 2))\n"
 
 
+@pytest.mark.broker
 def test_it_grades_every_try_with_only_the_brokers_address(pool, tmp_path):
     repo = write_files(pool.sources / "app", {"sum.sh": "echo $((3 - 2))\n"})
     task = {"repo": str(repo), "commit": commit_all(repo), "image": IMAGE}

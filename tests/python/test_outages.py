@@ -12,6 +12,7 @@ import longshore
 GATED = "echo ran >> /runs; until [ -e /go ]; do sleep 0.1; done; cat /runs"
 
 
+@pytest.mark.broker
 async def test_a_lost_reply_is_asked_for_again(pool, relay):
     relay.deliveries_to_lose = 1
     async with (
@@ -22,6 +23,7 @@ async def test_a_lost_reply_is_asked_for_again(pool, relay):
     assert (relay.deliveries_to_lose, relay.connections, pool.containers()) == (0, 1, [])
 
 
+@pytest.mark.broker
 async def test_a_verdict_and_a_release_outlast_a_lost_connection(pool, relay):
     entered = asyncio.Event()
 

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import termios
 
+import pytest
 from rig import BINARY, PATIENCE_SECS, sh
 
 
@@ -38,6 +39,7 @@ class Terminal:
             shown += os.read(self.outer, 4096)
 
 
+@pytest.mark.broker
 async def test_a_shell_is_resized_interrupted_and_left_with_a_status(pool, box):
     def use():
         with Terminal(pool, "-it", box.job_id, "--", "sh") as terminal:
@@ -55,6 +57,7 @@ async def test_a_shell_is_resized_interrupted_and_left_with_a_status(pool, box):
     await asyncio.to_thread(use)
 
 
+@pytest.mark.broker
 async def test_the_first_ctrl_c_is_the_commands_and_another_or_sigterm_kills_it(pool, box):
     stubborn = sh("trap 'echo caught' INT; echo ready; while :; do sleep 901; done")
 
