@@ -4,6 +4,7 @@ import asyncio
 import os
 import time
 from collections.abc import Awaitable, Callable
+from statistics import median
 from typing import Any
 
 from agents.sandbox import Manifest
@@ -34,6 +35,8 @@ COMPOSE = f"""services:
     network_mode: none
     stop_grace_period: 1s
 """
+# A peer that has taken this many times as long is stopped, or it would need twenty minutes.
+PATIENCE = 120
 TEXT = "x" * 1024
 
 
@@ -85,21 +88,26 @@ def _bound(work: Callable[[str], Awaitable[None]], name: str) -> Callable[[], Aw
 
 
 def local_dir(rig: Rig, rounds: int) -> Samples:
-    """a session of openai-agents with a `LocalDir` of 2,000 files; the peer runs only once"""
+    """a session of openai-agents with a `LocalDir` of 2,000 files"""
     os.environ["LONGSHORE_POOL"] = PLAIN
     os.chdir(rig.scratch)
     tree, check = trees.generated(rig.scratch, 2000, 4096), trees.CONTENT
     manifest = Manifest(root="/home/agent", entries={"tree": LocalDir(src=tree)})
 
-    async def load(client: Any, options: object) -> float:
+    async def load(client: Any, options: object, limit: float | None = None) -> float:
         began = time.perf_counter()
         session = await client.create(options=options, manifest=manifest)
         try:
-            await session.start()
+            await asyncio.wait_for(session.start(), limit)
             seconds = time.perf_counter() - began
             found = await session.exec(f"cd tree; export LC_ALL=C; {check}")
             assert found.stdout.decode() == shell(f'cd "$1"; export LC_ALL=C; {check}', tree)
             return seconds
+        except TimeoutError:
+            took = time.perf_counter() - began
+            arrived = (await session.exec("find tree -type f | wc -l")).stdout.decode().strip()
+            print(f"the peer was stopped with {arrived} files loaded, so its time is a lower bound")
+            return took
         finally:
             await client.delete(session)
 
@@ -111,6 +119,6 @@ def local_dir(rig: Rig, rounds: int) -> Samples:
 
     seconds = {"longshore": [ours() for _ in range(rounds)]}
     peer = DockerSandboxClient(rig.engine), DockerSandboxClientOptions(image=IMAGE)
-    seconds["docker"] = [asyncio.run(load(*peer))]
+    seconds["docker"] = [asyncio.run(load(*peer, PATIENCE * median(seconds["longshore"])))]
     report(seconds)
     return seconds
