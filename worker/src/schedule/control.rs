@@ -94,7 +94,9 @@ async fn note_renewal(context: &Context, request: &Renew, is_redelivered: bool) 
         let is_first =
             sandbox_of(tables, job_id)?.is_none_or(|sandbox| sandbox.state() == State::Gone);
         let lease = leases::renew(tables, job_id, (request.ttl(), renewal), context.rules.terms)?;
-        if let Some(sandbox) = sandbox_of(tables, job_id)?.filter(|_| request.detaches()) {
+        if request.detaches()
+            && let Some(sandbox) = sandbox_of(tables, job_id)?
+        {
             tables.save_sandbox(&sandbox.detached())?;
         }
         Ok(Noted::Renewal { job_id: job_id.to_owned(), lease, is_first })

@@ -57,16 +57,19 @@ class Leases:
             claim.renewer.cancel()
 
     def stop_renewing(self, pool: str, job_id: str) -> None:
-        for claim in self._claims:
-            if claim.renewer and (claim.job.pool, claim.job.job_id) == (pool, job_id):
+        for claim in self._claims_on(pool, job_id):
+            if claim.renewer:
                 claim.renewer.cancel()
 
     def let_go(self, pool: str, job_id: str) -> bool:
         """Drops the claims on a job's sandbox, and says whether there were any."""
-        claims = [it for it in self._claims if (it.job.pool, it.job.job_id) == (pool, job_id)]
+        claims = self._claims_on(pool, job_id)
         for claim in claims:
             self.drop(claim)
         return bool(claims)
+
+    def _claims_on(self, pool: str, job_id: str) -> list[Claim]:
+        return [it for it in self._claims if (it.job.pool, it.job.job_id) == (pool, job_id)]
 
     def note_failure(self, verdict: Verdict) -> None:
         """A failed job may have taken a sandbox of this client's with it."""

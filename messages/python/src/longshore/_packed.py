@@ -5,16 +5,16 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Self
 
 import zstandard
 
+from ._attachment import Attachment
 from ._cutting import Part
 
 MEMORY_BYTES = 1 << 20
 
 
-class Packed:
+class Packed(Attachment):
     """It is no field of its source, so a pickled copy is empty, and has no `path`."""
 
     def __init__(self, path: str | None = None, parts: Iterable[Part] = ()) -> None:
@@ -34,15 +34,3 @@ class Packed:
                 self._file.seek(start)
                 data = self._file.read(length)
             yield pickle.loads(zstandard.decompress(data))
-
-    def __reduce__(self) -> tuple[type[Self], tuple[()]]:
-        return type(self), ()
-
-    def __deepcopy__(self, _: object) -> Self:
-        return self
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Packed)
-
-    def __hash__(self) -> int:
-        return 0

@@ -8,10 +8,11 @@ import os
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
-from typing import Any, Self, Unpack
+from typing import Any, Unpack
 
 from pydantic import PrivateAttr
 
+from ._attachment import Attachment
 from ._broker import ProgressCallback
 from ._commands import CHUNK_BYTES, WAIT_MS, Command, Commands, ExecResult, Guest, Piece, Stream
 from ._download import DownloadResult, Writer, malformed, sandbox_error
@@ -38,7 +39,7 @@ def detached() -> BrokerError:
     return BrokerError("this copy has no client; get a sandbox with client.attach(job_id)")
 
 
-class Route:
+class Route(Attachment):
     """The way to a sandbox's guests. It is no part of the verdict, so a pickled copy has none."""
 
     def __init__(
@@ -58,18 +59,6 @@ class Route:
         return self._guests.setdefault(
             name, Guest(self._commands, verdict.pool, verdict.job_id, name)
         )
-
-    def __reduce__(self) -> tuple[type[Self], tuple[()]]:
-        return type(self), ()
-
-    def __deepcopy__(self, _: object) -> Self:
-        return self
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Route)
-
-    def __hash__(self) -> int:
-        return 0
 
 
 class Sandbox(Verdict):

@@ -42,19 +42,23 @@ GIVEN: dict[str, list[object]] = {
 }
 
 
-async def job_of(config: Config) -> longshore.Job:
+async def job_of(config: Config) -> tuple[str, longshore.Job]:
+    """Also gives the sandbox's name. Sample files may use that of a Compose file's service."""
+    name = "default"
     match config:
         case longshore.Job(create=longshore.Create(), id=None, container=None):
-            return config
+            return name, config
         case longshore.Job():
             raise Unsupported(
                 "each sample gets a sandbox of its own, so the job needs `create`, and must "
                 "have neither `id` nor `container`"
             )
         case ComposeConfig():
-            create = await _from_compose(config, Path(), "the Compose configuration")
+            name, create = await _from_compose(config, Path(), "the Compose configuration")
         case str() if is_compose_yaml(config) or config.endswith((".yaml", ".yml")):
-            create = await _from_compose(parse_compose_yaml(config), Path(config).parent, config)
+            name, create = await _from_compose(
+                parse_compose_yaml(config), Path(config).parent, config
+            )
         case str() if is_dockerfile(config):
             image = await _build(Path(config), Path(config).parent)
             create = longshore.Create(image=image, command=COMMAND, network="none")
@@ -65,14 +69,7 @@ async def job_of(config: Config) -> longshore.Job:
                 f"a {type(config).__name__} is no configuration of Longshore's; give an image's "
                 "name, a longshore.Job, a Dockerfile or a Compose file"
             )
-    return longshore.Job(create=create)
-
-
-def name_of(config: Config) -> str:
-    """Sample files and `sandbox(name)` may use the name of a Compose file's service."""
-    if isinstance(config, str) and config.endswith((".yaml", ".yml")):
-        config = parse_compose_yaml(config)
-    return next(iter(config.services)) if isinstance(config, ComposeConfig) else "default"
+    return name, longshore.Job(create=create)
 
 
 async def _build(dockerfile: Path, context: Path) -> str:
@@ -82,7 +79,9 @@ async def _build(dockerfile: Path, context: Path) -> str:
     return await build(dockerfile, context)
 
 
-async def _from_compose(compose: ComposeConfig, directory: Path, what: str) -> longshore.Create:
+async def _from_compose(
+    compose: ComposeConfig, directory: Path, what: str
+) -> tuple[str, longshore.Create]:
     def refuse(reason: str) -> Unsupported:
         return Unsupported(
             f"Longshore cannot serve {what}: {reason}. Describe the sandbox with a longshore.Job "
@@ -95,7 +94,7 @@ async def _from_compose(compose: ComposeConfig, directory: Path, what: str) -> l
         raise refuse(f"it has {len(services)} services, and a sandbox is one container")
     if "$" in repr(services):
         raise refuse("it has a `$`, and variables are not filled in")
-    [service] = services.values()
+    [(name, service)] = services.items()
     limits = service.get("deploy", {}).get("resources", {}).get("limits", {})
     fields = {key: limits.pop(key) for key in ("cpus", "memory") if key in limits}
     fields |= {field: service.pop(key) for key, field in FIELDS.items() if key in service}
@@ -122,7 +121,7 @@ async def _from_compose(compose: ComposeConfig, directory: Path, what: str) -> l
         fields["image"] = await _build(dockerfile, context)
     if "image" not in fields:
         raise refuse("its service has neither `image` nor `build`")
-    return longshore.Create(**fields)
+    return name, longshore.Create(**fields)
 
 
 def _variables(given: list[str] | dict[str, str | None]) -> dict[str, str | None]:

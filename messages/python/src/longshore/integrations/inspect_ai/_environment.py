@@ -23,7 +23,7 @@ from inspect_ai.util import (
 import longshore
 
 from .._holding import Held, SharedClient
-from ._config import Config, job_of, name_of
+from ._config import Config, job_of
 
 LABELS = {"framework": "inspect_ai"}
 # How long sandboxes stay after `--no-sandbox-cleanup`.
@@ -37,10 +37,10 @@ class _Run:
 
     tasks: int = 0
     stack: AsyncExitStack = field(default_factory=AsyncExitStack)
-    jobs: dict[Config, longshore.Job] = field(default_factory=dict)
+    jobs: dict[Config, tuple[str, longshore.Job]] = field(default_factory=dict)
     held: set[Held] = field(default_factory=set)
 
-    async def job(self, config: Config) -> longshore.Job:
+    async def job(self, config: Config) -> tuple[str, longshore.Job]:
         """This builds an image only once."""
         if config not in self.jobs:
             self.jobs[config] = await job_of(config)
@@ -89,10 +89,10 @@ class LongshoreSandboxEnvironment(SandboxEnvironment):
         cls, task_name: str, config: Config, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
         run = _run()
-        job = (await run.job(config)).model_copy(deep=True)
+        name, shared = await run.job(config)
+        job = shared.model_copy(deep=True)
         if job.create:
             job.create.labels = (job.create.labels or {}) | LABELS | {"inspect.task": task_name}
-        name = name_of(config)
         run.held.add(held := await Held.start(job))
         return {name: cls(held)}
 
