@@ -208,7 +208,7 @@ open_enum! {
         Mount = "mount",
         /// From the host into the running container's file system.
         Direct = "direct",
-        /// As a private, writable view of a snapshot.
+        /// As a private, writable view of a base.
         Overlay = "overlay",
         /// Through Longshore's own program in the container.
         Guest = "guest",

@@ -177,7 +177,7 @@ pub struct SourceReport {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sha256: Option<String>,
     /// For `git`, `archive` and `file`: whether the cache served it, without a transfer. For an
-    /// overlay of any origin: whether its snapshot was there already.
+    /// overlay of any origin: whether its base was there already.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cached: Option<bool>,
     /// For an upload: the bytes that its producer had to send, before compression.

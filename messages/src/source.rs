@@ -22,7 +22,7 @@ pub struct Source {
     /// The absolute path that it has in the container; not `/`. A file goes inside one that ends in `/`.
     #[schemars(pattern("^/"))]
     pub dest: String,
-    /// Whether it is copied, mounted, or laid over a snapshot.
+    /// Whether it is copied, mounted, or laid over a base.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(with = "Option<Method>")]
     pub method: Method,
@@ -168,7 +168,7 @@ impl<'de> Deserialize<'de> for Source {
     }
 }
 
-/// Whether a source is copied, mounted, or laid over a snapshot.
+/// Whether a source is copied, mounted, or laid over a base.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -178,7 +178,7 @@ pub enum Method {
     Copy,
     /// Bind-mount it. Needs `create`.
     Mount,
-    /// Give the container a private, writable view of a snapshot that the pool keeps. Needs `create`.
+    /// Give the container a private, writable view of a base that the pool keeps. Needs `create`.
     Overlay,
 }
 

@@ -35,7 +35,7 @@ def create(rig: Rig, rounds: int) -> Samples:
         return lambda name: rig.run([creating(name, source)], pool, transport="overlay", **report)
 
     def first_overlay(pool: str) -> Callable[[str], object]:
-        # A snapshot belongs to its owner, so a new group makes a new one of the same files.
+        # A base belongs to its owner, so a new group makes a new one of the same files.
         groups = iter(range(2000, 3000))
         return lambda name: rig.run(
             [creating(name, overlay_of(tree), owner=f"1000:{next(groups)}")], pool, cached=False
@@ -77,7 +77,7 @@ def create(rig: Rig, rounds: int) -> Samples:
                 "commit" not in contender and contender != BARE and (is_first or contender in loads)
             ):
                 trees.verify(name, tree, content=number == 0, owner=False)
-    rig.remove_snapshots()
+    rig.remove_bases()
     report(seconds)
     return seconds
 
@@ -96,6 +96,6 @@ def disk(rig: Rig, _rounds: int) -> Samples:
         rig.run([creating(name, overlay_of(tree)) for name in names], transport="overlay")
         seconds, copies = time.perf_counter() - began, (used() - before) / one_copy
         trees.verify(names[-1], tree, content=True, owner=True)
-    rig.remove_snapshots()
+    rig.remove_bases()
     print(f"{seconds:.1f} s, and {copies:.3f} times the space of one copy", flush=True)
     return {"seconds": [seconds], "copies": [copies]}

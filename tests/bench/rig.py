@@ -92,7 +92,7 @@ class Rig:
         while "kept 0" not in shell(script, self.binary, self.scratch / "state"):
             time.sleep(0.1)
 
-    def remove_snapshots(self) -> None:
+    def remove_bases(self) -> None:
         for pool in self.workers:
             shell(
                 'docker volume ls -qf "$1" | xargs -r docker volume rm -f',

@@ -113,7 +113,7 @@ def test_the_demos_tour_shows_a_sandboxs_life(engine):
     assert_shows(
         output,
         "  | 1 test passed\n"
-        "second succeeded: ..., from an existing snapshot...\n"
+        "second succeeded: ..., from an existing base...\n"
         "third failed: setup_failed: ... was removed]",
     )
     assert run("docker", "ps", "-aq", env=engine) == ""

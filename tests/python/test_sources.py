@@ -55,7 +55,7 @@ async def test_every_origin_arrives(new_pool, web, tmp_path):
         assert (sandbox.sources[0].commit, sandbox.sources[0].transport) == (commit, "overlay")
 
 
-async def test_a_packed_directory_arrives_whole_and_its_snapshot_is_reused(client, tmp_path):
+async def test_a_packed_directory_arrives_whole_and_its_base_is_reused(client, tmp_path):
     tree = write_files(tmp_path / "t", {"run": "echo ran", "deep/" + "n" * 200: "long"})
     (tree / "run").chmod(0o750)
     os.utime(tree / "run", (0, 1234567890))

@@ -28,8 +28,8 @@
 //! | Run | One pass over a job, which ends in a verdict, a wait or a retry |
 //! | Share | The part of a tree that one of several streams or threads carries |
 //! | Survey | The walk that counts a tree before a copy. What it found is its *tally*. |
-//! | Upkeep | The removal of helpers, volumes and snapshots that nobody needs |
-//! | View | One sandbox's overlay on a snapshot |
+//! | Upkeep | The removal of helpers, volumes and bases that nobody needs |
+//! | View | One sandbox's overlay on a base |
 //!
 //! # Adding to it
 //!

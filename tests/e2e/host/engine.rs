@@ -125,7 +125,7 @@ fn an_engine_without_an_init_program_still_makes_sandboxes() {
 }
 
 #[test]
-fn unused_snapshots_go_when_the_engines_disk_is_short_and_what_cannot_fit_is_refused_at_once() {
+fn unused_bases_go_when_the_engines_disk_is_short_and_what_cannot_fit_is_refused_at_once() {
     let (disk, image) = (Tree::empty(), Tree::empty());
     let _mounted = Mounted::ext4(disk.path(), image.hole("disk", 120 << 20).place("disk"));
     let private = PrivateEngine::start(&["--data-root", disk.path().to_str().unwrap()]);

@@ -121,7 +121,7 @@ fn the_owner_can_enter_every_directory_of_an_archive() {
 }
 
 #[test]
-fn other_global_ignore_rules_get_another_snapshot() {
+fn other_global_ignore_rules_get_another_base() {
     let rig = Rig::new();
     let _worker = rig.worker(&["--allow-image", BUSYBOX]);
     for (ignored, left) in [("run", "link\nsrc"), ("link", "run\nsrc")] {

@@ -143,7 +143,7 @@ pub(super) fn one_line(event: &Event) -> String {
 fn reuse(sources: &[SourceReport]) -> &'static str {
     let overlays = || sources.iter().filter(|source| source.transport == Route::Overlay);
     if overlays().next().is_some() && overlays().all(|source| source.cached == Some(true)) {
-        ", from an existing snapshot"
+        ", from an existing base"
     } else {
         ""
     }

@@ -70,7 +70,7 @@ impl Profile {
             .any(|options| !options.is_empty())
     }
 
-    /// Whether it chooses a user namespace, in which a snapshot's owners could be wrong.
+    /// Whether it chooses a user namespace, in which a base's owners could be wrong.
     pub fn chooses_user_namespace(&self) -> bool {
         self.0.host_config.iter().flat_map(|host| &host.userns_mode).any(|mode| !mode.is_empty())
     }

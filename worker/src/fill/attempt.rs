@@ -101,7 +101,7 @@ async fn copy_all(
         warnings.extend(opened.warnings.iter().cloned());
         if each.is_overlay() {
             let cached = were_cached.next();
-            metrics::looked_for_snapshot(cached);
+            metrics::looked_for_base(cached);
             let Err(why) = &overlays else {
                 let mut report = opened.complete(tally.report(&opened.tree, dest, Route::Overlay));
                 report.cached = cached;

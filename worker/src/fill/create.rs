@@ -24,7 +24,7 @@ pub(super) struct Created {
     pub container: Container,
     /// It is there if it had to be looked up beforehand.
     pub owner: Option<Owner>,
-    /// For each overlay, whether its snapshot was there already. Or else why they are to be copied.
+    /// For each overlay, whether its base was there already. Or else why they are to be copied.
     pub overlays: Result<Vec<bool>, Unavailable>,
     pub mount_points: MountPoints,
 }

@@ -186,9 +186,9 @@ impl Filler for Loader {
         }
         let (_, source) = sources.find(|(at, it)| {
             it.method == Method::Overlay
-                && cache.is_locked(&overlaying::snapshot_lock(self, it, pins.get(at)))
+                && cache.is_locked(&overlaying::base_lock(self, it, pins.get(at)))
         })?;
-        Some(WaitReason::Snapshot.on(&origin::label(source)))
+        Some(WaitReason::Base.on(&origin::label(source)))
     }
 
     async fn receive(&self, call: Call) -> Result<Answer, CallError> {

@@ -46,7 +46,7 @@ pub trait Filler: Upkeep {
     /// Refuses a job that asks for what the operator has not allowed.
     fn check(&self, job: &Job) -> Result<(), FillError>;
 
-    /// The upload that this job needs, or the fetch, pull or snapshot that another has begun. It asks no server.
+    /// The upload that this job needs, or the fetch, pull or base that another has begun. It asks no server.
     fn work_under_way(&self, job: &Job, pins: &BTreeMap<usize, Pin>) -> Option<Wait>;
 
     /// Takes a step of an upload.

@@ -1,4 +1,4 @@
-//! Creates a container whose sources are overlays: finds or makes each snapshot, mounts the views,
+//! Creates a container whose sources are overlays: finds or makes each base, mounts the views,
 //! and proves that they show it.
 //!
 //! Where there can be no overlay, the tree is copied, and sources that lie inside each other are merged:
@@ -23,7 +23,7 @@ use super::{
     copy::Target,
     create::{self, Created},
     mount_points::MountPoints,
-    overlay::{Helper, Layers, OverlayError, Snapshot, Unavailable},
+    overlay::{Base, Helper, Layers, OverlayError, Unavailable},
     plan::{Locator, PlanError, Probe, Sight, Wanted},
     rootfs::NoAccess,
     transport::{Transfer, Written},
@@ -39,7 +39,7 @@ use crate::{
     telemetry::Phase,
 };
 
-/// How often an attempt begins again because a snapshot or a helper was removed under it.
+/// How often an attempt begins again because a base or a helper was removed under it.
 const MAX_TRIES: u32 = 3;
 
 /// The overlays of one attempt.
@@ -82,8 +82,8 @@ pub(super) async fn create(
     created
 }
 
-/// Unlike a snapshot's key, this is known before the tree is fetched and the owner looked up.
-pub(super) fn snapshot_lock(loader: &Loader, source: &Source, pin: Option<&Pin>) -> Key {
+/// Unlike a base's key, this is known before the tree is fetched and the owner looked up.
+pub(super) fn base_lock(loader: &Loader, source: &Source, pin: Option<&Pin>) -> Key {
     let version = match &source.origin {
         Origin::Git(git) => pin.map(|pin| &pin.commit).or(git.reference.as_ref()),
         Origin::Archive(archive) => {
@@ -112,7 +112,7 @@ impl Overlaying<'_, '_> {
                 Err(_) if self.has_lost_a_helper(first_helper).await => {}
                 Err(error) => return Err(error),
             }
-            // Its stand-in for a marker would keep every job from publishing that snapshot.
+            // Its stand-in for a marker would keep every job from publishing that base.
             self.attempt.journal.discard().await?;
             self.attempt.order.progress.rewind((0, 0));
         }
@@ -143,24 +143,23 @@ impl Overlaying<'_, '_> {
             return Err(Unavailable::ImageVolume.into());
         }
         let layers = Layers::of(&helper).ok_or(OverlayError::Removed)?;
-        // A snapshot's files have their owner, so that has to be known before the sandbox exists.
+        // A base's files have their owner, so that has to be known before the sandbox exists.
         let user = job.owner.as_deref().or(spec.user()).unwrap_or(&helper.user).to_owned();
         let owner = accounts.look_up(&helper, &user, Passwd::OfNewContainer);
         let owner = timings.time(Phase::Owner, owner).await?;
         self.attempt.order.progress.owned_by(owner);
 
-        let (mut snapshots, mut were_cached, mut tops) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut bases, mut were_cached, mut tops) = (Vec::new(), Vec::new(), Vec::new());
         for (index, each) in self.sources.clone().into_iter().enumerate() {
-            let (snapshot, was_cached) =
-                timings.time(Phase::Snapshot, self.obtain(each, owner)).await?;
-            let shown = (&snapshot, each.tally.has_hard_links);
+            let (base, was_cached) = timings.time(Phase::Base, self.obtain(each, owner)).await?;
+            let shown = (&base, each.tally.has_hard_links);
             overlays.add_view(
                 &mut spec,
                 (&layers, index),
                 shown,
                 &self.mount_points.overlays[index],
             )?;
-            snapshots.push(snapshot);
+            bases.push(base);
             were_cached.push(was_cached);
             tops.push(each.opened.tree.top()?);
         }
@@ -168,8 +167,8 @@ impl Overlaying<'_, '_> {
         timings.time(Phase::Create, making).await?;
 
         let container = create::container(self.attempt, &spec).await?;
-        for snapshot in &snapshots {
-            if !overlays.is_intact(snapshot).await? {
+        for base in &bases {
+            if !overlays.is_intact(base).await? {
                 return Err(OverlayError::Removed.into());
             }
         }
@@ -183,12 +182,12 @@ impl Overlaying<'_, '_> {
         Ok(Created { owner: Some(owner), overlays: Ok(were_cached), ..container.into() })
     }
 
-    /// Gives the source's snapshot, and whether it was there already.
+    /// Gives the source's base, and whether it was there already.
     async fn obtain(
         &mut self,
         each: &Surveyed<'_>,
         owner: Owner,
-    ) -> Result<(Snapshot, bool), FillError> {
+    ) -> Result<(Base, bool), FillError> {
         let (loader, Surveyed { source, opened, tally, .. }) = (self.attempt.loader, each);
         let overlays = &loader.overlays;
         let marker = match opened.selection(source) {
@@ -197,7 +196,7 @@ impl Overlaying<'_, '_> {
         };
         let (mut found, mut lock) = (overlays.find(&marker).await?, None);
         if found.is_none() {
-            let key = snapshot_lock(loader, source, self.attempt.journal.pins().get(&each.index));
+            let key = base_lock(loader, source, self.attempt.journal.pins().get(&each.index));
             lock = Some(
                 loader
                     .settings
@@ -209,28 +208,23 @@ impl Overlaying<'_, '_> {
             // Another job may have finished since the last look.
             found = overlays.find(&marker).await?;
         }
-        if let Some(snapshot) = found {
+        if let Some(base) = found {
             self.attempt.order.progress.sent(tally.files, tally.bytes);
-            return Ok((snapshot, true));
+            return Ok((base, true));
         }
-        let mut snapshot = self.fill_snapshot(each, owner).await?;
-        overlays.publish(&mut snapshot, &marker, opened.tree.label(), tally.disk_bytes()).await?;
+        let mut base = self.fill_base(each, owner).await?;
+        overlays.publish(&mut base, &marker, opened.tree.label(), tally.disk_bytes()).await?;
         drop(lock);
-        Ok((snapshot, false))
+        Ok((base, false))
     }
 
-    async fn fill_snapshot(
-        &mut self,
-        each: &Surveyed<'_>,
-        owner: Owner,
-    ) -> Result<Snapshot, FillError> {
+    async fn fill_base(&mut self, each: &Surveyed<'_>, owner: Owner) -> Result<Base, FillError> {
         let (loader, tree) = (self.attempt.loader, &each.opened.tree);
-        let helper =
-            loader.overlays.begin_snapshot(&self.attempt.order.job.id, &self.image).await?;
+        let helper = loader.overlays.begin_base(&self.attempt.order.job.id, &self.image).await?;
         let target =
             loader.overlays.target_of(self.helpers.push_mut(helper), self.may_write_directly);
-        let (snapshot, target) = target.await?.ok_or(OverlayError::Removed)?;
-        let directory = std::path::PathBuf::from(snapshot.directory());
+        let (base, target) = target.await?.ok_or(OverlayError::Removed)?;
+        let directory = std::path::PathBuf::from(base.directory());
         loader.make_room_for(each, directory.parent().unwrap_or(&directory)).await?;
         let requested =
             if target.rootfs.is_some() { Transport::Direct } else { Transport::Archive };
@@ -241,7 +235,7 @@ impl Overlaying<'_, '_> {
         let wanted = Wanted { dest: &target.dest, into_directory: false, replace: false };
         let (facts, plan) =
             Probe { wanted, ..helper.probe(loader, each, requested) }.plan().await?;
-        tracing::info!(source = crate::printable::path(tree.label()), by = %plan.route, "making a snapshot");
+        tracing::info!(source = crate::printable::path(tree.label()), by = %plan.route, "making a base");
 
         tokio::time::sleep(each.tally.fingerprint.time_to_settle()).await;
         self.attempt.order.progress.begin(Activity::Copying);
@@ -263,11 +257,11 @@ impl Overlaying<'_, '_> {
         if loader.engine.inspect(&target.container.id).await?.is_none() {
             return Err(OverlayError::Removed.into());
         }
-        // The snapshot is to be known by what the survey saw, so it must hold just that.
+        // The base is to be known by what the survey saw, so it must hold just that.
         if arrived?.tally.fingerprint != each.tally.fingerprint {
             return Err(TreeError::new(tree.label(), TreeErrorKind::Changed).into());
         }
-        Ok(snapshot)
+        Ok(base)
     }
 
     /// The engine mounts a container's volumes to look at its files, so this tries each overlay.

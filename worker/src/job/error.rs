@@ -97,7 +97,7 @@ impl JobError {
                 Some(WaitReason::Fetch)
             }
             Self::Fill(FillError::Sandbox(SandboxError::BeingPulled)) => Some(WaitReason::Pull),
-            Self::Fill(FillError::Overlay(OverlayError::Busy)) => Some(WaitReason::Snapshot),
+            Self::Fill(FillError::Overlay(OverlayError::Busy)) => Some(WaitReason::Base),
             _ => None,
         }
     }

@@ -32,8 +32,10 @@ pub enum WaitReason {
     Fetch,
     /// Another job is pulling the image.
     Pull,
-    /// Another job is making the snapshot of a source that this one needs too.
-    Snapshot,
+    /// Another job is making the base of an overlay that this one needs too.
+    #[serde(rename = "snapshot")]
+    #[strum(serialize = "snapshot")]
+    Base,
     /// The pool has as many containers as it may.
     Capacity,
     /// The job is suspected of killing its workers, and waits to have this one to itself.
@@ -55,6 +57,6 @@ impl WaitReason {
 
     /// Whether another job does work that this one would have to do itself. That counts against its time limit.
     pub fn is_for_shared_work(self) -> bool {
-        matches!(self, Self::Fetch | Self::Pull | Self::Snapshot)
+        matches!(self, Self::Fetch | Self::Pull | Self::Base)
     }
 }

@@ -38,9 +38,9 @@ const CACHE_EVICTIONS: &str = "longshore_cache_evictions_total";
 const CACHE_ENTRIES: &str = "longshore_cache_entries";
 const CACHE_BYTES: &str = "longshore_cache_bytes";
 const CACHE_LIMIT: &str = "longshore_cache_limit_bytes";
-const SNAPSHOT_LOOKUPS: &str = "longshore_snapshot_lookups_total";
-const SNAPSHOTS: &str = "longshore_snapshots";
-const SNAPSHOT_BYTES: &str = "longshore_snapshot_bytes";
+const BASE_LOOKUPS: &str = "longshore_snapshot_lookups_total";
+const BASES: &str = "longshore_snapshots";
+const BASE_BYTES: &str = "longshore_snapshot_bytes";
 const SNAPSHOT_LIMIT: &str = "longshore_snapshot_limit_bytes";
 const CALLS: &str = "longshore_calls_total";
 const COMMANDS: &str = "longshore_commands_total";
@@ -134,15 +134,15 @@ fn describe() {
     describe_gauge!(CACHE_BYTES, "Disk space that the cache's entries take.");
     describe_gauge!(CACHE_LIMIT, "The size that the cache is kept within.");
     describe_counter!(
-        SNAPSHOT_LOOKUPS,
-        "Overlays whose snapshot was there (hit), was made (miss), or that were copied instead (unavailable)."
+        BASE_LOOKUPS,
+        "Overlays whose base was there (hit), was made (miss), or that were copied instead (unavailable)."
     );
     describe_gauge!(
-        SNAPSHOTS,
-        "Snapshots of the pool, by whether a container uses them. Its workers all report the same."
+        BASES,
+        "Bases of the pool, by whether a container uses them. Its workers all report the same."
     );
-    describe_gauge!(SNAPSHOT_BYTES, "About how much disk space those snapshots take.");
-    describe_gauge!(SNAPSHOT_LIMIT, "The size that the unused snapshots are kept within.");
+    describe_gauge!(BASE_BYTES, "About how much disk space those bases take.");
+    describe_gauge!(SNAPSHOT_LIMIT, "The size that the unused bases are kept within.");
     describe_gauge!(
         STUCK,
         "1 for a process that seems frozen, and keeps the ledger or its jobs locked."
@@ -196,9 +196,9 @@ fn register_at_zero() {
     }
     cache_tidied(0, 0, 0, 0);
     for result in ["hit", "miss", "unavailable"] {
-        counter!(SNAPSHOT_LOOKUPS, "result" => result).increment(0);
+        counter!(BASE_LOOKUPS, "result" => result).increment(0);
     }
-    snapshots(&[], &[], 0);
+    bases(&[], &[], 0);
     for name in [IMPORTED_BYTES, IMPORTED_FILES, RETRIES, FETCHED_BYTES, SETUP_TIMEOUTS] {
         counter!(name).increment(0);
     }
@@ -319,17 +319,17 @@ pub fn cache_tidied(evicted: usize, entries: usize, bytes: u64, max_bytes: u64) 
 }
 
 /// `was_there` is `None` for a tree that had to be copied.
-pub fn looked_for_snapshot(was_there: Option<bool>) {
+pub fn looked_for_base(was_there: Option<bool>) {
     let result =
         was_there.map_or("unavailable", |was_there| if was_there { "hit" } else { "miss" });
-    counter!(SNAPSHOT_LOOKUPS, "result" => result).increment(1);
+    counter!(BASE_LOOKUPS, "result" => result).increment(1);
 }
 
-/// Takes the size of each snapshot.
-pub fn snapshots(used: &[u64], unused: &[u64], max_unused_bytes: u64) {
+/// Takes the size of each base.
+pub fn bases(used: &[u64], unused: &[u64], max_unused_bytes: u64) {
     for (state, sizes) in [("used", used), ("unused", unused)] {
-        gauge!(SNAPSHOTS, "state" => state).set(sizes.len() as f64);
-        gauge!(SNAPSHOT_BYTES, "state" => state)
+        gauge!(BASES, "state" => state).set(sizes.len() as f64);
+        gauge!(BASE_BYTES, "state" => state)
             .set(sizes.iter().map(|bytes| *bytes as f64).sum::<f64>());
     }
     gauge!(SNAPSHOT_LIMIT).set(max_unused_bytes as f64);

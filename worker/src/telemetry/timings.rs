@@ -18,7 +18,8 @@ pub enum Phase {
     Fetch,
     Survey,
     Pull,
-    Snapshot,
+    #[strum(serialize = "snapshot")]
+    Base,
     Create,
     Owner,
     Copy,

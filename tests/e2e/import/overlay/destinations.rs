@@ -67,7 +67,7 @@ fn where_a_mount_would_hide_it_the_tree_is_copied() {
         assert_eq!(overlaid.event.warning_codes(), ["overlay_unavailable"]);
         assert_eq!(overlaid.sandbox.listing("/app").file_names(), tree.expected(0, 0).file_names());
     }
-    // The second job had made a snapshot before it found that out. This one takes it, and removes it.
+    // The second job had made a base before it found that out. This one takes it, and removes it.
     let unreached = json!({"Tmpfs": {"/app/cache": ""}});
     let overlaid = Overlaid::new(&tree, "/app", unreached, |job| job.with("owner", "0:0"));
     assert_eq!(overlaid.event.assert_succeeded()["transport"] == "overlay", !is_podman());

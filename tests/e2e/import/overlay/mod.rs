@@ -1,8 +1,8 @@
-//! The method `overlay`, through `import`. `snapshots` covers what a pool does over many jobs, and
+//! The method `overlay`, through `import`. `bases` covers what a pool does over many jobs, and
 //! `scripts/test` leaves that out on Podman, where every overlay is a copy.
 
+mod bases;
 mod destinations;
-mod snapshots;
 
 use std::path::Path;
 
@@ -10,7 +10,7 @@ use longshore_tests::*;
 
 use super::is_podman;
 
-/// A sandbox with an overlay. Dropping it removes its snapshot too.
+/// A sandbox with an overlay. Dropping it removes its base too.
 pub struct Overlaid {
     pub sandbox: Sandbox,
     pub event: Value,

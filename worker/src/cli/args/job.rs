@@ -65,7 +65,7 @@ struct FieldArgs {
     /// Delete what a directory's DEST held before, so that it equals the selection
     #[arg(long)]
     replace: bool,
-    /// Give the new container a writable view of a shared snapshot of each directory, and no copy
+    /// Give the new container a writable view of one shared copy of each directory
     #[arg(long, conflicts_with = "replace")]
     overlay: bool,
     /// Copy symlinks as links, or leave them out [default: preserve]

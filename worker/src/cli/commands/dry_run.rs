@@ -84,7 +84,7 @@ impl DryRun {
         for source in job.sources.iter().filter(|source| source.method == Method::Overlay) {
             let dest = printable::path(&source.dest);
             output::note(format_args!(
-                "plan for {dest}: an overlay, which is sent only if it has no snapshot yet"
+                "plan for {dest}: an overlay, which is sent only if it has no base yet"
             ));
         }
         let Some(loader) = self.loader.as_ref().filter(|_| job.create.is_none()) else {

@@ -179,7 +179,7 @@ impl Importer {
         if job.sources.iter().any(|source| source.method == Method::Overlay)
             && let Err(error) = self.loader.tidy(&ledger).await
         {
-            output::note(format_args!("warning: cannot tidy the snapshots: {error}"));
+            output::note(format_args!("warning: cannot tidy the bases: {error}"));
         }
         self.loader.close().await;
         Ok(verdict)
@@ -196,9 +196,7 @@ impl Importer {
                 None => continue,
                 Some(WaitReason::Fetch) => "waiting for another import to fetch the same source",
                 Some(WaitReason::Pull) => "waiting for another import to pull the same image",
-                Some(WaitReason::Snapshot) => {
-                    "waiting for another import to make the same snapshot"
-                }
+                Some(WaitReason::Base) => "waiting for another import to make the same base",
                 Some(_) => "waiting for an earlier import's tar to end in the container",
             });
         }

@@ -16,9 +16,7 @@ pub enum Unavailable {
     Rootless,
     #[error("the profile limits the container's disk space, which an overlay would get around")]
     StorageLimit,
-    #[error(
-        "the profile chooses a user namespace, in which a snapshot could have the wrong owners"
-    )]
+    #[error("the profile chooses a user namespace, in which a base could have the wrong owners")]
     UserNamespace,
     #[error("the mount at {} would hide some of an overlay", printable::path(.0))]
     Hidden(PathBuf),
@@ -42,14 +40,14 @@ pub enum OverlayError {
     #[error(transparent)]
     Unavailable(#[from] Unavailable),
     /// This never becomes a verdict: the job waits.
-    #[error("another job is making the snapshot")]
+    #[error("another job is making the base")]
     Busy,
     #[error(
-        "the snapshot or its helper was removed while the container was made; try again, and check what prunes this engine"
+        "the base or its helper was removed while the container was made; try again, and check what prunes this engine"
     )]
     Removed,
     #[error(
-        "cannot lock the snapshot in the cache directory: {0}; check --cache-dir, and its free space"
+        "cannot lock the base in the cache directory: {0}; check --cache-dir, and its free space"
     )]
     Lock(io::Error),
 }

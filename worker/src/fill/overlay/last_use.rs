@@ -1,4 +1,4 @@
-//! When each snapshot was last used. A volume's labels cannot change, so this is the mtime of an
+//! When each base was last used. A volume's labels cannot change, so this is the mtime of an
 //! empty file. It decides only the order of eviction, so a failure here is no error.
 
 use std::{
@@ -27,7 +27,7 @@ impl LastUse {
         fs::metadata(self.directory.join(marker)).and_then(|file| file.modified()).ok()
     }
 
-    /// Forgets the snapshots that are gone, except those noted after `listed_at`.
+    /// Forgets the bases that are gone, except those noted after `listed_at`.
     pub fn keep_only(&self, exists: impl Fn(&str) -> bool, listed_at: SystemTime) {
         for file in fs::read_dir(&self.directory).into_iter().flatten().flatten() {
             let marker = file.file_name().to_string_lossy().into_owned();

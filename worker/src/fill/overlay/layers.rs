@@ -1,4 +1,4 @@
-//! The volume that takes what one sandbox writes, and the views that lay it over snapshots.
+//! The volume that takes what one sandbox writes, and the views that lay it over bases.
 //!
 //! An overlay's options must name their directories before its container is created. So a helper
 //! has this volume first, and the sandbox takes it over. The sandbox must never be able to write it
@@ -9,7 +9,7 @@ use std::{ffi::OsStr, path::Path};
 use futures_util::stream;
 use longshore_messages::Owner;
 
-use super::{Helper, KIND_LABEL, Overlays, Snapshot, Unavailable, VIEW, random_name};
+use super::{Base, Helper, KIND_LABEL, Overlays, Unavailable, VIEW, random_name};
 use crate::{
     blocking,
     engine::{
@@ -78,15 +78,15 @@ impl Overlays {
         Ok(self.engine.upload(&layers.helper_id, path, OnConflict::Refuse, archive).await?)
     }
 
-    /// Gives a new container its view number `index`, of a snapshot at `dest`.
+    /// Gives a new container its view number `index`, of a base at `dest`.
     pub fn add_view(
         &self,
         spec: &mut ContainerSpec,
         (layers, index): (&Layers, usize),
-        (snapshot, has_hard_links): (&Snapshot, bool),
+        (base, has_hard_links): (&Base, bool),
         dest: &str,
     ) -> Result<(), Unavailable> {
-        let (lower, volume) = (snapshot.directory(), &layers.volume);
+        let (lower, volume) = (base.directory(), &layers.volume);
         let own = volume.host_path.as_deref().and_then(Path::to_str).unwrap_or_default();
         if [&lower, own]
             .iter()
@@ -97,7 +97,7 @@ impl Overlays {
         // With the index, hard links stay joined when one is written. But a restart then fails
         // while anything still holds the old mount, so a tree without them goes without.
         let keeps_links = if has_hard_links { "on" } else { "off" };
-        // Without `redirect_dir`, renaming one of the snapshot's directories would fail.
+        // Without `redirect_dir`, renaming one of the base's directories would fail.
         let options = format!(
             "lowerdir={lower},upperdir={own}/upper-{index},workdir={own}/work-{index},redirect_dir=on,index={keeps_links}"
         );
@@ -109,7 +109,7 @@ impl Overlays {
             labels,
             overlay: Some(options),
         });
-        spec.volumes.extend(self.holds(snapshot));
+        spec.volumes.extend(self.holds(base));
         spec.inherits = Some((layers.helper_id.clone(), volume.path.clone()));
         Ok(())
     }

@@ -1,10 +1,10 @@
-//! The method `overlay`: one snapshot of a tree, and a private view of it for each sandbox.
+//! The method `overlay`: one shared copy of a tree, its *base*, and a private view of it for each sandbox.
 //!
 //! All of it lives in the engine, as volumes with the pool's label:
 //!
 //! ```text
-//! tree      holds the snapshot. It is filled once, and never written again.
-//! marker    is empty, and named after the snapshot's key. It is made once the tree is whole.
+//! tree      holds the base. It is filled once, and never written again.
+//! marker    is empty, and named after the base's key. It is made once the tree is whole.
 //! layers    holds what one sandbox writes.
 //! view      is the overlay of a tree and a directory of the layers, mounted at `dest`.
 //! ```
@@ -12,19 +12,19 @@
 //! A sandbox has all four, though it sees only the view. So the engine refuses to remove any of them
 //! under it, and `docker rm -v` removes the last two, which are anonymous. Until then a *helper*, a
 //! container that never runs, has each volume. No lock is needed for safety: a volume that no
-//! container has is either a whole snapshot, or left over. If a snapshot goes just after a job has
+//! container has is either a whole base, or left over. If a base goes just after a job has
 //! found it, the job notices that once it has its container, and begins again.
 //!
 //! The volumes must be on a file system that can hold an overlay, such as ext4 or XFS. An engine that dies
 //! while it creates or removes a container may leave an anonymous one with no label, for `docker volume prune`.
-//! `import` keeps its snapshots under the pool `local`, and shares their making only through a `--cache-dir`.
+//! `import` keeps its bases under the pool `local`, and shares their making only through a `--cache-dir`.
 
+mod base;
 mod error;
 mod guest;
 mod helper;
 mod last_use;
 mod layers;
-mod snapshot;
 mod upkeep;
 
 use std::{path::Path, sync::Arc};
@@ -33,10 +33,10 @@ use tokio::sync::Mutex;
 
 use self::last_use::LastUse;
 pub use self::{
+    base::Base,
     error::{OverlayError, Unavailable},
     helper::Helper,
     layers::Layers,
-    snapshot::Snapshot,
     upkeep::Room,
 };
 use crate::{
@@ -48,11 +48,11 @@ use crate::{
 const KIND_LABEL: &str = "longshore.volume";
 const VIEW: &str = "view";
 
-/// The volumes of one pool: its snapshots, its views, and that of its guest.
+/// The volumes of one pool: its bases, its views, and that of its guest.
 pub struct Overlays {
     engine: Docker,
     pool: String,
-    /// The most that the snapshots which no container has may take.
+    /// The most that the bases which no container has may take.
     max_unused_bytes: u64,
     last_use: LastUse,
     /// The serial of the guest's volume, once that is known to be filled.

@@ -1,5 +1,5 @@
 //! Removes what nobody needs any more: abandoned helpers, the volumes of removed sandboxes, half-made
-//! snapshots, and the least recently used whole ones.
+//! bases, and the least recently used whole ones.
 
 use std::{
     cmp::Reverse,
@@ -9,10 +9,10 @@ use std::{
 
 use super::{
     Helper, KIND_LABEL, Overlays, VIEW,
+    base::{self, Description, STAND_IN},
     guest::GUEST,
     helper,
     layers::LAYERS_LABEL,
-    snapshot::{self, Description, STAND_IN},
 };
 use crate::{
     engine::{EngineError, Listed, Reason, Volume},
@@ -30,7 +30,7 @@ pub enum Room {
     Floor,
     /// These bytes more.
     For(u64),
-    /// The same, for a job that has found a disk full. If it cannot be seen, every snapshot goes.
+    /// The same, for a job that has found a disk full. If it cannot be seen, every base goes.
     AfterFailure(u64),
 }
 
@@ -82,7 +82,7 @@ impl Overlays {
                 Some(VIEW) => self.remove_view(volume).await,
                 Some(GUEST) => self.remove_guest_volume_soon(volume),
                 Some(STAND_IN) => _ = self.remove(&volume.name).await,
-                _ if snapshot::is_tree(volume) && !whole.contains(&volume.name) => {
+                _ if base::is_tree(volume) && !whole.contains(&volume.name) => {
                     self.remove(&volume.name).await;
                 }
                 _ => {}
@@ -91,7 +91,7 @@ impl Overlays {
         let kept = self.evict(&unused, Room::Floor).await;
         let used: Vec<_> =
             in_use.iter().filter_map(Description::of).map(|each| each.bytes).collect();
-        metrics::snapshots(&used, &kept, self.max_unused_bytes);
+        metrics::bases(&used, &kept, self.max_unused_bytes);
         Ok(())
     }
 
@@ -112,22 +112,22 @@ impl Overlays {
             .unwrap_or(false)
     }
 
-    /// Evicts unused snapshots until their disk has that room. Says whether any went.
+    /// Evicts unused bases until their disk has that room. Says whether any went.
     pub async fn make_room(&self, room: Room) -> Result<bool, EngineError> {
         let unused = self.engine.volumes(&self.pool_label(), false).await?;
         let kept = self.evict(&unused, room).await;
         Ok(kept.len() < unused.iter().filter_map(Description::of).count())
     }
 
-    /// The least recently used go first. Gives the sizes of the snapshots that stay.
+    /// The least recently used go first. Gives the sizes of the bases that stay.
     async fn evict(&self, unused: &[Volume], room: Room) -> Vec<u64> {
         let described = unused.iter().filter_map(|each| Some((each, Description::of(each)?)));
-        let mut snapshots: Vec<_> = described.collect();
-        snapshots.sort_by_cached_key(|(marker, description)| {
+        let mut bases: Vec<_> = described.collect();
+        bases.sort_by_cached_key(|(marker, description)| {
             Reverse(self.last_use.of(&marker.name).unwrap_or(description.made_at))
         });
         let (mut within_limit, mut left) = (Vec::new(), self.max_unused_bytes);
-        for (marker, description) in snapshots {
+        for (marker, description) in bases {
             match left.checked_sub(description.bytes) {
                 Some(rest) => {
                     left = rest;
@@ -158,7 +158,7 @@ impl Overlays {
         let is_gone = self.remove(&description.tree).await;
         if is_gone {
             self.remove(&marker.name).await;
-            tracing::info!(snapshot = marker.name, bytes = description.bytes, "evicted");
+            tracing::info!(base = marker.name, bytes = description.bytes, "evicted");
         }
         is_gone
     }

@@ -33,7 +33,7 @@ pub enum TreeErrorKind {
     NotFile,
     #[error("is a file, but an overlay needs a directory; copy it")]
     NotDirectory,
-    #[error("changed while it was read; stop what writes to it, exclude it, or import a snapshot")]
+    #[error("changed while it was read; stop what writes to it, exclude it, or import a copy")]
     Changed,
     #[error("is not a readable git index: {0}; repair it, or import without `gitignore`")]
     DamagedIndex(String),

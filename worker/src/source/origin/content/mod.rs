@@ -133,7 +133,7 @@ impl Wanted<'_> {
 }
 
 impl Form {
-    /// This is part of the key of an entry, and of a snapshot.
+    /// This is part of the key of an entry, and of a base.
     pub fn name(self) -> String {
         match self {
             Self::File => "file".to_owned(),

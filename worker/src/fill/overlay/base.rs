@@ -1,7 +1,7 @@
-//! Finding a snapshot, and making one known once it is whole.
+//! Finding a base, and making one known once it is whole.
 //!
 //! If a container asks for a volume that has just been removed, the engine makes an empty one of
-//! that name. Such a stand-in lacks the labels that only the maker of a snapshot gives.
+//! that name. Such a stand-in lacks the labels that only the maker of a base gives.
 
 use std::{fmt::Display, sync::Arc, time::SystemTime};
 
@@ -20,12 +20,12 @@ const MARKER: &str = "marker";
 pub(super) const STAND_IN: &str = "stand-in";
 /// A marker's label with its [`Description`].
 const DESCRIPTION_LABEL: &str = "longshore.snapshot";
-/// Raise this when a snapshot of the same tree would come out differently.
+/// Raise this when a base of the same tree would come out differently.
 const FORMAT: u32 = 1;
-/// The directory in a tree volume that holds the snapshot.
+/// The directory in a tree volume that holds the base.
 const TOP: &str = "tree";
 
-pub struct Snapshot {
+pub struct Base {
     tree: Volume,
     /// `None` until it is published, and for good if another one got there first.
     marker: Option<String>,
@@ -41,7 +41,7 @@ pub(super) struct Description {
     pub made_at: SystemTime,
 }
 
-/// Where a new snapshot is to be written.
+/// Where a new base is to be written.
 pub struct Target {
     pub container: Container,
     pub dest: String,
@@ -60,7 +60,7 @@ pub(super) fn is_tree(volume: &Volume) -> bool {
     volume.label(KIND_LABEL) == Some(TREE)
 }
 
-impl Snapshot {
+impl Base {
     /// Where its top lies on the engine's host.
     pub fn directory(&self) -> String {
         format!("{}/{TOP}", self.tree.directory)
@@ -72,23 +72,23 @@ impl Snapshot {
 }
 
 impl Overlays {
-    /// The name of the marker for this content. Nothing flushes a snapshot to the disk, so one from
+    /// The name of the marker for this content. Nothing flushes a base to the disk, so one from
     /// before the last boot is not trusted, and is never found.
     pub fn marker_name(&self, content: &dyn Display, owner: Owner) -> String {
         let key = Key::of(&[&FORMAT, &self.pool, &*BOOT_ID, content, &owner.uid, &owner.gid]);
         format!("longshore-snapshot-{key:.32}", key = key.to_string())
     }
 
-    pub async fn find(&self, marker: &str) -> Result<Option<Snapshot>, EngineError> {
+    pub async fn find(&self, marker: &str) -> Result<Option<Base>, EngineError> {
         let found = self.engine.volume(marker).await?;
         let Some(description) = found.as_ref().and_then(Description::of) else { return Ok(None) };
         let tree = self.engine.volume(&description.tree).await?.filter(is_tree);
         self.last_use.note(marker);
-        Ok(tree.map(|tree| Snapshot { tree, marker: Some(marker.to_owned()) }))
+        Ok(tree.map(|tree| Base { tree, marker: Some(marker.to_owned()) }))
     }
 
     /// Makes an empty tree volume, which only the helper knows.
-    pub async fn begin_snapshot(&self, job_id: &str, image: &Image) -> Result<Helper, EngineError> {
+    pub async fn begin_base(&self, job_id: &str, image: &Image) -> Result<Helper, EngineError> {
         let name = random_name();
         let volume = VolumeMount {
             name: Some(format!("longshore-tree-{name}")),
@@ -99,12 +99,12 @@ impl Overlays {
         self.create_helper(job_id, image, None, Some(volume)).await
     }
 
-    /// Gives a helper's empty snapshot, and how to fill it. `None` if the helper has been removed.
+    /// Gives a helper's empty base, and how to fill it. `None` if the helper has been removed.
     pub async fn target_of(
         &self,
         helper: &Helper,
         may_write_directly: bool,
-    ) -> Result<Option<(Snapshot, Target)>, EngineError> {
+    ) -> Result<Option<(Base, Target)>, EngineError> {
         let Some(mut container) = self.engine.inspect(&helper.id).await? else { return Ok(None) };
         let mut volumes =
             container.mounts.iter().filter_map(|mount| Some((mount, mount.local_volume.as_ref()?)));
@@ -115,13 +115,13 @@ impl Overlays {
         if rootfs.is_some() {
             (dest, container.mounts) = (format!("/{TOP}"), Vec::new());
         }
-        Ok(Some((Snapshot { tree, marker: None }, Target { container, dest, rootfs })))
+        Ok(Some((Base { tree, marker: None }, Target { container, dest, rootfs })))
     }
 
-    /// Lets other jobs find a snapshot that is whole.
+    /// Lets other jobs find a base that is whole.
     pub async fn publish(
         &self,
-        snapshot: &mut Snapshot,
+        base: &mut Base,
         marker: &str,
         source: &str,
         bytes: u64,
@@ -130,21 +130,21 @@ impl Overlays {
         if self.find(marker).await?.is_some() || !self.engine.remove_volume(marker).await? {
             return Ok(());
         }
-        let (tree, source) = (snapshot.tree.name.clone(), source.to_owned());
+        let (tree, source) = (base.tree.name.clone(), source.to_owned());
         let description = Description { tree, source, bytes, made_at: SystemTime::now() };
         let description = serde_json::to_string(&description).unwrap_or_default();
         let labels = self.labels(&[(KIND_LABEL, MARKER), (DESCRIPTION_LABEL, &description)]);
         let made = self.engine.create_volume(marker, labels).await?;
         if made.label(DESCRIPTION_LABEL) == Some(&description) {
             self.last_use.note(marker);
-            snapshot.marker = Some(made.name);
+            base.marker = Some(made.name);
         }
         Ok(())
     }
 
-    /// The mounts by which a sandbox keeps a snapshot from being removed.
-    pub(super) fn holds(&self, snapshot: &Snapshot) -> impl Iterator<Item = VolumeMount> {
-        snapshot.volume_names().map(|name| VolumeMount {
+    /// The mounts by which a sandbox keeps a base from being removed.
+    pub(super) fn holds(&self, base: &Base) -> impl Iterator<Item = VolumeMount> {
+        base.volume_names().map(|name| VolumeMount {
             name: Some(name.clone()),
             dest: format!("{UNSEEN}/{}", random_name()),
             labels: self.labels(&[(KIND_LABEL, STAND_IN)]),
@@ -152,9 +152,9 @@ impl Overlays {
         })
     }
 
-    /// Whether a sandbox that was just created has got the snapshot itself, and no stand-in.
-    pub async fn is_intact(&self, snapshot: &Snapshot) -> Result<bool, EngineError> {
-        for name in snapshot.volume_names() {
+    /// Whether a sandbox that was just created has got the base itself, and no stand-in.
+    pub async fn is_intact(&self, base: &Base) -> Result<bool, EngineError> {
+        for name in base.volume_names() {
             let volume = self.engine.volume(name).await?;
             if volume.is_none_or(|volume| volume.label(KIND_LABEL) == Some(STAND_IN)) {
                 return Ok(false);

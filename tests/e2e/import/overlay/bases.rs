@@ -1,4 +1,4 @@
-//! A pool makes a snapshot once, never serves one that is stale or half made, and leaves nothing.
+//! A pool makes a base once, never serves one that is stale or half made, and leaves nothing.
 
 use std::fs::File;
 
@@ -25,7 +25,7 @@ impl Rig {
         Worker::ready(command.env("DOCKER_HOST", &self.proxy.address))
     }
 
-    /// Gives the new sandbox, and whether its snapshot was there.
+    /// Gives the new sandbox, and whether its base was there.
     #[track_caller]
     fn load(&self, job: impl Fn(&Sandbox) -> Value) -> (Sandbox, bool) {
         let sandbox = Sandbox::reserve();
@@ -65,7 +65,7 @@ impl Drop for Rig {
 }
 
 #[test]
-fn many_jobs_share_one_snapshot_and_none_sees_anothers_writes() {
+fn many_jobs_share_one_base_and_none_sees_anothers_writes() {
     let (rig, tree) = (Rig::new(), Tree::bulky());
     let _workers = [rig.worker(&["--concurrency", "1"]), rig.worker(&["--concurrency", "1"])];
     let sandboxes = [(); 4].map(|()| Sandbox::reserve());
@@ -88,7 +88,7 @@ fn many_jobs_share_one_snapshot_and_none_sees_anothers_writes() {
 }
 
 #[test]
-fn a_snapshot_is_reused_until_anything_that_it_shows_would_differ() {
+fn a_base_is_reused_until_anything_that_it_shows_would_differ() {
     let (rig, tree) = (Rig::new(), Tree::small());
     let _worker = rig.worker(&["--allow-direct"]);
     let job = |sandbox: &Sandbox| {
@@ -118,7 +118,7 @@ fn a_snapshot_is_reused_until_anything_that_it_shows_would_differ() {
 }
 
 #[test]
-fn every_origin_has_snapshots() {
+fn every_origin_has_bases() {
     let (rig, tree, web) = (Rig::new(), Tree::small(), WebServer::start());
     let _worker = rig.worker(&["--allow-url", &web.url]);
     let packed = web.root.place("app.tar");
@@ -150,7 +150,7 @@ fn every_origin_has_snapshots() {
 }
 
 #[test]
-fn a_snapshot_that_was_cut_short_or_outrun_is_never_served() {
+fn a_base_that_was_cut_short_or_outrun_is_never_served() {
     let (rig, tree) = (Rig::new(), Tree::bulky());
     let (mut worker, sandbox) = (rig.worker(&[]), Sandbox::reserve());
     let job = overlay_job(&sandbox, &tree, "/app");
@@ -177,7 +177,7 @@ fn a_snapshot_that_was_cut_short_or_outrun_is_never_served() {
 }
 
 #[test]
-fn a_snapshot_that_is_pruned_under_a_job_is_made_again() {
+fn a_base_that_is_pruned_under_a_job_is_made_again() {
     let (rig, tree) = (Rig::new(), Tree::small());
     let (_worker, sandbox) = (rig.worker(&[]), Sandbox::reserve());
     drop(rig.load(|sandbox| overlay_job(sandbox, &tree, "/app")));
@@ -216,7 +216,7 @@ fn neither_eviction_nor_pruning_harms_a_sandbox_and_nothing_outlives_it() {
 }
 
 #[test]
-fn the_least_recently_used_snapshot_goes_first() {
+fn the_least_recently_used_base_goes_first() {
     let (rig, trees) = (Rig::new(), [(); 3].map(|()| Tree::empty()));
     let _worker = rig.worker(&["--snapshot-size", "2500KiB"]);
     let is_cached = |index: usize| {
@@ -261,7 +261,7 @@ fn the_next_import_removes_what_a_killed_one_has_left() {
 }
 
 #[test]
-fn with_the_grant_a_snapshot_is_written_from_the_host() {
+fn with_the_grant_a_base_is_written_from_the_host() {
     let (rig, tree) = (Rig::new(), Tree::small());
     let _worker = rig.worker(&["--allow-direct"]);
     let (sandbox, _) = rig.load(|sandbox| overlay_job(sandbox, &tree, "/app"));
