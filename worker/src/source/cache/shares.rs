@@ -1,7 +1,11 @@
 //! Tells one job's part of the cache from that of the others. That decides whether a job that
 //! finds no room waits or fails.
 
-use std::{collections::HashMap, sync::PoisonError, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::PoisonError,
+    time::Duration,
+};
 
 use super::{Cache, ENTRIES, InUse, Key, Kind, Manifest, NoRoom, SCRATCH, Space, disk, room::STEP};
 use crate::retry::Retry;
@@ -59,8 +63,11 @@ impl Cache {
     /// An entry that the job has taken is its own if `is_needed` says so.
     pub(super) fn shares(&self, is_needed: impl Fn(&Key) -> bool) -> Shares {
         let (taken, mut shares) = (self.taken(), Shares::default());
-        for part in [SCRATCH, ENTRIES] {
-            for key in self.keys(part).unwrap_or_default() {
+        let mut seen = HashSet::new();
+        // Meanwhile a directory may become an entry, or an entry be evicted into a new one.
+        for part in [SCRATCH, ENTRIES, SCRATCH] {
+            let keys = self.keys(part).unwrap_or_default();
+            for key in keys.into_iter().filter(|key| seen.insert((part, key.clone()))) {
                 let (measured, space) = self.sizes(part, &key);
                 if taken.contains_key(&key) && (part == SCRATCH || is_needed(&key)) {
                     shares.own = shares.own + space;
