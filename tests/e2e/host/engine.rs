@@ -132,6 +132,9 @@ fn unused_bases_go_when_the_engines_disk_is_short_and_what_cannot_fit_is_refused
     let (pool, proxy) = (Pool::declared(), Proxy::to_engine(&private.engine));
     let mut command = pool.worker_command(&["--allow-image", BUSYBOX]);
     let _worker = Worker::ready(command.env("DOCKER_HOST", &proxy.address));
+    // This holds the guest's volume, which would otherwise be uploaded again at some point.
+    let idle = private.engine.reserve();
+    pool.command(&["submit", &idle.name, "--image", BUSYBOX, "--no-start"]).run().ok();
     let load = |method: &str, mib: u64| {
         let (tree, sandbox) = (Tree::empty(), private.engine.reserve());
         let job = job(&sandbox.name, tree.hole("bulk", mib << 20), "/work");
