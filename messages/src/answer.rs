@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{CallErrorCode, ContainerRef, Timestamp, job::is_default, text};
+use crate::{CallErrorCode, ContainerRef, SnapshotInfo, Timestamp, job::is_default, text};
 
 /// It goes to the call's `reply_to` alone, with the call's `correlation_id`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -33,6 +33,9 @@ pub struct Answer {
     /// For `sandboxes`, oldest first.
     #[serde(skip_serializing_if = "is_default")]
     pub sandboxes: Vec<SandboxInfo>,
+    /// For `snapshots`, oldest first. For `remove_snapshot`, that one as it was, if the pool had it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub snapshots: Vec<SnapshotInfo>,
     /// For `logs` and `jobs`: whether older ones are left out.
     #[serde(skip_serializing_if = "is_default")]
     pub truncated: bool,

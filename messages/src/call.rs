@@ -65,6 +65,9 @@ pub struct Call {
     /// With `jobs`: only those that have ended since then.
     #[serde(default, skip_serializing_if = "is_default")]
     pub since: Option<Timestamp>,
+    /// With `remove_snapshot`: its id.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub snapshot: Option<String>,
     /// With `upload`: the step.
     #[serde(default, skip_serializing_if = "is_default")]
     pub upload: Option<UploadStep>,
@@ -90,6 +93,10 @@ pub enum CallKind {
     Logs,
     /// What the pool holds.
     Sandboxes,
+    /// The pool's snapshots.
+    Snapshots,
+    /// To end a snapshot's lease now. It goes with the last sandbox that uses it.
+    RemoveSnapshot,
     /// The latest verdicts, as raw bytes: one event on each line, newest first.
     Jobs,
     /// What `longshore status` shows, as raw bytes in a form of its own.
@@ -202,6 +209,8 @@ impl CallKind {
             Self::Command => "command",
             Self::Logs => "logs",
             Self::Sandboxes => "sandboxes",
+            Self::Snapshots => "snapshots",
+            Self::RemoveSnapshot => "remove_snapshot",
             Self::Jobs => "jobs",
             Self::Status => "status",
             Self::Upload => "upload",

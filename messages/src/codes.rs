@@ -126,7 +126,7 @@ open_enum! {
         DestNotWritable = "dest_not_writable",
         /// A directory would replace something else in the container, or the reverse.
         DestConflict = "dest_conflict",
-        /// The container's storage is full, or a source does not fit on the worker's disk.
+        /// The container's storage is full, or a source or a snapshot does not fit.
         NoSpace = "no_space",
         /// The engine refused to create the container.
         CreateFailed = "create_failed",
@@ -150,6 +150,10 @@ open_enum! {
         BadArchive = "bad_archive",
         /// A set-up command exited with an error, or the container stopped under it.
         SetupFailed = "setup_failed",
+        /// The pool has no such snapshot: its lease has ended, or it was removed, evicted or pruned.
+        SnapshotNotFound = "snapshot_not_found",
+        /// A snapshot of this container would not be right, so there is none.
+        SnapshotRefused = "snapshot_refused",
     }
 }
 
@@ -194,6 +198,8 @@ open_enum! {
         Copying = "copying",
         /// It is running the set-up commands.
         SettingUp = "setting_up",
+        /// It is taking the snapshot.
+        Snapshotting = "snapshotting",
     }
 }
 
@@ -276,6 +282,8 @@ open_enum! {
         GuestChanged = "guest_changed",
         /// The command's guest has gone, or no longer knows it. The command may have run.
         CommandLost = "command_lost",
+        /// The sandbox is paused for a snapshot. Send the call again, for as long as that takes.
+        Snapshotting = "snapshotting",
         /// The engine or the guest does not answer, or the worker is busy. Send the call again.
         Unavailable = "unavailable",
     }

@@ -135,7 +135,7 @@ impl Renew {
     pub fn new(job_id: impl Into<String>, ttl: Duration) -> Result<Self, InvalidJob> {
         let (renew, ttl_secs) = (job_id.into(), whole_seconds(ttl));
         validate::id(&renew)?;
-        validate::ttl(ttl_secs).map_err(|invalid| invalid.about_job(&renew))?;
+        validate::ttl("ttl_secs", ttl_secs).map_err(|invalid| invalid.about_job(&renew))?;
         Ok(Self { renew, ttl_secs, detach: false })
     }
 

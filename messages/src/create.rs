@@ -7,16 +7,21 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     job::is_default,
-    lenient::{byte_size, or_default, small_number, without_nulls},
+    lenient::{byte_size, small_number, without_nulls},
 };
 
 /// The container to create. Its isolation comes from the operator's profile.
-#[derive(Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "an object with `image`")]
 #[non_exhaustive]
 pub struct Create {
     /// The image, which is pulled if it is missing.
-    pub image: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub image: Option<String>,
+    /// A snapshot's id, in place of `image`. What is left out here is then as its sandbox had it,
+    /// apart from `env` and `labels`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub snapshot: Option<String>,
     /// The name of an operator's profile. By default `default`, if there is one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub profile: Option<String>,
@@ -41,9 +46,8 @@ pub struct Create {
     #[schemars(with = "Option<BTreeMap<String, Option<String>>>")]
     pub labels: BTreeMap<String, String>,
     /// Run neither the image's entrypoint nor its command, and just stay up. That needs nothing of the image.
-    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
-    #[schemars(with = "Option<bool>")]
-    pub idle: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub idle: Option<bool>,
     /// The most memory, in bytes or as text such as `2g` or `512MiB`. It can only tighten the profile's limit.
     #[serde(default, deserialize_with = "byte_size", skip_serializing_if = "Option::is_none")]
     #[schemars(extend("type" = ["integer", "string", "null"]))]
@@ -71,27 +75,23 @@ pub enum Network {
 impl Create {
     /// A container of this image, with its defaults.
     pub fn new(image: impl Into<String>) -> Self {
-        Self {
-            image: image.into(),
-            profile: None,
-            entrypoint: None,
-            command: None,
-            env: BTreeMap::new(),
-            user: None,
-            workdir: None,
-            labels: BTreeMap::new(),
-            idle: false,
-            memory: None,
-            cpus: None,
-            pids: None,
-            network: None,
-        }
+        Self { image: Some(image.into()), ..Self::default() }
+    }
+
+    /// A container with the files and the settings of this snapshot.
+    pub fn from_snapshot(id: impl Into<String>) -> Self {
+        Self { snapshot: Some(id.into()), ..Self::default() }
+    }
+
+    /// Whether it runs nothing of the image's.
+    pub fn is_idle(&self) -> bool {
+        self.idle == Some(true)
     }
 
     /// Runs nothing of the image's, and stays up for calls.
     #[must_use]
     pub fn idle(mut self) -> Self {
-        self.idle = true;
+        self.idle = Some(true);
         self
     }
 
@@ -129,6 +129,7 @@ impl fmt::Debug for Create {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Create")
             .field("image", &self.image)
+            .field("snapshot", &self.snapshot)
             .field("profile", &self.profile)
             .field("env", &self.env.keys())
             .finish_non_exhaustive()

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Activity, Compensation, ErrorCode, EventKind, Metadata, ReleaseReason, Route, SetupReport,
-    SkipReason, Timestamp, WarningCode, text,
+    SkipReason, SnapshotInfo, Timestamp, WarningCode, text,
 };
 
 const TYPE_PREFIX: &str = "longshore.import.";
@@ -96,6 +96,9 @@ pub struct EventData {
     /// In the verdict of a job with `setup`: a report for each command that ran.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub setup: Option<Vec<SetupReport>>,
+    /// In `succeeded`: the snapshot that the job asked for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub snapshot_info: Option<SnapshotInfo>,
     /// In a verdict and in `renewed`: when the container's lease ends, if it has one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub expires_at: Option<Timestamp>,

@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Create, InvalidJob, SetupCommand, Source, Timestamp,
+    Create, InvalidJob, SetupCommand, SnapshotRequest, Source, Timestamp,
     lenient::{map_or_empty_list, or_default, whole_number},
     parse, text, validate,
 };
@@ -28,7 +28,7 @@ pub struct Job {
     /// The container's exact name, or at least 12 digits of its id. With `create`, its new name.
     #[schemars(pattern(r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,254}$"))]
     pub container: String,
-    /// What to load, applied in order. Only a job with `create` may have none.
+    /// What to load, applied in order. Only a job with `create` or `snapshot` may have none.
     #[serde(default, deserialize_with = "or_default")]
     #[schemars(with = "Option<Vec<Source>>", length(max = 256))]
     pub sources: Vec<Source>,
@@ -64,6 +64,10 @@ pub struct Job {
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
     #[schemars(with = "Option<Vec<SetupCommand>>", length(max = 32))]
     pub setup: Vec<SetupCommand>,
+    /// Ends the job with a snapshot of its sandbox. With `create`, the container is then removed, and
+    /// the same job gets the same snapshot without running again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub snapshot: Option<SnapshotRequest>,
     /// The lease: the pool removes the container this many seconds after the verdict.
     #[serde(default, deserialize_with = "whole_number", skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 315_360_000))]
@@ -141,6 +145,7 @@ impl Job {
             start: None,
             start_first: false,
             setup: Vec::new(),
+            snapshot: None,
             ttl_secs: None,
             metadata: None,
             results_queue: None,
@@ -211,6 +216,18 @@ impl Job {
         self
     }
 
+    /// Ends the job with a snapshot, which stays for `ttl` after each use.
+    #[must_use]
+    pub fn snapshot(mut self, ttl: Option<Duration>) -> Self {
+        self.snapshot = Some(SnapshotRequest { ttl_secs: ttl.map(whole_seconds) });
+        self
+    }
+
+    /// Whether it creates a container only to take a snapshot of it.
+    pub fn prepares(&self) -> bool {
+        self.create.is_some() && self.snapshot.is_some()
+    }
+
     /// Whether the job starts its container.
     pub fn starts(&self) -> bool {
         self.start.unwrap_or(self.create.is_some() || self.start_first)
@@ -218,7 +235,7 @@ impl Job {
 
     /// Whether it starts its container before it fills it. In an idle one, nothing can miss the files.
     pub fn starts_first(&self) -> bool {
-        let is_idle = self.create.as_ref().is_some_and(|create| create.idle);
+        let is_idle = self.create.as_ref().is_some_and(Create::is_idle);
         self.start_first || (is_idle && self.starts() && self.transport != Transport::Archive)
     }
 

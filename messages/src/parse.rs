@@ -103,6 +103,7 @@ fn refuse_lists_for_objects(value: &Value) -> Result<(), InvalidJob> {
     let field = match in_sources {
         Some(field) => field,
         None if value["create"].is_array() => "create".to_owned(),
+        None if value["snapshot"].is_array() => "snapshot".to_owned(),
         None => return Ok(()),
     };
     Err(InvalidJob::new(field, "expected an object, not a list"))

@@ -7,11 +7,16 @@
 //! The engine starts a relay as the user whom it is to serve. The daemon outlives its relays, so a
 //! command outlives a worker. The build script compiles this without Cargo, so it has no crates.
 
+mod capture;
+mod changes;
 mod child;
 mod daemon;
 mod download;
 mod files;
 mod forward;
+mod layer;
+mod pax;
+mod processes;
 mod protocol;
 mod socket;
 mod sys;
@@ -36,6 +41,7 @@ fn main() -> ExitCode {
         ["connect", port] => forward::run(port.parse().unwrap_or(0)),
         ["look", path] => files::look(Path::new(path)),
         ["unpack", directory] => unpack::run(Path::new(directory)),
+        ["capture", ref words @ ..] => capture::run(words),
         _ => Err(io::Error::other("this program is Longshore's, and is not for use by hand")),
     };
     match done {

@@ -9,6 +9,8 @@ pub const MAGIC: &[u8] = b"longshore-guest-1";
 pub const CHUNK_BYTES: usize = 128 << 10;
 /// The most pieces that a reply's output comes in.
 pub const MAX_PIECES: usize = 1024;
+/// A container's main program of one of these names only keeps it running.
+pub const IDLERS: [&str; 3] = ["sleep", "tail", "cat"];
 
 /// A value in a frame.
 pub trait Field: Sized {
@@ -114,6 +116,37 @@ message!(
         name: Data,
     }
 );
+
+message!(
+    /// The tars of a snapshot follow this.
+    Captured {
+        /// The root's, and then each overlay's.
+        layers: Vec<CapturedLayer>,
+        /// `processes`, and the other mounts that have been written to.
+        left_out: Vec<String>,
+    }
+);
+
+message!(
+    /// This comes on the error stream if there can be no snapshot. What was printed is of no use.
+    NotCaptured {
+        /// Why. With no reason, it is too large.
+        refusal: Option<String>,
+    }
+);
+
+message!(CapturedLayer {
+    /// The length of its tar. It is 0 if nothing has changed.
+    length: u64,
+    /// About how much of a disk it takes.
+    disk_bytes: u64,
+    has_hard_links: bool,
+    /// The attributes of its top directory.
+    uid: u32,
+    gid: u32,
+    mode: u32,
+    mtime: u64,
+});
 
 impl Record {
     /// A directory's entries follow it, up to its `LEAVE`.

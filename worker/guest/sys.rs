@@ -95,6 +95,8 @@ unsafe extern "C" {
     fn sigwaitinfo(set: *const SignalSet, info: *mut [c_int; 32]) -> c_int;
     fn setsockopt(fd: c_int, level: c_int, name: c_int, value: *const c_int, length: u32) -> c_int;
     fn recvmsg(fd: c_int, header: *mut Header, flags: c_int) -> isize;
+    fn llistxattr(path: *const c_char, names: *mut u8, size: usize) -> isize;
+    fn lgetxattr(path: *const c_char, name: *const c_char, value: *mut u8, size: usize) -> isize;
     fn utimensat(fd: c_int, path: *const c_char, times: *const [c_long; 4], flags: c_int) -> c_int;
 }
 
@@ -250,4 +252,29 @@ pub fn set_symlink_mtime(path: &Path, seconds: u64) -> io::Result<()> {
         utimensat(AT_FDCWD, path.as_ptr(), &[seconds, 0, seconds, 0], AT_SYMLINK_NOFOLLOW)
     })
     .map(drop)
+}
+
+/// The names and values of those extended attributes of an entry that `is_wanted`.
+pub fn attributes(path: &Path, is_wanted: fn(&[u8]) -> bool) -> io::Result<Vec<[Vec<u8>; 2]>> {
+    const EOPNOTSUPP: i32 = 95;
+    // With no room, either call gives the size that it needs.
+    let read = |call: &dyn Fn(&mut [u8]) -> isize| {
+        let mut bytes = vec![0; checked(call(&mut []) as c_int)? as usize];
+        let length = if bytes.is_empty() { 0 } else { checked(call(&mut bytes) as c_int)? };
+        bytes.truncate(length as usize);
+        io::Result::Ok(bytes)
+    };
+    let path = CString::new(path.as_os_str().as_bytes())?;
+    // SAFETY: the path ends in NUL, and the pointer and the length are those of one slice.
+    let names = match read(&|to| unsafe { llistxattr(path.as_ptr(), to.as_mut_ptr(), to.len()) }) {
+        Err(error) if error.raw_os_error() == Some(EOPNOTSUPP) => return Ok(Vec::new()),
+        names => names?,
+    };
+    let value_of = |name: &[u8]| {
+        let name = CString::new(name)?;
+        // SAFETY: the same holds here, also for the name.
+        read(&|to| unsafe { lgetxattr(path.as_ptr(), name.as_ptr(), to.as_mut_ptr(), to.len()) })
+    };
+    let wanted = names.split(|byte| *byte == 0).filter(|name| is_wanted(name));
+    wanted.map(|name| Ok([name.to_vec(), value_of(name)?])).collect()
 }

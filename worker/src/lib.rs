@@ -12,13 +12,15 @@
 //! | Word | Meaning |
 //! |---|---|
 //! | Attempt | One counted try at filling the container. A *refunded* one no longer counts. |
+//! | Base | The one copy of a tree under its overlays. Released names in flags, metrics and volumes say `snapshot`. |
 //! | Checkout | One commit in the cache, as a sandbox gets it. A *store* has its repository's objects. |
 //! | Compensation | What becomes of a failed job's container |
 //! | Delivery | One message from the intake. A job may have many. |
 //! | Destination | Where a source's `dest` really is, past the container's symlinks |
 //! | Facts | Plain data about a tree, a container and a destination, which the *probe* gathers |
 //! | Fingerprint | A hash that tells a job from another with its id, or one state of a tree from another |
-//! | Helper | A container that never runs, through which the engine's API reaches a volume |
+//! | Helper | A container through which the engine's API reaches a volume, or a sandbox's files |
+//! | Keeper | The container that holds a snapshot's image and volumes, so that the engine keeps them |
 //! | Phase | A timed part of a job. Its metric's label is `stage`, as released. |
 //! | Pin | The commit that a job's ref named, which all its attempts load |
 //! | Place | The right to one container. A job that waits in the broker for one is *parked*. |
@@ -27,9 +29,11 @@
 //! | Record | One job's state in the ledger. It stands at a *stage*. |
 //! | Run | One pass over a job, which ends in a verdict, a wait or a retry |
 //! | Share | The part of a tree that one of several streams or threads carries |
+//! | Snapshot | A sandbox's files at one moment. The sandboxes that start from it are its *children*. |
+//! | Stack | What an overlay shows: a base, and the *layers* that snapshots have put on it |
 //! | Survey | The walk that counts a tree before a copy. What it found is its *tally*. |
 //! | Upkeep | The removal of helpers, volumes and bases that nobody needs |
-//! | View | One sandbox's overlay on a base |
+//! | View | One sandbox's overlay on a stack |
 //!
 //! # Adding to it
 //!
@@ -51,6 +55,7 @@ mod job;
 mod sandbox;
 mod schedule;
 mod serve;
+mod snapshot;
 mod source;
 
 // What those are built on.

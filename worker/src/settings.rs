@@ -26,8 +26,6 @@ pub struct Settings {
     pub takes_calls: bool,
     pub credentials: Credentials,
     pub cache: Cache,
-    /// The most that the snapshots which no container uses may take.
-    pub snapshot_bytes: u64,
     pub profiles: Profiles,
     pub limits: Limits,
     /// The most threads or exec streams for one large tree.
@@ -54,6 +52,8 @@ pub struct Rules {
     pub lease_grace: Duration,
     /// The most containers of its own that the pool may have.
     pub max_sandboxes: Option<u32>,
+    /// The most that its snapshots may take. The bases that no container uses get what those leave.
+    pub snapshot_bytes: u64,
     /// How long running jobs go on after a shutdown has begun.
     pub shutdown_grace: Duration,
 }
@@ -70,6 +70,7 @@ impl Rules {
             terms: Terms::default(),
             lease_grace: Duration::ZERO,
             max_sandboxes: None,
+            snapshot_bytes: u64::MAX,
             shutdown_grace: Duration::ZERO,
         }
     }

@@ -1,6 +1,6 @@
 //! The rules that a call's values must keep.
 
-use super::{Checked, command, environment, id, is_word, require, user};
+use super::{Checked, command, environment, id, is_word, require, snapshot_id, user};
 use crate::{Call, CallKind, Program, Start};
 
 /// A MiB of data, and room for the program and its flags.
@@ -19,6 +19,9 @@ pub(crate) fn call(call: &Call) -> Checked {
     match call.call {
         CallKind::Command => {}
         CallKind::Upload => return super::upload::call(call),
+        CallKind::RemoveSnapshot => {
+            return snapshot_id("snapshot", call.snapshot.as_deref().unwrap_or_default());
+        }
         _ => return Ok(()),
     }
     require(call.guest.is_some(), "guest", "expected the `guest` from the answer to `hello`")?;

@@ -41,9 +41,10 @@ pub(crate) fn job(job: &Job) -> Checked {
         "expected a container's name or id: up to 255 letters, digits, `_`, `.` and `-`, beginning with a letter or digit",
     )?;
     require(
-        (job.create.is_none().into()..=MAX_SOURCES).contains(&job.sources.len()),
+        (usize::from(job.create.is_none() && job.snapshot.is_none())..=MAX_SOURCES)
+            .contains(&job.sources.len()),
         "sources",
-        "expected 1 to 256 sources; only a job with `create` may have none",
+        "expected 1 to 256 sources; only a job with `create` or `snapshot` may have none",
     )?;
     patterns(job.sources.iter().map(|each| each.exclude.len() + each.global_ignore.len()).sum())?;
     let mut mount_points = HashSet::new();
@@ -63,7 +64,14 @@ pub(crate) fn job(job: &Job) -> Checked {
     require(job.timeout_secs != Some(0), "timeout_secs", "expected at least 1")?;
     job.owner.iter().try_for_each(|owner| user("owner", owner))?;
     job.metadata.iter().try_for_each(metadata)?;
-    job.ttl_secs.into_iter().try_for_each(ttl)?;
+    job.ttl_secs.into_iter().try_for_each(|seconds| ttl("ttl_secs", seconds))?;
+    let mut snapshot_ttl = job.snapshot.iter().filter_map(|request| request.ttl_secs);
+    snapshot_ttl.try_for_each(|seconds| ttl("snapshot.ttl_secs", seconds))?;
+    require(
+        !job.prepares() || job.starts(),
+        "snapshot",
+        "needs a running container; leave `start` out",
+    )?;
     require(
         job.starts() || !job.start_first,
         "start_first",
@@ -73,9 +81,9 @@ pub(crate) fn job(job: &Job) -> Checked {
     setup(job)
 }
 
-pub(crate) fn ttl(seconds: u64) -> Checked {
+pub(crate) fn ttl(field: &str, seconds: u64) -> Checked {
     let problem = "expected whole seconds, from 1 to 315360000 (ten years)";
-    require((1..=MAX_TTL_SECONDS).contains(&seconds), "ttl_secs", problem)
+    require((1..=MAX_TTL_SECONDS).contains(&seconds), field, problem)
 }
 
 pub(crate) fn sha256(field: &str, digits: &str) -> Checked {
@@ -210,11 +218,18 @@ fn user(field: &str, user: &str) -> Checked {
 
 fn create(create: &Create) -> Checked {
     require(
-        is_word(&create.image, 512, "_.-/:@")
-            && create.image.split('/').all(|part| is_word(part, 512, "_.-:@")),
+        create.image.is_some() != create.snapshot.is_some(),
+        "create",
+        "expected either `image` or `snapshot`",
+    )?;
+    require(
+        create.image.iter().all(|image| {
+            image.len() <= 512 && image.split('/').all(|part| is_word(part, 512, "_.-:@"))
+        }),
         "create.image",
         "expected an image's name, such as `debian:12`",
     )?;
+    create.snapshot.iter().try_for_each(|id| snapshot_id("create.snapshot", id))?;
     require(
         create.profile.iter().all(|name| is_word(name, 64, "_.-")),
         "create.profile",
@@ -224,7 +239,8 @@ fn create(create: &Create) -> Checked {
     entrypoint.try_for_each(|words| command("create.entrypoint", words))?;
     create.command.iter().try_for_each(|words| command("create.command", words))?;
     require(
-        !create.idle || (create.command.is_none() && create.entrypoint.iter().all(Vec::is_empty)),
+        !create.is_idle()
+            || (create.command.is_none() && create.entrypoint.iter().all(Vec::is_empty)),
         "create.idle",
         "an idle container runs no `command` and no `entrypoint`; leave those out, or start the program in `setup`",
     )?;
@@ -251,6 +267,10 @@ fn create(create: &Create) -> Checked {
     )?;
     create.user.iter().try_for_each(|name| user("create.user", name))?;
     create.workdir.iter().try_for_each(|path| absolute_path("create.workdir", path))
+}
+
+fn snapshot_id(field: &str, id: &str) -> Checked {
+    require(is_word(id, 128, "_.-"), field, "expected a snapshot's id, as its verdict gives it")
 }
 
 fn setup(job: &Job) -> Checked {

@@ -129,3 +129,25 @@ fn a_name_that_is_taken_costs_its_holder_nothing() {
     import_job(&job.with("id", "another")).assert_failed("container_exists", "kept");
     assert_eq!(holder.inspect("{{.Id}} {{.State.Running}}"), format!("{id} true"));
 }
+
+#[test]
+fn a_snapshot_has_the_writes_or_its_runtime_is_refused() {
+    let (pool, parent, child) = (Pool::declared(), Sandbox::reserve(), Sandbox::reserve());
+    let profiles = profiles();
+    let mut command = pool.worker_command(&["--allow-image", BUSYBOX, "--profiles"]);
+    let worker = Worker::ready(command.arg(profiles.path()));
+    pool.command(&["submit", &parent.name, "--id=parent", "--image", BUSYBOX, "--idle"]).run().ok();
+    parent.sh("echo written > /state");
+    let taken = pool.command(&["snapshot", "parent"]).run();
+    if super::is_gvisor() {
+        taken.assert_exit(1, "a kernel of its own");
+    } else {
+        pool.command(&["submit", &child.name, "--id=child", "--snapshot", taken.ok()]).run().ok();
+        assert_eq!(child.sh("cat /state"), "written");
+        pool.command(&["release", "child"]).run().ok();
+        pool.command(&["snapshots", "remove", taken.ok()]).run().ok();
+        worker
+            .wait_for_metric(r#"longshore_sandbox_snapshot_removals_total{reason="removed"}"#, 1.);
+    }
+    assert_eq!(parent.sh("cat /state"), "written");
+}

@@ -4,6 +4,7 @@ mod capacity;
 mod commands;
 mod leases;
 mod setup;
+mod snapshots;
 mod unread_renewals;
 
 use longshore_tests::*;

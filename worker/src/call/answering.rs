@@ -4,8 +4,8 @@
 use std::{sync::Arc, time::Duration};
 
 use longshore_messages::{
-    Answer, Call, CallError, CallErrorCode as Code, CallKind, CommandEnd, Program, Start, Stream,
-    TerminalSize,
+    Answer, Call, CallError, CallErrorCode as Code, CallKind, CommandEnd, Program, SnapshotInfo,
+    Start, Stream, TerminalSize,
 };
 use tokio::time::timeout;
 
@@ -19,9 +19,10 @@ use super::{
 use crate::{
     engine::{GUEST_PATH, Reason, Tail},
     job::Context,
-    ledger::Tables,
+    ledger::{Durability, Tables},
     printable,
     sandbox::{Cause, State},
+    snapshot,
 };
 
 const LONGEST_WAIT_MS: u64 = 10_000;
@@ -29,6 +30,8 @@ const LONGEST_WAIT_MS: u64 = 10_000;
 const GUEST_TIME: Duration = Duration::from_secs(5);
 /// Everything else, such as an exec on a busy host, gets this long.
 const CALL_TIME: Duration = Duration::from_secs(20);
+/// A caller sends its call again soon after this.
+const REMOVAL_TIME: Duration = Duration::from_secs(1);
 const LOG: Tail = Tail { lines: 20_000, bytes: 1 << 20 };
 
 /// An answer, and what has to be held until it is sent.
@@ -58,6 +61,7 @@ async fn carry_out(context: &Context, call: Call, is_fresh: bool) -> Answered {
             return Ok((answer, turn));
         }
         CallKind::Upload => answer = context.filler.receive(call).await?,
+        CallKind::RemoveSnapshot => answer.snapshots = remove_snapshot(context, &call).await,
         CallKind::Hello => {
             answer.guest = Some(name_of(&*context.guests.link(&peer(context, &call).await?).await?))
         }
@@ -74,6 +78,23 @@ async fn carry_out(context: &Context, call: Call, is_fresh: bool) -> Answered {
         _ => answer = listing::answer(context, &call).await?,
     }
     Ok((answer, None))
+}
+
+/// Gives the snapshot as it was. One that is slow to go is left to the reconciler.
+async fn remove_snapshot(context: &Context, call: &Call) -> Vec<SnapshotInfo> {
+    let id = call.snapshot.as_deref().unwrap_or_default();
+    let ending = context.ledger.write(Durability::Flushed, |tables| {
+        let known = snapshot::leases::describe(tables, tables.snapshot(id)?.as_slice())?;
+        known
+            .iter()
+            .try_for_each(|it| snapshot::leases::end(tables, &it.id, snapshot::Cause::Removed))?;
+        Ok(known)
+    });
+    let known = ending.await;
+    if !known.is_empty() {
+        let _ = timeout(REMOVAL_TIME, context.snapshots.settle(id)).await;
+    }
+    known
 }
 
 /// Only a container that this pool has created and handed out takes calls.
@@ -107,6 +128,11 @@ async fn peer(context: &Context, call: &Call) -> Result<Peer, CallError> {
     let sandbox =
         context.ledger.read(find).await.filter(|sandbox| sandbox.is_own()).ok_or_else(not_ours)?;
     match sandbox.container().filter(|_| sandbox.state() == State::Live) {
+        Some(container)
+            if context.ledger.read(|tables| tables.is_paused_for_snapshot(&container.id)).await =>
+        {
+            Err(CallError::new(Code::Snapshotting, "the sandbox is paused for a snapshot"))
+        }
         Some(container) => Ok(Peer::new(&container.id, call.user.as_deref())),
         None if sandbox.cause() == Some(Cause::Failed) => {
             let message = "the container is gone, since its job has failed; the verdict says why";

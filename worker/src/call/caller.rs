@@ -84,7 +84,7 @@ impl<L: Line> Caller<L> {
         slack: Duration,
         silence: Duration,
     ) -> Result<Answer, CallError> {
-        let (began, mut copies, mut sends) = (Instant::now(), FuturesUnordered::new(), 0);
+        let (mut began, mut copies, mut sends) = (Instant::now(), FuturesUnordered::new(), 0);
         let mut first_refusal = None;
         loop {
             copies.push(self.0.send(call));
@@ -100,6 +100,11 @@ impl<L: Line> Caller<L> {
                     if error.code == Code::Unavailable
                         && first_refusal.get_or_insert_with(Instant::now).elapsed() < PATIENCE =>
                 {
+                    sleep(RETRY_PAUSE).await;
+                }
+                // The time limit of the snapshot's job bounds this.
+                Some(Some(error)) if error.code == Code::Snapshotting => {
+                    (began, first_refusal) = (Instant::now(), None);
                     sleep(RETRY_PAUSE).await;
                 }
                 // Another copy may have reached the earlier guest.

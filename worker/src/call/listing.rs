@@ -14,6 +14,7 @@ use crate::{
     job::{Context, Record, Stage, WaitReason},
     ledger::{Holder, Key, Ledger, LedgerError, Tables, Use},
     sandbox::{Sandbox, State},
+    snapshot,
 };
 
 const RECENT_JOBS: u32 = 10;
@@ -63,6 +64,11 @@ pub(super) async fn answer(context: &Context, call: &Call) -> Result<Answer, Cal
             answer.sandboxes.retain(|it| {
                 call.labels.iter().all(|(key, value)| it.labels.get(key) == Some(value))
             });
+        }
+        (CallKind::Snapshots, _) => {
+            let listing =
+                ledger.read(|tables| snapshot::leases::describe(tables, &tables.snapshots()?));
+            answer.snapshots = listing.await;
         }
         (CallKind::Jobs, _) => {
             let since = call.since.map(Into::into).unwrap_or_default();

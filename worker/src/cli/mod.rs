@@ -8,6 +8,7 @@ mod output;
 mod own_sources;
 mod signals;
 mod summary;
+mod table;
 mod temporary_cache;
 mod terminal;
 

@@ -72,6 +72,7 @@ pub(super) fn activity(data: &EventData) -> Option<String> {
         }
         (Activity::Waiting, _) => Some("waiting for a free place in the pool".to_owned()),
         (Activity::SettingUp, _) => Some("running the set-up commands".to_owned()),
+        (Activity::Snapshotting, _) => Some("taking the snapshot".to_owned()),
         _ => None,
     }
 }
@@ -119,6 +120,10 @@ pub(super) fn one_line(event: &Event) -> String {
             Some(Compensation::Pending) => format!("{error} [{container} is still to be removed]"),
             _ => error.to_string(),
         },
+        _ if let Some(snapshot) = &data.snapshot_info => {
+            let how = if snapshot.cached { "was prepared already" } else { "is new" };
+            format!("the snapshot {} {how}, with {}", snapshot.id, HumanBytes(snapshot.bytes))
+        }
         (None, Some(sources)) => {
             let seconds = data.duration_ms.unwrap_or(0) as f64 / 1000.;
             format!("{}, into {container} in {seconds:.2} s{}", totals(sources), reuse(sources))

@@ -1,6 +1,9 @@
 //! What kind of engine this is. It is asked once for each connection, since Docker runs programs to answer.
 
-use std::{io, path::Path};
+use std::{
+    io,
+    path::{Path, PathBuf},
+};
 
 use super::{Docker, EngineError};
 
@@ -15,7 +18,13 @@ pub(super) struct Make {
 #[derive(Default)]
 pub(super) struct Answers {
     make: Option<Make>,
-    is_rootless: Option<bool>,
+    info: Option<Info>,
+}
+
+#[derive(Clone, Default)]
+struct Info {
+    is_rootless: bool,
+    data_directory: Option<PathBuf>,
 }
 
 impl Docker {
@@ -30,16 +39,28 @@ impl Docker {
     }
 
     /// Behind a proxy that forbids the question, the engine is taken to be an ordinary one.
-    pub async fn is_rootless(&self) -> Result<bool, EngineError> {
-        if let Some(is_rootless) = self.answers.lock().await.is_rootless {
-            return Ok(is_rootless);
+    async fn info(&self) -> Result<Info, EngineError> {
+        if let Some(info) = &self.answers.lock().await.info {
+            return Ok(info.clone());
         }
-        let is_rootless = match self.client().await?.info().await.map_err(EngineError::from) {
-            Ok(info) => info.security_options.iter().flatten().any(|it| it == "name=rootless"),
-            Err(EngineError::Refused(refusal)) if refusal.status < 500 => false,
+        let info = match self.client().await?.info().await.map_err(EngineError::from) {
+            Ok(info) => Info {
+                is_rootless: info.security_options.iter().flatten().any(|it| it == "name=rootless"),
+                data_directory: info.docker_root_dir.map(PathBuf::from),
+            },
+            Err(EngineError::Refused(refusal)) if refusal.status < 500 => Info::default(),
             Err(error) => return Err(error),
         };
-        Ok(*self.answers.lock().await.is_rootless.insert(is_rootless))
+        Ok(self.answers.lock().await.info.insert(info).clone())
+    }
+
+    pub async fn is_rootless(&self) -> Result<bool, EngineError> {
+        Ok(self.info().await?.is_rootless)
+    }
+
+    /// Where it keeps its images and volumes, on its own host.
+    pub async fn data_directory(&self) -> Result<Option<PathBuf>, EngineError> {
+        Ok(self.info().await?.data_directory)
     }
 
     /// A path by which this process reaches the disk that holds one of the engine's directories.

@@ -66,7 +66,10 @@ pub struct Container {
     /// The commands that were started in it through exec, and that the engine still lists.
     pub exec_ids: Vec<String>,
     pub(super) limits: ResourceLimits,
-    runtime: String,
+    pub(super) runtime: String,
+    pub(super) user_namespace: Option<String>,
+    /// Whether its first process is the first of a PID namespace.
+    pub has_own_pids: bool,
     /// Where an overlay driver keeps the container's changes to its image, on the engine's host.
     pub upper_directory: Option<PathBuf>,
 }
@@ -148,10 +151,15 @@ impl Docker {
     /// Whether the container runs on a kernel of its own, as under gVisor or Kata, which does not
     /// notice what the engine writes into its file system.
     pub async fn has_own_kernel(&self, container: &Container) -> Result<bool, EngineError> {
+        Ok(container.state != State::Stopped && self.gets_own_kernel(container).await?)
+    }
+
+    /// Whether it has one whenever it runs.
+    pub async fn gets_own_kernel(&self, container: &Container) -> Result<bool, EngineError> {
         let is_sandboxing =
             |text: &str| ["runsc", "gvisor", "kata"].iter().any(|name| text.contains(name));
         let runtime = container.runtime.as_str();
-        if container.state == State::Stopped || container.has_plain_runtime() {
+        if container.has_plain_runtime() {
             return Ok(false);
         }
         if is_sandboxing(runtime) {
@@ -297,6 +305,8 @@ impl From<ContainerInspectResponse> for Container {
             exec_ids: inspected.exec_ids.unwrap_or_default(),
             limits: ResourceLimits::from(&host),
             upper_directory: directory("UpperDir"),
+            has_own_pids: matches!(host.pid_mode.as_deref(), None | Some("" | "private")),
+            user_namespace: host.userns_mode,
             runtime: host.runtime.unwrap_or_default(),
         }
     }

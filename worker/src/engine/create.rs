@@ -1,19 +1,15 @@
 //! Creating a container from an operator's profile and a job's `create`.
 
-use std::{
-    collections::HashMap,
-    path::{Path, PathBuf},
-};
+use std::collections::HashMap;
 
 use bollard::{
-    models::{ContainerCreateBody, HealthConfig, HostConfig, Mount, MountBindOptions, MountType},
+    models::{ContainerCreateBody, HealthConfig, Mount, MountBindOptions, MountType},
     query_parameters::CreateContainerOptions,
 };
 use longshore_messages::Create;
 
 use super::{
-    Docker, EngineError, GUEST_PATH, Labels, Profile, Reason, VolumeMount,
-    error::unless_missing,
+    Docker, EngineError, GUEST_PATH, Profile, Reason, VolumeMount,
     limits::{self, DEFAULT_PROCESS_LIMIT},
     volumes::is_unseen,
 };
@@ -31,52 +27,16 @@ pub struct Bind {
 #[derive(Clone)]
 pub struct ContainerSpec {
     pub name: String,
+    pub image: String,
     pub profile: Profile,
     pub create: Create,
     pub own_labels: HashMap<String, String>,
     pub binds: Vec<Bind>,
     pub volumes: Vec<VolumeMount>,
+    /// Where it has anonymous volumes that the engine fills from the image.
+    pub filled_volumes: Vec<String>,
     /// A container whose volume it takes over, and that volume's path below [`super::UNSEEN`].
     pub inherits: Option<(String, String)>,
-}
-
-/// A container that never runs. Through one, the engine's API reaches a volume.
-pub struct HelperSpec<'a> {
-    pub name: String,
-    pub labels: Labels,
-    pub image: &'a Image,
-    /// Where it has an anonymous volume, which another container can take over.
-    pub anonymous_volume: Option<String>,
-    pub volume: Option<VolumeMount>,
-}
-
-pub struct Image {
-    id: String,
-    /// The absolute paths where each of its containers gets a volume, spelt as the engine compares them.
-    volumes: Vec<String>,
-}
-
-impl HelperSpec<'_> {
-    fn request(&self) -> ContainerCreateBody {
-        ContainerCreateBody {
-            image: Some(self.image.id.clone()),
-            // The engine wants a command, even though none is run.
-            entrypoint: Some(vec!["/never-run".to_owned()]),
-            labels: Some(self.labels.clone()),
-            // With `Mounts`, the engine would not notice that a second container uses the volume.
-            volumes: Some(self.anonymous_volume.iter().cloned().collect()),
-            host_config: Some(HostConfig {
-                network_mode: Some("none".to_owned()),
-                mounts: Some(self.volume.iter().map(VolumeMount::request).collect()),
-                // This keeps the engine from making the image's own volumes, which would be taken over too.
-                tmpfs: Some(
-                    self.image.volumes.iter().map(|path| (path.clone(), String::new())).collect(),
-                ),
-                ..HostConfig::default()
-            }),
-            ..ContainerCreateBody::default()
-        }
-    }
 }
 
 impl ContainerSpec {
@@ -85,6 +45,8 @@ impl ContainerSpec {
         Self {
             name: name.to_owned(),
             profile: Profile::default(),
+            image: create.image.clone().unwrap_or_default(),
+            filled_volumes: Vec::new(),
             create: create.clone(),
             own_labels: HashMap::new(),
             binds: Vec::new(),
@@ -105,12 +67,13 @@ impl ContainerSpec {
     fn request(&self) -> ContainerCreateBody {
         let (mut body, create) = (self.profile.0.clone(), self.create.clone());
         limits::tighten(&mut body, &create);
-        body.image = Some(create.image);
+        let is_idle = create.is_idle();
+        body.image = Some(self.image.clone());
         body.entrypoint = create.entrypoint.or(body.entrypoint);
         body.cmd = create.command.or(body.cmd);
         body.user = create.user.or(body.user);
         body.working_dir = create.workdir.or(body.working_dir);
-        if create.idle {
+        if is_idle {
             (body.entrypoint, body.cmd) =
                 (Some(vec![GUEST_PATH.to_owned()]), Some(vec!["idle".to_owned()]));
             // As the first process, it is safe from every signal that is sent inside.
@@ -133,6 +96,7 @@ impl ContainerSpec {
             create.labels.into_iter().chain(operators).chain(self.own_labels.clone()).collect(),
         );
 
+        body.volumes.get_or_insert_default().extend(self.filled_volumes.iter().cloned());
         let host = body.host_config.get_or_insert_default();
         let inherited = self.inherits.iter().map(|(_, path)| path);
         let paths = self.volumes.iter().map(|volume| &volume.dest).chain(inherited);
@@ -143,6 +107,11 @@ impl ContainerSpec {
             host.volumes_from.get_or_insert_default().push(format!("{id}:ro"));
         }
         let mounts = host.mounts.get_or_insert_default();
+        for mount in mounts.iter_mut().filter(|mount| mount.source.is_none()) {
+            if mount.target.as_ref().is_some_and(|path| self.filled_volumes.contains(path)) {
+                mount.volume_options.iter_mut().for_each(|options| options.no_copy = None);
+            }
+        }
         mounts.extend(self.volumes.iter().map(VolumeMount::request));
         mounts.extend(self.binds.iter().map(|bind| Mount {
             typ: Some(MountType::BIND),
@@ -185,30 +154,13 @@ impl Docker {
         }
     }
 
-    pub async fn create_helper(&self, spec: &HelperSpec<'_>) -> Result<String, EngineError> {
-        self.request(&spec.name, spec.request()).await
-    }
-
-    async fn request(&self, name: &str, body: ContainerCreateBody) -> Result<String, EngineError> {
+    pub(super) async fn request(
+        &self,
+        name: &str,
+        body: ContainerCreateBody,
+    ) -> Result<String, EngineError> {
         let options = CreateContainerOptions { name: Some(name.to_owned()), ..Default::default() };
         Ok(self.client().await?.create_container(Some(options), body).await?.id)
-    }
-
-    /// `None` if it has to be pulled first.
-    pub async fn image(&self, name: &str) -> Result<Option<Image>, EngineError> {
-        let found = unless_missing(self.client().await?.inspect_image(name).await)?;
-        let clean =
-            |path: &String| PathBuf::from_iter(Path::new(path)).to_string_lossy().into_owned();
-        Ok(found.map(|found| Image {
-            id: found.id.unwrap_or_default(),
-            volumes: found
-                .config
-                .iter()
-                .flat_map(|config| config.volumes.iter().flatten())
-                .filter(|path| path.starts_with('/'))
-                .map(clean)
-                .collect(),
-        }))
     }
 
     /// Whether the engine can make a bind mount read-only together with the mounts below it.

@@ -9,8 +9,8 @@ use hashlink::LruCache;
 use tokio::{net::UnixStream, sync::Mutex};
 
 use super::{
-    Change, Command, Container, ContainerSpec, Engine, EngineError, Listed, Process, Reason, Tail,
-    about, endpoint::Endpoint, error::unless_missing,
+    Change, Command, Container, ContainerSpec, Engine, EngineError, Listed, Process, Reason, State,
+    Tail, about, endpoint::Endpoint, error::unless_missing,
 };
 
 /// The limit for calls that should be quick. Uploads and pulls are bounded by their job instead.
@@ -69,6 +69,33 @@ impl Docker {
         // The lock is not held here, or callers would queue for a frozen engine one by one.
         let connected = self.endpoint.connect(CONNECT_TIMEOUT).await?.with_timeout(CALL_TIMEOUT);
         Ok(self.client.lock().await.insert(connected).clone())
+    }
+
+    /// Freezes every process of a running container. Doing so twice is no error.
+    pub async fn pause(&self, id: &str) -> Result<(), EngineError> {
+        // Docker deadlocks if a pause freezes an exec that is just starting.
+        self.await_starting_execs(id).await?;
+        let answer = self.client().await?.pause_container(id).await;
+        self.unless_in_state(id, answer, |state| state == Some(State::Paused)).await
+    }
+
+    /// Lets a container run on, if it is there and paused.
+    pub async fn resume(&self, id: &str) -> Result<(), EngineError> {
+        let answer = self.client().await?.unpause_container(id).await;
+        self.unless_in_state(id, answer, |state| state != Some(State::Paused)).await
+    }
+
+    /// Engines have no one answer for a container that is in the wanted state already.
+    async fn unless_in_state(
+        &self,
+        id: &str,
+        answer: Result<(), bollard::errors::Error>,
+        is_wanted: fn(Option<State>) -> bool,
+    ) -> Result<(), EngineError> {
+        match answer {
+            Err(_) if is_wanted(self.find(id).await?.map(|found| found.state)) => Ok(()),
+            answer => Ok(answer?),
+        }
     }
 
     /// The engine's version, and that of the API agreed with it.

@@ -4,14 +4,13 @@ use std::{pin::Pin, sync::PoisonError, time::Duration};
 
 use async_trait::async_trait;
 use bollard::{
-    container::LogOutput,
     exec::{StartExecOptions, StartExecResults},
     models::ExecConfig,
 };
 use futures_util::StreamExt;
 use tokio::{
     io::{AsyncWrite, AsyncWriteExt},
-    time::sleep,
+    time::{Instant, sleep},
 };
 
 use super::{
@@ -21,6 +20,9 @@ use super::{
 
 /// No call waits for an exec, so the engine is asked, at least this often.
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+/// An exec that has not begun by then was most likely given up by whoever made it.
+const LONGEST_START: Duration = Duration::from_secs(2);
+const START_POLL: Duration = Duration::from_millis(10);
 
 struct Exec {
     engine: Docker,
@@ -56,12 +58,26 @@ impl Docker {
             Ok(_) => return Err(EngineError::Broken("a command came without its streams".into())),
             Err(error) => return never_begun(EngineError::read_with(error, Reason::of_exec)),
         };
-        let output = output.map(|frame| match frame? {
-            LogOutput::StdErr { message } => Ok(Output::Stderr(message)),
-            other => Ok(Output::Stdout(other.into_bytes())),
-        });
+        let output = output.map(|frame| Ok(Output::from(frame?)));
         let handle = Box::new(Exec { engine: self.clone(), id: exec_id });
         Ok(Process { input: Box::new(Stdin(input)), output: output.boxed(), handle })
+    }
+
+    /// Gives the commands that are being started in a container a moment to begin.
+    pub(super) async fn await_starting_execs(&self, id: &str) -> Result<(), EngineError> {
+        let give_up_at = Instant::now() + LONGEST_START;
+        loop {
+            let mut is_any_starting = false;
+            for exec_id in self.find(id).await?.map(|found| found.exec_ids).unwrap_or_default() {
+                let found = unless_missing(self.client().await?.inspect_exec(&exec_id).await)?;
+                is_any_starting |=
+                    found.is_some_and(|it| it.pid.unwrap_or(0) == 0 && it.exit_code.is_none());
+            }
+            if !is_any_starting || Instant::now() >= give_up_at {
+                return Ok(());
+            }
+            sleep(START_POLL).await;
+        }
     }
 
     /// Whether a command that `is_sought` runs in the container now. Always pass the same function.

@@ -108,7 +108,7 @@ impl Engine for Fake {
 
     async fn create(&self, spec: &ContainerSpec) -> Result<String, EngineError> {
         let mut host = self.host();
-        if spec.create.image != IMAGE {
+        if spec.image != IMAGE {
             return Err(refusal(404, Reason::NotFound));
         } else if host.containers.values().any(|it| it.name == spec.name) {
             return Err(refusal(409, Reason::Conflict));

@@ -100,7 +100,7 @@ impl Docker {
 /// hyper drives a connection from a background task. When the request is dropped, that task first
 /// flushes what it has buffered, so a stalled upload would stay open, and with it the container's
 /// lock. Ending the runtime ends the task, and closes the socket.
-async fn closing_on_drop<T: Send + 'static>(
+pub(super) async fn closing_on_drop<T: Send + 'static>(
     request: impl Future<Output = T> + Send + 'static,
 ) -> io::Result<T> {
     blocking::run(move |dropped| {

@@ -14,6 +14,8 @@ mod exec;
 #[cfg(test)]
 pub mod fake;
 mod files;
+mod helpers;
+mod images;
 mod limits;
 mod login;
 mod monitor;
@@ -35,10 +37,12 @@ use futures_util::stream::BoxStream;
 
 pub use self::{
     container::{Container, Listed, Privilege, State},
-    create::{Bind, ContainerSpec, HelperSpec, Image},
+    create::{Bind, ContainerSpec},
     docker::Docker,
     error::EngineError,
     files::{OnConflict, PathStat},
+    helpers::HelperSpec,
+    images::Image,
     login::LoginError,
     monitor::{Monitor, News},
     mounts::{Mount, MountKind},

@@ -14,6 +14,8 @@ pub struct Mount {
     pub is_writable: bool,
     /// The name of a volume of the `local` driver, whose options may change its kind.
     pub local_volume: Option<String>,
+    /// Whether it is a volume that goes with its container.
+    pub is_anonymous: bool,
     /// Where its content lies on the engine's host, if anywhere.
     pub host_path: Option<PathBuf>,
 }
@@ -31,16 +33,20 @@ pub enum MountKind {
 
 impl Mount {
     pub fn new(path: impl Into<String>, kind: MountKind, is_writable: bool) -> Self {
-        Self { path: path.into(), kind, is_writable, local_volume: None, host_path: None }
+        Self {
+            path: path.into(),
+            kind,
+            is_writable,
+            local_volume: None,
+            is_anonymous: false,
+            host_path: None,
+        }
     }
 
-    /// Whether other containers may see it too. The engine names an anonymous volume with 64 hex digits.
+    /// Whether other containers may see it too.
     pub fn may_be_shared(&self) -> bool {
-        let is_anonymous =
-            |name: &String| name.len() == 64 && name.bytes().all(|byte| byte.is_ascii_hexdigit());
-        self.path != "/"
-            && self.kind != MountKind::Tmpfs
-            && !self.local_volume.as_ref().is_some_and(is_anonymous)
+        let is_own_volume = self.is_anonymous && self.local_volume.is_some();
+        self.path != "/" && self.kind != MountKind::Tmpfs && !is_own_volume
     }
 
     pub(super) fn is_unseen(&self) -> bool {
@@ -63,6 +69,10 @@ impl Mount {
                 _ => MountKind::Storage,
             },
             is_writable: point.rw != Some(false),
+            // The engine names such a volume with 64 hex digits.
+            is_anonymous: point.name.as_ref().is_some_and(|name| {
+                name.len() == 64 && name.bytes().all(|byte| byte.is_ascii_hexdigit())
+            }),
             // A plugin's options mean what the plugin likes, and bollard cannot parse its status.
             local_volume: point.name.filter(|_| point.driver.as_deref() == Some("local")),
             host_path: point.source.filter(|path| path.starts_with('/')).map(PathBuf::from),

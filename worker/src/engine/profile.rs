@@ -5,7 +5,7 @@ use std::{collections::HashMap, path::Path};
 use bollard::models::ContainerCreateBody;
 
 /// The engine's own create request, as the operator wrote it.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, serde::Serialize)]
 pub struct Profile(pub(super) ContainerCreateBody);
 
 /// These leave out serde's own words, which may quote a secret.

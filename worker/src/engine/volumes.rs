@@ -58,7 +58,11 @@ impl VolumeMount {
             typ: Some(MountType::VOLUME),
             source: self.name.clone(),
             target: Some(self.dest.clone()),
-            read_only: Some(is_unseen(&self.dest) || self.dest == GUEST_DIRECTORY),
+            // The engine refuses this for an anonymous volume.
+            read_only: self
+                .name
+                .as_ref()
+                .map(|_| is_unseen(&self.dest) || self.dest == GUEST_DIRECTORY),
             volume_options: Some(MountVolumeOptions {
                 no_copy: Some(true),
                 labels: Some(self.labels.clone()),
@@ -83,6 +87,12 @@ impl From<models::Volume> for Volume {
 impl Volume {
     pub fn label(&self, key: &str) -> Option<&str> {
         self.labels.get(key).map(String::as_str)
+    }
+
+    /// If it is an overlay, the options of that mount.
+    pub fn overlay(&self) -> Option<&str> {
+        let is_overlay = self.options.get("type").is_some_and(|kind| kind == "overlay");
+        self.options.get("o").filter(|_| is_overlay).map(String::as_str)
     }
 }
 

@@ -11,7 +11,7 @@ use super::{
     create::{self, Created},
     inputs,
     overlay::Unavailable,
-    sources,
+    snapshot, sources,
 };
 use crate::{
     engine::State,
@@ -27,7 +27,7 @@ pub(super) struct Attempt<'a> {
     pub journal: &'a mut dyn Journal,
 }
 
-pub(super) async fn run(mut attempt: Attempt<'_>) -> Result<Filled, FillError> {
+pub(super) async fn run(mut attempt: Attempt<'_>) -> Result<Option<Filled>, FillError> {
     let Attempt { loader, order, .. } = attempt;
     let (Order { job, progress, timings, .. }, containers) = (order, &loader.containers);
     loader.check(job)?;
@@ -37,12 +37,31 @@ pub(super) async fn run(mut attempt: Attempt<'_>) -> Result<Filled, FillError> {
     };
     progress.counted(total(|tally| tally.files), total(|tally| tally.bytes));
 
-    let Created { mut container, owner, overlays, mount_points } =
-        match (&job.create, &order.container) {
-            (Some(create), _) => create::sandbox(&mut attempt, create, &sources).await?,
-            (None, Some(container)) => containers.inspect(container).await?.into(),
-            (None, None) => return Err(SandboxError::NotFound(job.container.clone()).into()),
-        };
+    let created = match (&job.create, &order.container) {
+        (Some(create), _) => create::sandbox(&mut attempt, create, &sources).await?,
+        (None, Some(container)) => Some(containers.inspect(container).await?.into()),
+        (None, None) => return Err(SandboxError::NotFound(job.container.clone()).into()),
+    };
+    let Some(Created { mut container, owner, overlays, mount_points }) = created else {
+        return Ok(None);
+    };
+    let was_stopped = container.state == State::Stopped;
+    if job.snapshot.is_some() {
+        snapshot::check(&loader.engine, &container).await?;
+    }
+    // An owner would cost a look into the container, and a child's user is known to be there.
+    if sources.is_empty() && (job.create.is_none() || order.snapshot.is_some()) {
+        if job.starts_first() {
+            container =
+                timings.time(Phase::Start, containers.start(job, &container.reference())).await?;
+        }
+        return Ok(Some(Filled {
+            sources: Vec::new(),
+            warnings: Vec::new(),
+            container,
+            was_stopped,
+        }));
+    }
     let user = job.owner.as_deref().unwrap_or(&container.user);
     let mut access = loader.access(&container, job.transport).await?;
     let passwd = if job.create.is_some() { Passwd::OfNewContainer } else { (&access).into() };
@@ -54,7 +73,6 @@ pub(super) async fn run(mut attempt: Attempt<'_>) -> Result<Filled, FillError> {
     };
     progress.owned_by(owner);
     Box::pin(mount_points.give_parents_to(owner, &attempt, &container, &sources)).await?;
-    let was_stopped = container.state == State::Stopped;
     if job.starts_first() {
         container =
             timings.time(Phase::Start, containers.start(job, &container.reference())).await?;
@@ -72,7 +90,7 @@ pub(super) async fn run(mut attempt: Attempt<'_>) -> Result<Filled, FillError> {
             (copied, unchanged) => (unchanged?, copied?),
         };
     progress.begin(Activity::Preparing);
-    Ok(Filled { sources, warnings, container, was_stopped })
+    Ok(Some(Filled { sources, warnings, container, was_stopped }))
 }
 
 async fn copy_all(
@@ -95,7 +113,7 @@ async fn copy_all(
     for each in in_order {
         let &Surveyed { index, source, ref dest, ref opened, ref tally } = each;
         if source.method == Method::Mount {
-            reports.insert(index, tally.report(&opened.tree, dest, Route::Mount));
+            reports.insert(index, Tally::default().report(&opened.tree, dest, Route::Mount));
             continue;
         }
         warnings.extend(opened.warnings.iter().cloned());

@@ -7,14 +7,12 @@ use futures_util::StreamExt;
 use longshore_messages::{EventData, Job, Origin, Transport};
 
 use crate::{
-    call::Guests,
+    call::{Guests, protocol::IDLERS},
     engine::{Command, Container, State},
 };
 
 /// Reading a larger tree would cost more than its overlay saves.
 const MAX_BYTES: u64 = 256 << 20;
-/// A main program of another name may be using git already, and would trip over our lock.
-const IDLERS: [&str; 3] = ["sleep", "tail", "cat"];
 
 /// This does nothing in a container without git, and no failure matters.
 pub(super) async fn refresh_indexes(
@@ -23,6 +21,7 @@ pub(super) async fn refresh_indexes(
     container: &Container,
     data: &EventData,
 ) {
+    // Any other main program may be using git already, and would trip over our lock.
     let is_idle = job.create.is_none()
         || container.is_idle()
         || IDLERS.iter().any(|name| container.runs(name));

@@ -15,6 +15,7 @@ use super::{
     attempt::Attempt,
     plan::{self, Input, Plan, PlanError, Probe},
     rootfs::NoAccess,
+    snapshot,
     transport::{
         Arrived, EntryList, Facts, GuestFiles, Obstacle, Transfer, TransportError, Written,
     },
@@ -156,6 +157,9 @@ impl<'r, 'a> Copying<'r, 'a> {
             }
             self.attempt.order.progress.rewind(sent_before);
         };
+        if self.attempt.order.job.prepares() {
+            each.check_unchanged(&arrived.tally)?;
+        }
         self.limits = self.limits.after(&arrived.tally);
         let tree = &each.opened.tree;
         let warnings = arrived.tally.warnings(tree).into_iter().chain(arrived.warnings).collect();
@@ -210,7 +214,10 @@ impl<'r, 'a> Copying<'r, 'a> {
             self.delete_leftovers(each, &facts, list).await?;
         }
         if let Some(directory) = self.storage_to_check(&facts) {
-            self.attempt.loader.make_room_for(each, directory).await?;
+            self.attempt
+                .loader
+                .make_room_for(each.opened.tree.label(), each.tally.disk_bytes(), directory)
+                .await?;
         }
         tracing::debug!(dest = printable::path(&facts.dest.path), %plan, "planned");
         self.note_writing(each, &facts, &plan, tries).await?;
@@ -246,7 +253,8 @@ impl<'r, 'a> Copying<'r, 'a> {
             tries.written = Written(list.transpose().map_err(TransportError::List)?.map(Arc::new));
         }
         let is_running = self.target.container.state != State::Stopped;
-        self.attempt.journal.note(Note::Writing { directory, is_running }).await;
+        let unkept_mount = snapshot::unkept_mount(&self.attempt.loader.engine, &facts.dest).await?;
+        self.attempt.journal.note(Note::Writing { directory, is_running, unkept_mount }).await;
         Ok(())
     }
 

@@ -11,6 +11,7 @@ use crate::{
     engine::EngineError,
     retry::{Retry, Retryable},
     sandbox::SandboxError,
+    snapshot::{self, SnapshotError},
     source::{origin::OriginError, tree::TreeError, upload::UploadError},
 };
 
@@ -30,6 +31,8 @@ pub enum FillError {
     Sandbox(#[from] SandboxError),
     #[error(transparent)]
     Overlay(#[from] OverlayError),
+    #[error(transparent)]
+    Snapshot(#[from] SnapshotError),
     #[error("{label} needs {}, but the engine's disk has {} to spare; import less, or free some of that disk", HumanBytes(*.wanted), HumanBytes(*.room))]
     NoRoom { label: String, wanted: u64, room: u64 },
 }
@@ -43,6 +46,12 @@ impl From<EngineError> for FillError {
 impl From<Unavailable> for FillError {
     fn from(why: Unavailable) -> Self {
         Self::Overlay(why.into())
+    }
+}
+
+impl From<snapshot::Refusal> for FillError {
+    fn from(why: snapshot::Refusal) -> Self {
+        Self::Snapshot(why.into())
     }
 }
 
@@ -68,6 +77,7 @@ impl Retryable for FillError {
             Self::Transport(error) => error.retry(),
             Self::Sandbox(error) => error.retry(),
             Self::Overlay(error) => error.retry(),
+            Self::Snapshot(error) => error.retry(),
             Self::NoRoom { .. } => Retry::Permanent,
         }
     }

@@ -15,7 +15,7 @@ use longshore_messages::{
 };
 
 use super::{
-    FillError, Filled, Filler, Journal, Order, Surveyed,
+    FillError, Filled, Filler, Journal, Order, Parent, Surveyed,
     access::{self, Access},
     accounts::Accounts,
     attempt::{self, Attempt},
@@ -25,6 +25,7 @@ use super::{
     overlay::{Overlays, Room},
     overlaying,
     plan::Plan,
+    snapshot,
     sources::Memo,
     transport::is_writing_command,
     written::Lists,
@@ -37,6 +38,7 @@ use crate::{
     ledger::Ledger,
     sandbox::{Containers, SandboxError, Specs, Upkeep},
     settings::Settings,
+    snapshot::{Content, Snapshot},
     source::{
         cache,
         origin::{self, Origins, Pin},
@@ -77,7 +79,7 @@ impl Loader {
                 engine.clone(),
                 pool,
                 cache.directory(),
-                settings.snapshot_bytes,
+                settings.rules.snapshot_bytes,
             ),
             accounts: Accounts::new(engine.clone()),
             memo: Memo::default(),
@@ -131,15 +133,16 @@ impl Loader {
         }
     }
 
-    /// Fails if a new copy of the tree cannot fit in this directory of the engine's host. What the
+    /// Fails if so many bytes cannot fit in this directory of the engine's host. What the
     /// pool only keeps for later must never cost a job its room.
     pub(super) async fn make_room_for(
         &self,
-        each: &Surveyed<'_>,
+        label: &str,
+        wanted: u64,
         directory: &Path,
     ) -> Result<(), FillError> {
         let Some(disk) = self.engine.disk_of(directory) else { return Ok(()) };
-        let (wanted, room) = (each.tally.disk_bytes(), || cache::room_at(disk).unwrap_or(u64::MAX));
+        let room = || cache::room_at(disk).unwrap_or(u64::MAX);
         if room() < wanted {
             self.overlays.make_room(Room::For(wanted)).await?;
             let (cache, disk) = (self.settings.cache.clone(), disk.to_owned());
@@ -147,7 +150,7 @@ impl Loader {
         }
         match room() {
             room if room < wanted => {
-                Err(FillError::NoRoom { label: each.opened.tree.label().to_owned(), wanted, room })
+                Err(FillError::NoRoom { label: label.to_owned(), wanted, room })
             }
             _ => Ok(()),
         }
@@ -180,8 +183,9 @@ impl Filler for Loader {
         {
             return Some(WaitReason::Fetch.on(&origin::label(source)));
         }
-        let image = &job.create.as_ref()?.image;
-        if cache.is_locked(&create::pull_lock(image)) {
+        let create = job.create.as_ref()?;
+        let image = create.image.as_ref().filter(|_| create.snapshot.is_none());
+        if let Some(image) = image.filter(|image| cache.is_locked(&create::pull_lock(image))) {
             return Some(WaitReason::Pull.on(image));
         }
         let (_, source) = sources.find(|(at, it)| {
@@ -204,12 +208,21 @@ impl Filler for Loader {
         &self,
         order: &Order<'_>,
         journal: &mut dyn Journal,
-    ) -> Result<Filled, FillError> {
+    ) -> Result<Option<Filled>, FillError> {
         self.has_upkeep.fetch_or(
             order.job.sources.iter().any(|source| source.method != Method::Copy),
             Relaxed,
         );
         attempt::run(Attempt { loader: self, order, journal }).await
+    }
+
+    async fn take_snapshot(
+        &self,
+        snapshot: &Snapshot,
+        parent: Parent,
+        journal: &mut dyn Journal,
+    ) -> Result<Content, FillError> {
+        snapshot::take(self, snapshot, parent, journal).await
     }
 
     async fn finish(&self, job: &Job, container: &Container, data: &EventData) {
@@ -218,6 +231,12 @@ impl Filler for Loader {
 
     async fn make_room(&self, bytes: u64) -> bool {
         self.overlays.make_room(Room::AfterFailure(bytes)).await.unwrap_or(false)
+    }
+
+    async fn lacks_room(&self, bytes: u64) -> bool {
+        let directory = self.engine.data_directory().await.ok().flatten();
+        let disk = directory.as_deref().and_then(|directory| self.engine.disk_of(directory));
+        disk.is_some_and(|disk| cache::room_at(disk).is_ok_and(|room| room <= bytes))
     }
 
     fn forget(&self, job: &Job) {

@@ -14,6 +14,7 @@ pub mod overlay;
 mod overlaying;
 pub mod plan;
 pub mod rootfs;
+mod snapshot;
 mod sources;
 pub mod transport;
 mod written;
@@ -26,8 +27,9 @@ use std::{
 
 use async_trait::async_trait;
 use longshore_messages::{
-    Answer, Call, CallError, ContainerRef, EventData, Job, SourceReport, Warning,
+    Answer, Call, CallError, ContainerRef, Create, EventData, Job, SourceReport, Warning,
 };
+use serde_json::Value;
 
 pub use self::{access::reach, error::FillError, loader::Loader, sources::Surveyed};
 use crate::{
@@ -36,13 +38,14 @@ use crate::{
     job::Wait,
     progress::Progress,
     sandbox::{SandboxError, Upkeep},
+    snapshot::{Content, Snapshot, SnapshotError, Store},
     source::origin::Pin,
     telemetry::Timings,
 };
 
 /// All that the control path asks of the data path. [`Loader`] is the real one.
 #[async_trait]
-pub trait Filler: Upkeep {
+pub trait Filler: Upkeep + Store {
     /// Refuses a job that asks for what the operator has not allowed.
     fn check(&self, job: &Job) -> Result<(), FillError>;
 
@@ -56,15 +59,29 @@ pub trait Filler: Upkeep {
     async fn is_being_written(&self, container: &ContainerRef) -> Result<bool, EngineError>;
 
     /// Gets the sources, creates the container if the job says so, and copies. Dropping the future
-    /// closes every connection to the container.
-    async fn fill(&self, order: &Order<'_>, journal: &mut dyn Journal)
-    -> Result<Filled, FillError>;
+    /// closes every connection to the container. `None` if the job's snapshot is prepared already.
+    async fn fill(
+        &self,
+        order: &Order<'_>,
+        journal: &mut dyn Journal,
+    ) -> Result<Option<Filled>, FillError>;
+
+    /// Makes a snapshot's parts. Dropping the future may leave its sandbox paused.
+    async fn take_snapshot(
+        &self,
+        snapshot: &Snapshot,
+        parent: Parent,
+        journal: &mut dyn Journal,
+    ) -> Result<Content, FillError>;
 
     /// Does what needs the filled container to be running. No failure here matters.
     async fn finish(&self, job: &Job, container: &Container, data: &EventData);
 
     /// For a job of this size that has found a disk full. Says whether anything was freed.
     async fn make_room(&self, bytes: u64) -> bool;
+
+    /// Whether the engine's disk is seen to have no room for this much.
+    async fn lacks_room(&self, bytes: u64) -> bool;
 
     /// Drops what was kept for the job's next attempt.
     fn forget(&self, job: &Job);
@@ -75,6 +92,8 @@ pub struct Order<'a> {
     pub job: &'a Job,
     /// The container of a job without `create`.
     pub container: Option<ContainerRef>,
+    /// The snapshot that the job starts from.
+    pub snapshot: Option<&'a Content>,
     pub progress: &'a Arc<Progress>,
     pub timings: &'a Timings,
     pub time_limit: Duration,
@@ -92,6 +111,15 @@ pub struct Filled {
     pub was_stopped: bool,
 }
 
+/// The sandbox that a snapshot is taken of.
+pub struct Parent {
+    pub container: Container,
+    /// What its children inherit.
+    pub create: Create,
+    /// The snapshot that it has started from itself.
+    pub began_with: Option<Content>,
+}
+
 /// The job's entry in the ledger, as an attempt reads and writes it.
 #[async_trait]
 pub trait Journal: Send + Sync {
@@ -104,6 +132,12 @@ pub trait Journal: Send + Sync {
     fn container_lock(&self) -> Guard;
 
     async fn note(&mut self, note: Note);
+
+    /// Says whether the pool has the job's snapshot for these inputs. If not, this job is to make it.
+    async fn is_prepared(&mut self, inputs: Value) -> Result<bool, FillError>;
+
+    /// Comes after the sandbox is resumed, and before any part of its snapshot is made.
+    async fn admit(&mut self, content: &Content) -> Result<(), SnapshotError>;
 
     /// Fails with [`SandboxError::ImageMissing`] if the image has to be pulled first.
     async fn create(&mut self, spec: &ContainerSpec) -> Result<Container, SandboxError>;
@@ -119,6 +153,7 @@ pub enum Note {
     Resolved { source_index: usize, pin: Pin },
     /// A `path` has turned out to be a file.
     NamedFile,
-    /// A copy begins. `directory` is given if what it writes can outlast the attempt.
-    Writing { directory: Option<(String, bool)>, is_running: bool },
+    /// A copy begins. `directory` is given if what it writes can outlast the attempt, and
+    /// `unkept_mount` if no snapshot would have all of it.
+    Writing { directory: Option<(String, bool)>, is_running: bool, unkept_mount: Option<String> },
 }

@@ -14,6 +14,7 @@ use crate::{
         plan::{self, Locator, PlanError, Sight},
         transport,
     },
+    snapshot::Top,
 };
 
 #[derive(Default)]
@@ -40,6 +41,11 @@ impl MountPoints {
 
     fn all(&self) -> impl Iterator<Item = &Path> {
         self.overlays.iter().chain(&self.binds).map(Path::new)
+    }
+
+    /// Whether one of them hides what is at this path.
+    pub fn cover(&self, path: &str) -> bool {
+        self.all().any(|point| Path::new(path).starts_with(point))
     }
 
     /// The locator must see the bare image: a look at the container itself would make them.
@@ -79,8 +85,8 @@ impl MountPoints {
                 continue;
             }
             let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs().cast_signed();
-            let entry = [(format!("./{}", name.display()), 0o755, now)];
-            let archive = stream::iter([Ok(transport::tar_of_directories(&entry, owner))]);
+            let entry = [(format!("./{}", name.display()), Top { owner, mode: 0o755, mtime: now })];
+            let archive = stream::iter([Ok(transport::tar_of_directories(&entry))]);
             engine
                 .upload(&container.id, &above.to_string_lossy(), OnConflict::Refuse, archive)
                 .await?;

@@ -1,5 +1,5 @@
-//! Creates a container whose sources are overlays: finds or makes each base, mounts the views,
-//! and proves that they show it.
+//! Creates a container that has overlays, of its sources or from its snapshot: finds or makes each
+//! base, mounts the views, and proves that they show it.
 //!
 //! Where there can be no overlay, the tree is copied, and sources that lie inside each other are merged:
 //!
@@ -31,10 +31,10 @@ use super::{
 use crate::{
     engine::{Container, ContainerSpec, Engine, EngineError, Image, Profile, Reason},
     sandbox::SandboxError,
+    snapshot::{Stack, Top},
     source::{
         cache::Key,
         origin::{self, Pin},
-        tree::{TreeError, TreeErrorKind},
     },
     telemetry::Phase,
 };
@@ -46,6 +46,8 @@ const MAX_TRIES: u32 = 3;
 struct Overlaying<'r, 'a> {
     attempt: &'r mut Attempt<'a>,
     sources: Vec<&'r Surveyed<'r>>,
+    /// Those of the snapshot that it starts from.
+    inherited: &'r [Stack],
     mount_points: &'r mut MountPoints,
     image: Image,
     may_write_directly: bool,
@@ -53,12 +55,21 @@ struct Overlaying<'r, 'a> {
     helpers: Vec<Helper>,
 }
 
+/// The overlays of a job's own sources.
+struct Own {
+    stacks: Vec<Stack>,
+    were_cached: Vec<bool>,
+    /// The owner, as it was named and as it was found.
+    user: String,
+    owner: Owner,
+}
+
 /// Fails with [`OverlayError::Unavailable`] if the trees have to be copied instead. The job may then
 /// have a container already, which is of no use. The overlays' `mount_points` get their real paths.
 pub(super) async fn create(
     attempt: &mut Attempt<'_>,
     spec: &ContainerSpec,
-    sources: &[Surveyed<'_>],
+    (sources, inherited): (&[Surveyed<'_>], &[Stack]),
     mount_points: &mut MountPoints,
 ) -> Result<Created, FillError> {
     let Attempt { loader, order, .. } = *attempt;
@@ -70,7 +81,8 @@ pub(super) async fn create(
         return Err(Unavailable::Rootless.into());
     }
     let mut overlaying = Overlaying {
-        image: create::image(attempt, &spec.create.image).await?,
+        image: create::image(attempt, &spec.image).await?,
+        inherited,
         may_write_directly: access::check(&loader.settings.grants, order.job.transport).is_ok(),
         attempt,
         sources: sources.iter().filter(|each| each.is_overlay()).collect(),
@@ -131,47 +143,47 @@ impl Overlaying<'_, '_> {
     async fn create(&mut self, mut spec: ContainerSpec) -> Result<Created, FillError> {
         let (loader, Order { job, timings, .. }) = (self.attempt.loader, self.attempt.order);
         let Loader { overlays, accounts, .. } = loader;
-        let helper =
-            timings.time(Phase::Create, overlays.begin_layers(&job.id, &self.image)).await?;
+        let snapshot_id = spec.create.snapshot.as_deref();
+        let helper = timings
+            .time(Phase::Create, overlays.begin_layers(&job.id, &self.image, snapshot_id))
+            .await?;
         let helper = loader.engine.inspect(&self.helpers.push_mut(helper).id).await?;
         let helper = helper.ok_or(OverlayError::Removed)?;
-        self.resolve_mount_points(&helper, &spec.profile).await?;
         if helper.is_podmans() {
+            self.resolve_mount_points(&helper, &spec.profile).await?;
             return Err(Unavailable::Podman.into());
         }
-        if helper.mounts.iter().any(|mount| mount.local_volume.is_some()) {
-            return Err(Unavailable::ImageVolume.into());
+        let own = match self.sources.is_empty() {
+            true => None,
+            false => Some(self.own_stacks(&helper, &spec).await?),
+        };
+        let mut views = Vec::from_iter(self.inherited.iter().cloned().enumerate());
+        views.retain(|(_, stack)| !self.mount_points.cover(&stack.dest));
+        if let Some((_, stack)) =
+            views.iter().find(|(_, stack)| spec.profile.has_mount_at(&stack.dest))
+        {
+            return Err(Unavailable::Hidden(stack.dest.clone().into()).into());
         }
         let layers = Layers::of(&helper).ok_or(OverlayError::Removed)?;
-        // A base's files have their owner, so that has to be known before the sandbox exists.
-        let user = job.owner.as_deref().or(spec.user()).unwrap_or(&helper.user).to_owned();
-        let owner = accounts.look_up(&helper, &user, Passwd::OfNewContainer);
-        let owner = timings.time(Phase::Owner, owner).await?;
-        self.attempt.order.progress.owned_by(owner);
-
-        let (mut bases, mut were_cached, mut tops) = (Vec::new(), Vec::new(), Vec::new());
-        for (index, each) in self.sources.clone().into_iter().enumerate() {
-            let (base, was_cached) = timings.time(Phase::Base, self.obtain(each, owner)).await?;
-            let shown = (&base, each.tally.has_hard_links);
-            overlays.add_view(
-                &mut spec,
-                (&layers, index),
-                shown,
-                &self.mount_points.overlays[index],
-            )?;
-            bases.push(base);
-            were_cached.push(was_cached);
-            tops.push(each.opened.tree.top()?);
+        if let Some(own) = &own {
+            let new = Vec::from_iter((self.inherited.len()..).zip(own.stacks.clone()));
+            let making = overlays.make_directories(&layers, &new, self.may_write_directly);
+            timings.time(Phase::Create, making).await?;
+            views.extend(new);
         }
-        let making = overlays.make_directories(&layers, &tops, owner, self.may_write_directly);
-        timings.time(Phase::Create, making).await?;
+        overlays.add_views(&mut spec, &layers, &views)?;
 
         let container = create::container(self.attempt, &spec).await?;
-        for base in &bases {
-            if !overlays.is_intact(base).await? {
-                return Err(OverlayError::Removed.into());
-            }
+        let stacks = Vec::from_iter(views.into_iter().map(|(_, stack)| stack));
+        if !overlays.are_intact(&stacks).await? {
+            // Even a job that keeps its container on failure must not leave one with a wrong tree.
+            self.attempt.journal.discard().await?;
+            return Err(match overlays.are_intact(self.inherited).await? {
+                true => OverlayError::Removed.into(),
+                false => create::pruned(job),
+            });
         }
+        let Some(Own { user, owner, were_cached, .. }) = own else { return Ok(container.into()) };
         self.check_views(&container).await?;
         let may_differ =
             container.mounts.len() > self.sources.len() || container.image_id != helper.image_id;
@@ -182,6 +194,40 @@ impl Overlaying<'_, '_> {
         Ok(Created { owner: Some(owner), overlays: Ok(were_cached), ..container.into() })
     }
 
+    /// The `helper` shows the bare image.
+    async fn own_stacks(
+        &mut self,
+        helper: &Container,
+        spec: &ContainerSpec,
+    ) -> Result<Own, FillError> {
+        let (loader, Order { job, timings, progress, .. }) =
+            (self.attempt.loader, self.attempt.order);
+        self.resolve_mount_points(helper, &spec.profile).await?;
+        if helper.mounts.iter().any(|mount| mount.local_volume.is_some()) {
+            return Err(Unavailable::ImageVolume.into());
+        }
+        // A base's files have their owner, so that has to be known before the sandbox exists.
+        let user = job.owner.as_deref().or(spec.user()).unwrap_or(&helper.user).to_owned();
+        let owner = loader.accounts.look_up(helper, &user, Passwd::OfNewContainer);
+        let owner = timings.time(Phase::Owner, owner).await?;
+        progress.owned_by(owner);
+
+        let mut own = Own { stacks: Vec::new(), were_cached: Vec::new(), user, owner };
+        for (each, dest) in self.sources.clone().into_iter().zip(self.mount_points.overlays.clone())
+        {
+            let (base, was_cached) = timings.time(Phase::Base, self.obtain(each, owner)).await?;
+            let top = each.opened.tree.top()?;
+            own.were_cached.push(was_cached);
+            own.stacks.push(Stack {
+                dest,
+                layers: vec![base.into_layer()],
+                top: Top { owner, mode: top.mode, mtime: top.kept_mtime() },
+                has_hard_links: each.tally.has_hard_links,
+            });
+        }
+        Ok(own)
+    }
+
     /// Gives the source's base, and whether it was there already.
     async fn obtain(
         &mut self,
@@ -190,10 +236,7 @@ impl Overlaying<'_, '_> {
     ) -> Result<(Base, bool), FillError> {
         let (loader, Surveyed { source, opened, tally, .. }) = (self.attempt.loader, each);
         let overlays = &loader.overlays;
-        let marker = match opened.selection(source) {
-            Some(selection) => overlays.marker_name(&selection, owner),
-            None => overlays.marker_name(&tally.fingerprint, owner),
-        };
+        let marker = overlays.marker_name(&each.version(), owner);
         let (mut found, mut lock) = (overlays.find(&marker).await?, None);
         if found.is_none() {
             let key = base_lock(loader, source, self.attempt.journal.pins().get(&each.index));
@@ -225,7 +268,13 @@ impl Overlaying<'_, '_> {
             loader.overlays.target_of(self.helpers.push_mut(helper), self.may_write_directly);
         let (base, target) = target.await?.ok_or(OverlayError::Removed)?;
         let directory = std::path::PathBuf::from(base.directory());
-        loader.make_room_for(each, directory.parent().unwrap_or(&directory)).await?;
+        loader
+            .make_room_for(
+                tree.label(),
+                each.tally.disk_bytes(),
+                directory.parent().unwrap_or(&directory),
+            )
+            .await?;
         let requested =
             if target.rootfs.is_some() { Transport::Direct } else { Transport::Archive };
         // A helper never runs, so without its volume's root there is no way in from the host.
@@ -257,10 +306,7 @@ impl Overlaying<'_, '_> {
         if loader.engine.inspect(&target.container.id).await?.is_none() {
             return Err(OverlayError::Removed.into());
         }
-        // The base is to be known by what the survey saw, so it must hold just that.
-        if arrived?.tally.fingerprint != each.tally.fingerprint {
-            return Err(TreeError::new(tree.label(), TreeErrorKind::Changed).into());
-        }
+        each.check_unchanged(&arrived?.tally)?;
         Ok(base)
     }
 

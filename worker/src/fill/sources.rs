@@ -52,7 +52,7 @@ pub struct Surveyed<'a> {
     /// Its path in the container.
     pub dest: String,
     pub opened: Arc<Opened>,
-    /// It is empty for a mount.
+    /// It is empty for a mount, unless the job prepares a snapshot.
     pub tally: Tally,
 }
 
@@ -76,6 +76,18 @@ impl<'a> Surveyed<'a> {
         Wanted { dest: &self.dest, into_directory, replace: *replace }
     }
 
+    /// A name for its content. For a `path`, that takes a survey with a fingerprint.
+    pub(super) fn version(&self) -> String {
+        let selection = self.opened.selection(self.source);
+        selection.map_or_else(|| self.tally.fingerprint.to_string(), |key| key.to_string())
+    }
+
+    /// What is to be known by its version must hold just what the survey saw.
+    pub(super) fn check_unchanged(&self, arrived: &Tally) -> Result<(), TreeError> {
+        let changed = || TreeError::new(self.opened.tree.label(), TreeErrorKind::Changed);
+        (arrived.fingerprint == self.tally.fingerprint).then_some(()).ok_or_else(changed)
+    }
+
     pub(super) fn is_overlay(&self) -> bool {
         self.source.method == Method::Overlay
     }
@@ -94,6 +106,7 @@ pub(super) async fn open<'a>(attempt: &mut Attempt<'a>) -> Result<Vec<Surveyed<'
             order.first_attempt_at,
         ),
         wanted_since: order.wanted_since,
+        takes_fingerprints: job.prepares(),
     };
     let mut surveyed = Vec::new();
     for (index, source) in job.sources.iter().enumerate() {
@@ -109,7 +122,7 @@ pub(super) async fn open<'a>(attempt: &mut Attempt<'a>) -> Result<Vec<Surveyed<'
             Method::Overlay if !opened.tree.is_directory() => {
                 return Err(TreeError::new(opened.tree.label(), TreeErrorKind::NotDirectory).into());
             }
-            Method::Mount => Tally::default(),
+            Method::Mount if !job.prepares() => Tally::default(),
             _ => timings.time(Phase::Survey, survey(loader, source, &opened, fetch.limits)).await?,
         };
         // A history counts even if it stays out of the tree.

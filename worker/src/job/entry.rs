@@ -6,6 +6,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use async_trait::async_trait;
 use longshore_messages::{ContainerRef, Job};
+use serde_json::Value;
 use tokio::time::sleep;
 
 use super::{
@@ -16,9 +17,10 @@ use crate::{
     clock::Time,
     engine::{Container, ContainerSpec, EngineError},
     file_lock::Guard,
-    fill::{Journal, Note},
+    fill::{FillError, Journal, Note},
     ledger::{Durability, Key, Result, Tables, Use},
     sandbox::{Identified, Sandbox, SandboxError, State},
+    snapshot::{Content, SnapshotError},
     source::origin::Pin,
 };
 
@@ -26,9 +28,16 @@ const LOCK_POLL: Duration = Duration::from_millis(10);
 /// How long a removal waits for another job to let go of the container. Most jobs are small.
 pub(super) const REMOVAL_PATIENCE: Duration = Duration::from_millis(500);
 
+/// Where a job stands among those that want a place.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Rank {
+    First,
+    BehindTheParked,
+}
+
 pub(super) struct Entry<'a> {
-    context: &'a Context,
-    job: &'a Job,
+    pub(super) context: &'a Context,
+    pub(super) job: &'a Job,
     record: Record,
     _job_lock: Guard,
     container_lock: Option<Guard>,
@@ -115,6 +124,25 @@ impl<'a> Entry<'a> {
         self.job.deadline.map_or(end, |deadline| end.min(deadline.into()))
     }
 
+    /// Says whether the job has a place now.
+    pub async fn take_place(&mut self, rank: Rank) -> bool {
+        if self.own_sandbox().await.is_none_or(|sandbox| sandbox.state() != State::Reserved) {
+            return true;
+        }
+        let (limit, job) = (self.context.rules.max_sandboxes, self.job);
+        let has_room = |tables: &Tables<'_>| {
+            let Some(limit) = limit else { return Ok(true) };
+            let is_behind = rank == Rank::BehindTheParked && tables.is_other_parked(&job.id)?;
+            Ok(!is_behind && tables.places_taken()? < limit)
+        };
+        let taking = |record: &mut Record, tables: &Tables<'_>| {
+            Ok(has_room(tables)?
+                && change_sandbox(tables, record, Sandbox::take_place).map(|_| true)?)
+        };
+        // A look first, so that a full pool is not locked for writing in vain.
+        self.context.ledger.read(has_room).await && self.transact(Durability::Cached, taking).await
+    }
+
     /// Jobs on one container run one at a time. Says whether this job may go on.
     pub async fn lock_container(&mut self) -> bool {
         let Some(container) = &self.record.container else { return true };
@@ -168,15 +196,32 @@ impl Journal for Entry<'_> {
 
     async fn note(&mut self, note: Note) {
         let job = self.job;
-        self.update(|record, _| match note.clone() {
-            Note::Resolved { source_index, pin } => drop(record.pins.insert(source_index, pin)),
-            Note::NamedFile => record.fingerprint = identity::fingerprint(job, Detail::Slashes),
-            Note::Writing { directory, is_running } => {
-                record.written.extend(directory);
-                record.saw_running |= is_running;
+        self.transact(Durability::Cached, |record, tables| {
+            match note.clone() {
+                Note::Resolved { source_index, pin } => drop(record.pins.insert(source_index, pin)),
+                Note::NamedFile => record.fingerprint = identity::fingerprint(job, Detail::Slashes),
+                Note::Writing { directory, is_running, unkept_mount } => {
+                    record.written.extend(directory);
+                    record.saw_running |= is_running;
+                    if let Some(path) = unkept_mount
+                        && let Some(mut sandbox) = tables.sandbox_of(record)?
+                    {
+                        sandbox.note_copy_into(&path);
+                        tables.save_sandbox(&sandbox)?;
+                    }
+                }
             }
+            Ok(())
         })
         .await;
+    }
+
+    async fn is_prepared(&mut self, inputs: Value) -> Result<bool, FillError> {
+        self.find_or_claim(inputs).await
+    }
+
+    async fn admit(&mut self, content: &Content) -> Result<(), SnapshotError> {
+        self.note_content(content).await
     }
 
     async fn create(&mut self, spec: &ContainerSpec) -> Result<Container, SandboxError> {
@@ -184,7 +229,9 @@ impl Journal for Entry<'_> {
             (&self.context.containers, || SandboxError::Abandoned(spec.name.clone()));
         // After a power cut, only this write would tell of the container.
         let requesting = self.transact(Durability::Flushed, |record, tables| {
-            change_sandbox(tables, record, |sandbox| sandbox.request().then_some(sandbox.row()))
+            change_sandbox(tables, record, |sandbox| {
+                sandbox.request(&spec.create).then_some(sandbox.row())
+            })
         });
         let row = requesting.await.flatten().ok_or_else(abandoned)?;
         let container = match containers.create(&self.job.id, spec).await {

@@ -3,7 +3,7 @@
 use std::{path::Path, time::Duration};
 
 use humantime::format_duration;
-use longshore_messages::{ErrorCode, ErrorInfo, Timestamp};
+use longshore_messages::{ErrorCode, ErrorInfo, SetupReport, Timestamp};
 
 use super::WaitReason;
 use crate::{
@@ -13,6 +13,7 @@ use crate::{
     printable,
     retry::{Retry, Retryable},
     sandbox::{ProfileError, SandboxError},
+    snapshot::{Refusal, SnapshotError},
     source::{
         origin::{Fault, GitCause, OriginError},
         tree::TreeErrorKind,
@@ -49,7 +50,7 @@ pub enum JobError {
     Cancelled,
     #[error("the job was released before its verdict; to run it after all, send it with a new id")]
     Released,
-    #[error("the job's {} ran out while it waited for another job's {}; check what that one waits for, or raise `timeout_secs`", format_duration(*.1), .0.as_str())]
+    #[error("the job's {} ran out while it waited for another job's {}; check what that one waits for, or raise `timeout_secs`", format_duration(*.1), .0.work())]
     WaitedTooLong(WaitReason, Duration),
     #[error("the job's producer has not sent the tree of a source from its own machine, and {}; send the job again with a new id, and keep its producer running until the verdict", .0.map_or("cannot be asked for it".to_owned(), |time| format!("has been silent for {}", format_duration(time))))]
     NotUploaded(Option<Duration>),
@@ -61,6 +62,9 @@ pub enum JobError {
         "{deaths} of the job's {attempts} attempts ended with the death of their worker; check the workers' logs and memory limits"
     )]
     WorkerLost { deaths: u32, attempts: u32 },
+    /// The set-up has failed for the job whose snapshot this one waited for.
+    #[error("{}", .error.message)]
+    PreparerFailed { error: Box<ErrorInfo>, setup: Option<Vec<SetupReport>> },
     /// This never becomes a verdict: the job goes back to the queue.
     #[error("the worker is shutting down")]
     Aborted,
@@ -98,6 +102,10 @@ impl JobError {
             }
             Self::Fill(FillError::Sandbox(SandboxError::BeingPulled)) => Some(WaitReason::Pull),
             Self::Fill(FillError::Overlay(OverlayError::Busy)) => Some(WaitReason::Base),
+            Self::Fill(FillError::Snapshot(SnapshotError::BeingPrepared)) => {
+                Some(WaitReason::Preparation)
+            }
+            Self::Fill(FillError::Snapshot(SnapshotError::NoPlace)) => Some(WaitReason::Capacity),
             _ => None,
         }
     }
@@ -113,8 +121,16 @@ impl JobError {
 
     /// Whether a disk of the engine's may be full.
     pub(super) fn is_about_space(&self) -> bool {
-        !matches!(self, Self::Fill(FillError::Origin(_) | FillError::Upload(_)))
-            && self.code_and_path().0 == ErrorCode::NoSpace
+        !matches!(
+            self,
+            Self::Fill(FillError::Origin(_) | FillError::Upload(_) | FillError::Snapshot(_))
+        ) && self.code_and_path().0 == ErrorCode::NoSpace
+    }
+
+    /// How much of the engine's disk the job was refused.
+    pub(super) fn wanted_bytes(&self) -> Option<u64> {
+        let Self::Fill(FillError::NoRoom { wanted, .. }) = self else { return None };
+        Some(*wanted)
     }
 
     /// The error as an event reports it.
@@ -124,6 +140,10 @@ impl JobError {
         info.path = path.map(printable::path);
         info.exit_code = match self {
             Self::Setup(SetupError::Stopped { stop, .. }) => stop.exit_code,
+            Self::PreparerFailed { error, .. } => error.exit_code,
+            Self::Fill(FillError::Snapshot(SnapshotError::Refused(Refusal::Stopped(code)))) => {
+                *code
+            }
             _ => self.about_sandbox().and_then(SandboxError::exit_code),
         };
         info
@@ -146,6 +166,7 @@ impl JobError {
             Fill(Sandbox(error)) | Setup(SetupError::Sandbox(error)) => {
                 (sandbox_code(error), error.path())
             }
+            Fill(Snapshot(error)) => (snapshot_code(error), None),
             Fill(Overlay(_)) => (ErrorCode::EngineError, None),
             Fill(NoRoom { label, .. }) => (ErrorCode::NoSpace, Some(label.as_ref())),
             TimedOut(_)
@@ -154,7 +175,7 @@ impl JobError {
             | Stalled(_)
             | StillBeingWritten(_)
             | WaitedTooLong(..) => (ErrorCode::Timeout, None),
-            Setup(_) => (ErrorCode::SetupFailed, None),
+            Setup(_) | PreparerFailed { .. } => (ErrorCode::SetupFailed, None),
             Expired(_) | ExpiredWithoutPlace(_) => (ErrorCode::Expired, None),
             Cancelled | Released => (ErrorCode::Cancelled, None),
             WorkerLost { .. } | Unreadable | Aborted => (ErrorCode::WorkerLost, None),
@@ -240,6 +261,17 @@ fn write_code(fault: WriteFault) -> ErrorCode {
         WriteFault::NotWritable => ErrorCode::DestNotWritable,
         WriteFault::NameTooLong => ErrorCode::LimitExceeded,
         WriteFault::UnmappedOwner => ErrorCode::OwnerNotFound,
+    }
+}
+
+fn snapshot_code(error: &SnapshotError) -> ErrorCode {
+    use SnapshotError::*;
+    match error {
+        NotFound { .. } | Pruned(_) => ErrorCode::SnapshotNotFound,
+        Refused(_) => ErrorCode::SnapshotRefused,
+        NamedAsImage(_) | NoOverlay(_) => ErrorCode::NotAllowed,
+        TooLarge(_) | Full { .. } | NoRoom(_) => ErrorCode::NoSpace,
+        Spool(_) | Disturbed | BeingPrepared | NoPlace => ErrorCode::EngineError,
     }
 }
 

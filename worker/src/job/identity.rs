@@ -46,12 +46,29 @@ pub(super) fn matches(job: &Job, recorded: &[u8]) -> bool {
     fingerprint(job, Detail::Slashes).starts_with(recorded)
 }
 
+/// What makes two jobs prepare the same snapshot. `inputs` stands for all that they take from outside.
+pub(super) fn preparation(job: &Job, inputs: Value) -> String {
+    let mut bare = Job::new("", "");
+    (bare.sources, bare.setup, bare.create) =
+        (job.sources.clone(), job.setup.clone(), job.create.clone());
+    (bare.owner, bare.transport, bare.start_first) =
+        (job.owner.clone(), job.transport, job.start_first);
+    // Nothing in a container can see its labels, and no snapshot keeps them.
+    bare.create.iter_mut().for_each(|create| create.labels.clear());
+    let mut form = canonical_form(&bare, Detail::Slashes);
+    write(&inputs, &[], &mut form);
+    form
+}
+
 fn canonical_form(job: &Job, detail: Detail) -> String {
     let mut bare = job.clone();
     (bare.metadata, bare.results_queue, bare.version, bare.start) = (None, None, None, None);
     bare.start = job.start.filter(|start| *start != bare.starts());
     if detail == Detail::Basic {
         bare.on_failure = job.on_failure.filter(|action| *action != OnFailure::Remove);
+    }
+    if let Some(create) = bare.create.as_mut().filter(|create| create.image.is_some()) {
+        create.idle.take_if(|is_idle| !*is_idle);
     }
     for source in &mut bare.sources {
         // It says how the tree travels, and not what is loaded.

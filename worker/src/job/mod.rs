@@ -9,6 +9,7 @@ mod policy;
 mod producer;
 mod record;
 mod report;
+mod snapshots;
 mod stages;
 mod turn;
 mod verdict;
@@ -37,6 +38,7 @@ use crate::{
     outlet::{Novelty, Reporter, Sender},
     sandbox::{Containers, Reconciler},
     settings::Rules,
+    snapshot::Snapshots,
 };
 
 /// What the jobs of one process share.
@@ -47,6 +49,7 @@ pub struct Context {
     pub guests: Arc<Guests>,
     pub monitor: Arc<Monitor>,
     pub reconciler: Arc<Reconciler>,
+    pub snapshots: Arc<Snapshots>,
     pub filler: Arc<dyn Filler>,
     pub reporter: Reporter,
     /// This sends the running jobs back to the queue.
@@ -88,5 +91,10 @@ pub enum Outcome {
 impl Context {
     fn time_limit(&self, job: &Job) -> Duration {
         job.timeout_secs.map_or(self.rules.job_timeout, Duration::from_secs)
+    }
+
+    /// A removal gets the job's time limit, within bounds, so that a hung engine frees the slot.
+    fn removal_time(&self, job: &Job) -> Duration {
+        self.time_limit(job).clamp(Duration::from_secs(10), Duration::from_secs(60))
     }
 }

@@ -27,7 +27,7 @@ pub(super) struct Circumstances {
     /// Whether the engine failed to answer at some time during the attempt. An engine that is
     /// stopping or frozen can cause any error.
     pub engine_was_down: bool,
-    /// Whether a disk was full, and unused bases have gone since.
+    /// Whether a disk was full, and unused bases or prepared snapshots have gone since.
     pub has_made_room: bool,
     pub max_attempts: u32,
     /// The job's time limit, which also bounds its wait for the worker's resources.

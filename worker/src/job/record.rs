@@ -55,6 +55,12 @@ pub struct Record {
     pub(super) written: BTreeMap<String, bool>,
     /// Whether an attempt has written to the container while that was running.
     pub(super) saw_running: bool,
+    /// The snapshot that this attempt makes, or has found.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) snapshot: Option<String>,
+    /// The job that was preparing the same snapshot when this one last looked.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) preparer: Option<String>,
     /// What a verdict of success has to say of earlier attempts.
     pub(super) warnings: Vec<Warning>,
     /// Whether the ledger held something else, which this version could not read.
@@ -103,6 +109,7 @@ impl Record {
         self.is_attempt_open = true;
         self.is_waiting = false;
         self.silence = Duration::ZERO;
+        (self.snapshot, self.preparer) = (None, None);
     }
 
     /// Says whether there was an attempt to end.

@@ -72,5 +72,16 @@ pub(super) fn verdict(record: &Record, age: Option<Duration>, timings: &Timings)
     transports.sort_unstable();
     transports.dedup();
     let transport = transports.join(",");
-    tracing::info!(files, bytes, transport, attempt, duration_ms, wait_ms, stages, "succeeded");
+    let snapshot = data.snapshot_info.as_ref().map(|snapshot| &snapshot.id);
+    tracing::info!(
+        files,
+        bytes,
+        transport,
+        snapshot,
+        attempt,
+        duration_ms,
+        wait_ms,
+        stages,
+        "succeeded"
+    );
 }

@@ -19,24 +19,23 @@ use super::{
     Company, Context, JobError, Outcome, Request, Stage, Wait, WaitReason,
     entry::{Entry, REMOVAL_PATIENCE, change_sandbox},
     policy::{self, Circumstances, Next},
-    producer, report, turn, verdict,
+    producer, report, snapshots, turn, verdict,
     watchdog::Watchdog,
 };
 use crate::{
     call::Setup,
     engine::{Container, EngineError, State},
-    fill::{Journal, Order},
+    fill::{FillError, Journal, Order},
     ledger::Durability,
     outlet::{Novelty, Sender},
     progress::Progress,
     sandbox::{Sandbox, SandboxError},
+    snapshot::{Content, SnapshotError},
     telemetry::{Phase, Timings, metrics},
 };
 
 /// A job that waits records that again at this interval, to show that its message is not lost.
 const WAIT_REFRESH: Duration = Duration::from_secs(60);
-/// A removal gets the job's time limit, within these bounds, so that a hung engine frees the slot.
-const REMOVAL_TIME: (Duration, Duration) = (Duration::from_secs(10), Duration::from_secs(60));
 
 /// A step either moves the record to another stage, or ends the run.
 type Step = ControlFlow<Outcome>;
@@ -44,7 +43,9 @@ type Step = ControlFlow<Outcome>;
 /// One pass over a job, which ends in a verdict, a wait or a retry.
 struct Run<'a> {
     context: &'a Context,
+    /// It has what it inherits from its snapshot.
     job: &'a Job,
+    snapshot: Option<&'a Content>,
     sender: &'a Sender,
     entry: Entry<'a>,
     setup: Setup<'a>,
@@ -65,12 +66,24 @@ pub async fn run(
     if let Stage::Sealed(event) = &entry.record().stage {
         return Outcome::Verdict(event.clone(), Novelty::Repeated);
     }
-    let (job, timings) = (request.job, &Timings::default());
-    let mut run =
-        Run { context, job, sender: &request.sender, entry, setup: Setup::of(job), timings };
+    let content = snapshots::content_for(context, request.job).await;
+    let child = content.as_ref().map(|content| {
+        let mut child = request.job.clone();
+        child.create = child.create.map(|own| content.inherited_by(&own));
+        child
+    });
+    let (job, timings) = (child.as_ref().unwrap_or(request.job), &Timings::default());
+    let (snapshot, sender) = (content.as_ref(), &request.sender);
+    let mut run = Run { context, job, snapshot, sender, entry, setup: Setup::of(job), timings };
     loop {
         let step = match run.entry.record().stage.clone() {
-            Stage::Attempting => run.attempt(request.age, company, &mut on_turn).await,
+            Stage::Attempting => {
+                // An earlier attempt may have died, and this one may break off, with its sandbox paused.
+                run.entry.abandon_snapshots().await;
+                let step = run.attempt(request.age, company, &mut on_turn).await;
+                run.entry.abandon_snapshots().await;
+                step
+            }
             Stage::Filled(data) => run.start(data).await,
             Stage::Decided(data) => run.remove_and_seal(data).await,
             Stage::Sealed(event) => {
@@ -156,6 +169,7 @@ impl Run<'_> {
         let order = Order {
             job,
             container: record.container.clone(),
+            snapshot: self.snapshot,
             progress,
             timings,
             time_limit: context.time_limit(job),
@@ -163,7 +177,11 @@ impl Run<'_> {
             wanted_since: record.began_waiting_for(WaitReason::Fetch).unwrap_or(now).into(),
         };
         let saw_running = record.saw_running;
-        let filled = context.filler.fill(&order, &mut self.entry).await?;
+        let Some(filled) = context.filler.fill(&order, &mut self.entry).await? else {
+            let mut data = self.describe();
+            data.sources = Some(Vec::new());
+            return Ok((data, None));
+        };
 
         let mut data = self.describe();
         let mut warnings = [self.entry.record().warnings.clone(), filled.warnings].concat();
@@ -175,7 +193,7 @@ impl Run<'_> {
             (progress.owner(), Some(filled.sources), Some(warnings));
         let mut container = filled.container;
         if container.state == State::Stopped && job.starts() && !job.starts_first() {
-            if job.setup.is_empty() {
+            if job.setup.is_empty() && job.snapshot.is_none() {
                 return Ok((data, Some(NeedsStart)));
             }
             container = timings
@@ -192,8 +210,23 @@ impl Run<'_> {
                 )
                 .await?;
         }
-        self.note_readiness(&mut data, container).await?;
+        if job.snapshot.is_some() {
+            if job.starts() {
+                context.containers.check_running(job, &container).await?;
+            }
+            progress.begin(Activity::Snapshotting);
+            timings.time(Phase::Snapshot, self.take_snapshot(container)).await?;
+        } else {
+            self.note_readiness(&mut data, container).await?;
+        }
         Ok((data, None))
+    }
+
+    /// Only the verdict makes the snapshot known.
+    async fn take_snapshot(&mut self, container: Container) -> Result<(), FillError> {
+        let (snapshot, parent) = self.entry.begin_snapshot(container).await?;
+        let content = self.context.filler.take_snapshot(&snapshot, parent, &mut self.entry).await?;
+        Ok(self.entry.note_content(&content).await?)
     }
 
     /// Starts the filled container. It is too late to cancel the job now.
@@ -234,8 +267,8 @@ impl Run<'_> {
             warning.exit_code = Some(code);
             data.warnings.get_or_insert_default().push(warning);
         }
-        if container.is_idle() && container.has_running_guest() {
-            // Nothing else has shown that it works, and the first call then finds the link open.
+        if container.is_idle() && container.has_running_guest() && self.snapshot.is_none() {
+            // No parent has shown that it works, and the first call then finds the link open.
             self.context.guests.greet(&container).await.map_err(EngineError::from)?;
         }
         data.endpoints = Some(container.endpoints);
@@ -268,8 +301,12 @@ impl Run<'_> {
             let wait = context.filler.work_under_way(job, &self.entry.record().pins);
             return self.wait(wait.unwrap_or(reason.on(&job.id))).await;
         }
+        if let JobError::Fill(FillError::Snapshot(SnapshotError::Pruned(id))) = &error {
+            self.entry.note_lost(id).await;
+        }
         let circumstances = Circumstances {
-            has_made_room: error.is_about_space() && context.filler.make_room(bytes).await,
+            has_made_room: error.is_about_space()
+                && self.make_room(error.wanted_bytes().unwrap_or(bytes)).await,
             engine_was_down: watchdog.engine_was_down(&error).await,
             max_attempts: context.rules.max_attempts,
             time_limit: context.time_limit(job),
@@ -301,6 +338,13 @@ impl Run<'_> {
         }
     }
 
+    /// Bases go first, since they are quicker to make again. Says whether anything was freed.
+    async fn make_room(&self, bytes: u64) -> bool {
+        let filler = &self.context.filler;
+        filler.make_room(bytes).await
+            || (filler.lacks_room(bytes).await && snapshots::evict(self.context, bytes).await)
+    }
+
     /// Fixes the verdict, which is a failure if there is an `error`.
     async fn decide(
         &mut self,
@@ -311,7 +355,10 @@ impl Run<'_> {
         let (context, job) = (self.context, self.job);
         data.duration_ms = Some(data.duration_ms.unwrap_or(0) + watchdog.elapsed_ms());
         data.warnings.get_or_insert_default();
-        data.setup = self.setup.reports();
+        data.setup = match &error {
+            Some(JobError::PreparerFailed { setup, .. }) => setup.clone(),
+            _ => self.setup.reports(),
+        };
         if let Some(error) = &error {
             verdict::turn_to_failure(
                 &mut data,
@@ -340,8 +387,8 @@ impl Run<'_> {
                 }
             }
         };
-        let limit = context.time_limit(job).clamp(REMOVAL_TIME.0, REMOVAL_TIME.1);
-        let _ = timeout(limit, self.timings.time(Phase::Compensate, removing)).await;
+        let _ = timeout(context.removal_time(job), self.timings.time(Phase::Compensate, removing))
+            .await;
         self.entry
             .transact(Durability::Flushed, |record, tables| {
                 verdict::seal(context, job, record, tables, data.clone())

@@ -3,29 +3,24 @@
 
 use std::time::Duration;
 
-use longshore_messages::{ContainerRef, Create, Job};
+use longshore_messages::{ContainerRef, Job};
 use tokio::time::sleep;
 
 use super::{
     Company, Context, JobError, Record, Request, Wait, WaitReason,
-    entry::{Entry, change_sandbox},
+    entry::{Entry, Rank},
+    snapshots,
     watchdog::{self, Watchdog},
 };
 use crate::{
     ledger::{Durability, Tables},
     sandbox::{Cause, Sandbox, SandboxError, State},
+    snapshot,
 };
 
 const BUSY_POLL: Duration = Duration::from_millis(15);
 /// After this many deaths a job runs alone, so that its neighbours stop sharing the blame.
 const DEATHS_BEFORE_ISOLATION: u32 = 2;
-
-/// Where a job stands among those that want a place.
-#[derive(Clone, Copy, PartialEq)]
-enum Rank {
-    First,
-    BehindTheParked,
-}
 
 struct Turn<'t, 'a> {
     context: &'a Context,
@@ -51,8 +46,11 @@ pub(super) async fn take<'a>(
     if let Some(wait) = context.filler.work_under_way(job, &turn.entry.record().pins) {
         return Ok(Some(wait));
     }
+    if let Some(wait) = snapshots::await_preparer(context, turn.entry.record()).await? {
+        return Ok(Some(wait));
+    }
     let wait = match &job.create {
-        Some(create) => watchdog.guard_turn(turn.claim_name_and_place(create)).await?,
+        Some(_) => watchdog.guard_turn(turn.claim_name_and_place()).await?,
         None => watchdog.guard_turn(turn.claim_container()).await?,
     };
     let record = turn.entry.record();
@@ -81,7 +79,7 @@ pub async fn claim_place(context: &Context, request: &Request<'_>) -> bool {
     };
     let mut turn = Turn { context, job, entry: &mut entry };
     turn.reserve().await;
-    turn.why_give_up().await.is_some() || turn.take_place(Rank::First).await
+    turn.why_give_up().await.is_some() || turn.entry.take_place(Rank::First).await
 }
 
 impl Turn<'_, '_> {
@@ -96,7 +94,11 @@ impl Turn<'_, '_> {
             // A job that is released has to say what has become of its container.
             if !tables.is_released(&job.id)? {
                 record.forget_container();
-                tables.save_sandbox(&Sandbox::reserve(&job.id, &job.container, tables.now))?;
+                let id = job.create.as_ref().and_then(|create| create.snapshot.clone());
+                id.as_ref().map(|id| snapshot::leases::take_into_use(tables, id)).transpose()?;
+                tables.save_sandbox(
+                    &Sandbox::reserve(&job.id, &job.container, tables.now).child_of(id),
+                )?;
             }
             Ok(())
         };
@@ -110,6 +112,7 @@ impl Turn<'_, '_> {
         }
         let deadline = self.job.deadline.map(Into::into);
         let unwanted = watchdog::why_unwanted(&self.context.ledger, &self.job.id, deadline).await;
+        let unwanted = unwanted.or(snapshots::why_missing(self.context, self.job).await);
         let now = self.context.ledger.now();
         // Other jobs have time limits of their own, but a stray tar has none.
         unwanted.or(match record.waiting_for() {
@@ -132,7 +135,7 @@ impl Turn<'_, '_> {
         })
     }
 
-    async fn claim_name_and_place(&mut self, create: &Create) -> Result<Option<Wait>, JobError> {
+    async fn claim_name_and_place(&mut self) -> Result<Option<Wait>, JobError> {
         let (context, job, record) = (self.context, self.job, self.entry.record());
         if self.is_being_created(&job.container).await {
             return Ok(Some(WaitReason::ContainerBeingCreated.on(&job.container)));
@@ -148,31 +151,12 @@ impl Turn<'_, '_> {
                 context.containers.check_name_is_free(&job.container).await?;
             }
         }
-        // A job that the pool will refuse need not wait for that.
-        if context.filler.check(job).is_err() || self.take_place(Rank::BehindTheParked).await {
+        // A job that the pool will refuse need not wait for that, nor one that may find its snapshot.
+        let needs_place = context.filler.check(job).is_ok() && !job.prepares();
+        if !needs_place || self.entry.take_place(Rank::BehindTheParked).await {
             return Ok(None);
         }
-        Ok(Some(WaitReason::Capacity.on(&create.image)))
-    }
-
-    /// Says whether the job has a place now.
-    async fn take_place(&mut self, rank: Rank) -> bool {
-        if self.entry.own_sandbox().await.is_none_or(|sandbox| sandbox.state() != State::Reserved) {
-            return true;
-        }
-        let (limit, job) = (self.context.rules.max_sandboxes, self.job);
-        let has_room = |tables: &Tables<'_>| {
-            let Some(limit) = limit else { return Ok(true) };
-            let is_behind = rank == Rank::BehindTheParked && tables.is_other_parked(&job.id)?;
-            Ok(!is_behind && tables.places_taken()? < limit)
-        };
-        let taking = |record: &mut Record, tables: &Tables<'_>| {
-            Ok(has_room(tables)?
-                && change_sandbox(tables, record, Sandbox::take_place).map(|_| true)?)
-        };
-        // A look first, so that a full pool is not locked for writing in vain.
-        self.context.ledger.read(has_room).await
-            && self.entry.transact(Durability::Cached, taking).await
+        Ok(Some(WaitReason::Capacity.on(&job.id)))
     }
 
     async fn claim_container(&mut self) -> Result<Option<Wait>, JobError> {

@@ -10,6 +10,7 @@ use crate::{
     ledger::{Durability, Key, Parked, Result, Tables},
     outlet::Novelty,
     sandbox::{Cause, SandboxError, State, leases},
+    snapshot,
     telemetry::Timings,
 };
 
@@ -43,11 +44,21 @@ pub(super) fn decide(
         let compensation = data.compensation.clone().unwrap_or(Compensation::Kept);
         turn_to_failure(&mut data, &JobError::Released, compensation);
     }
-    if data.error.is_none() || !(is_released || removes_on_failure(job, record, tables)?) {
-        return seal(context, job, record, tables, data);
+    if let Some(id) = record.snapshot.as_deref().filter(|_| data.error.is_none())
+        && !snapshot::leases::grant(tables, (job, id), context.rules.terms, &mut data)?
+    {
+        // The snapshot has gone meanwhile, so the job begins again.
+        return Ok(());
     }
-    let ended =
-        leases::end(tables, record, if is_released { Cause::Requested } else { Cause::Failed })?;
+    // The jobs that wait for this one must find its verdict as soon as they stop waiting.
+    snapshot::leases::abandon(tables, &job.id)?;
+    let cause = match &data.error {
+        None if job.prepares() => Cause::Prepared,
+        Some(_) if is_released => Cause::Requested,
+        Some(_) if removes_on_failure(job, record, tables)? => Cause::Failed,
+        _ => return seal(context, job, record, tables, data),
+    };
+    let ended = leases::end(tables, record, cause)?;
     let must_wait = !ending_sandboxes(tables, record)?.is_empty();
     if must_wait || ended.is_some_and(|sandbox| sandbox.container().is_some()) {
         data.compensation = Some(Compensation::Pending);
@@ -66,6 +77,8 @@ fn removes_on_failure(job: &Job, record: &Record, tables: &Tables<'_>) -> Result
         (_, Some(_)) if sandbox.as_ref().is_none_or(|it| it.state() != State::Preparing) => true,
         (Some(on_failure), _) => on_failure == OnFailure::Remove,
         (None, Some(_)) => true,
+        // A snapshot only reads its sandbox.
+        (None, None) if job.sources.is_empty() => false,
         // A slip in a job must not cost a person a container that has nothing to do with us.
         (None, None) if record.is_strangers => false,
         // A container with a running lease cannot leak.
@@ -88,7 +101,7 @@ pub(super) fn seal(
         sandbox.cause().is_some() && (job.create.is_some() || sandbox.state() == State::Gone)
     });
     match data.compensation {
-        None if is_lost => {
+        None if is_lost && data.snapshot_info.is_none() => {
             record.stage = Stage::Attempting;
             return Ok(());
         }
@@ -112,6 +125,7 @@ pub(super) fn seal(
         }
         _ => {}
     }
+    data.compensation.take_if(|_| data.error.is_none());
     let kind = if data.error.is_some() { EventKind::Failed } else { EventKind::Succeeded };
     record.stage = Stage::Sealed(context.reporter.event(&kind, data).to_json());
     Ok(())

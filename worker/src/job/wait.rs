@@ -36,6 +36,8 @@ pub enum WaitReason {
     #[serde(rename = "snapshot")]
     #[strum(serialize = "snapshot")]
     Base,
+    /// Another job is preparing the snapshot that this one would.
+    Preparation,
     /// The pool has as many containers as it may.
     Capacity,
     /// The job is suspected of killing its workers, and waits to have this one to itself.
@@ -51,12 +53,17 @@ impl WaitReason {
         self.into()
     }
 
+    /// The word for messages. The label of `Base` would be taken for a sandbox's snapshot.
+    pub fn work(self) -> &'static str {
+        if self == Self::Base { "base" } else { self.as_str() }
+    }
+
     pub fn on(self, resource: &str) -> Wait {
         Wait { reason: self, resource: resource.to_owned() }
     }
 
     /// Whether another job does work that this one would have to do itself. That counts against its time limit.
     pub fn is_for_shared_work(self) -> bool {
-        matches!(self, Self::Fetch | Self::Pull | Self::Base)
+        matches!(self, Self::Fetch | Self::Pull | Self::Base | Self::Preparation)
     }
 }

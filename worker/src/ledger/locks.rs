@@ -28,6 +28,8 @@ pub enum Key<'a> {
     Job(&'a str),
     /// Its holder reconciles the sandbox in this row.
     Sandbox(i64),
+    /// Its holder reconciles the snapshot with this id.
+    Snapshot(&'a str),
     /// Its holder writes to the container with this id, or removes it. All pools share it.
     Container(&'a str),
 }
@@ -149,6 +151,7 @@ impl Locks {
             Key::Program(id) => format!("program.{id}"),
             Key::Job(id) => format!("job.{}.{id}", self.pool),
             Key::Sandbox(row) => format!("sandbox.{row}"),
+            Key::Snapshot(id) => format!("snapshot.{id}"),
             Key::Container(id) => format!("container.{id}"),
         }
     }

@@ -1,5 +1,5 @@
-//! What survives a crash: the jobs and the sandboxes, in SQLite, and the locks on them. The workers
-//! of a host share one ledger. No other module holds SQL.
+//! What survives a crash: the jobs, sandboxes and snapshots, in SQLite, and the locks on them. The
+//! workers of a host share one ledger. No other module holds SQL.
 
 mod error;
 mod jobs;
@@ -9,6 +9,7 @@ mod programs;
 mod requests;
 mod sandboxes;
 mod schema;
+mod snapshots;
 #[cfg(test)]
 mod tests;
 mod writer;
@@ -191,6 +192,15 @@ impl Ledger {
     pub async fn lock(&self, key: Key<'_>) -> Option<Guard> {
         let explain = |error| LedgerError::from_io(self.directory(), &error);
         self.insist(|| std::future::ready(self.locks.try_take(key).map_err(explain))).await
+    }
+
+    /// Says who has it, if it is not to be had. A caller may go on without one whose holder is frozen.
+    pub async fn lock_unless_frozen(&self, key: Key<'_>) -> (Use, Option<Guard>) {
+        match self.lock(key).await {
+            Some(lock) => (Use::Free, Some(lock)),
+            None if self.locks.use_of(key, self.now()) == Use::Frozen => (Use::Frozen, None),
+            None => (Use::Working, None),
+        }
     }
 
     /// Repeats a call until it works. While the disk is full a job waits here, unacknowledged, and

@@ -9,6 +9,7 @@ use crate::{
     engine::{Container, ContainerSpec, Engine, EngineError, Reason, State, Tail},
     grants,
     settings::IMPORT_POOL,
+    snapshot::KEEPER_PREFIX,
 };
 
 const SHOWN_LOG: Tail = Tail { lines: 20, bytes: 2 << 10 };
@@ -42,7 +43,9 @@ impl Containers {
 
     /// The container that a job without `create` may write to and remove.
     pub async fn identify(&self, name_or_id: &str) -> Result<Identified, SandboxError> {
-        let found = self.engine.inspect(name_or_id).await?;
+        // A snapshot's keeper may have the label that opts in from its image.
+        let found =
+            self.engine.inspect(name_or_id).await?.filter(|it| !it.name.starts_with(KEEPER_PREFIX));
         let container = found.ok_or_else(|| SandboxError::NotFound(name_or_id.to_owned()))?;
         // Unlike a label, this mount is not passed on by an image that was committed from a sandbox.
         let creator = container.guest_volume.as_ref().and_then(|name| name.split('.').nth(1));

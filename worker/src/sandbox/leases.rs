@@ -42,6 +42,12 @@ impl Terms {
         job.ttl_secs.map(Duration::from_secs).or(default)
     }
 
+    pub fn warning() -> Warning {
+        let message =
+            "the lease was cut down to the longest that this pool gives; renew it before it ends";
+        Warning::new(WarningCode::TtlShortened, message, "/")
+    }
+
     fn lease(self, wanted: Time, is_own: bool, now: Time) -> Lease {
         let latest = self.max_ttl.filter(|_| is_own).map(|ttl| now + ttl);
         let end = latest.map_or(wanted, |latest| latest.min(wanted));
@@ -53,12 +59,7 @@ impl Lease {
     pub fn add_to(self, data: &mut EventData) {
         data.expires_at = Some(self.end.into());
         if self.is_shortened {
-            let message = "the lease was cut down to the longest that this pool gives; renew it before it ends";
-            data.warnings.get_or_insert_default().push(Warning::new(
-                WarningCode::TtlShortened,
-                message,
-                "/",
-            ));
+            data.warnings.get_or_insert_default().push(Terms::warning());
         }
     }
 }

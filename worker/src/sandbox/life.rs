@@ -12,10 +12,10 @@
 
 use std::time::Duration;
 
-use longshore_messages::{Compensation, ContainerRef, ReleaseReason};
+use longshore_messages::{Compensation, ContainerRef, Create, ReleaseReason};
 use serde::{Deserialize, Serialize};
 
-use crate::{clock::Time, ledger::Use};
+use crate::{clock::Time, ledger::Use, snapshot::Refusal};
 
 /// A name costs nothing, so it outlasts a long wait in the queue.
 const NAME_TIME: Duration = Duration::from_secs(3600);
@@ -54,6 +54,15 @@ pub struct Sandbox {
     /// Whether it is no program's, and is left to its lease.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     is_detached: bool,
+    /// The snapshot that it is created from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    snapshot: Option<String>,
+    /// What the children of its own snapshots inherit.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    create: Option<Create>,
+    /// A mount that a source was copied into, and that no snapshot keeps.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    unkept_mount: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -88,6 +97,8 @@ pub enum Cause {
     LaterJobFailed,
     /// Its job makes another attempt, in a new container.
     Replaced,
+    /// Its job has the snapshot that it was to prepare.
+    Prepared,
     /// Its job has not come back, or has frozen.
     Abandoned,
     /// Someone else has removed its container.
@@ -238,6 +249,9 @@ impl Sandbox {
             exit_code: None,
             program: None,
             is_detached: false,
+            snapshot: None,
+            create: None,
+            unkept_mount: None,
         }
     }
 
@@ -246,6 +260,14 @@ impl Sandbox {
         let container_id = Some(container.id.clone());
         let reserved = Self::reserve(job_id, &container.name, now);
         Self { container_id, is_own: false, state: State::Live, deadline: None, ..reserved }
+    }
+
+    pub fn child_of(self, snapshot: Option<String>) -> Self {
+        Self { snapshot, ..self }
+    }
+
+    pub fn note_copy_into(&mut self, unkept_mount: &str) {
+        self.unkept_mount.get_or_insert_with(|| unkept_mount.to_owned());
     }
 
     pub fn take_place(&mut self) {
@@ -257,7 +279,9 @@ impl Sandbox {
     }
 
     /// Says whether the engine may be asked for its container.
-    pub fn request(&mut self) -> bool {
+    pub fn request(&mut self, create: &Create) -> bool {
+        let heritable = self.create.insert(create.clone());
+        (heritable.env, heritable.labels, heritable.snapshot) = Default::default();
         self.step(State::Placed, State::Requested)
     }
 
@@ -285,7 +309,8 @@ impl Sandbox {
 
     /// Ends it, and gives the one that inherits its name and its place.
     pub fn replace(&mut self) -> Self {
-        let mut successor = Self::reserve(&self.job_id, &self.name, self.since);
+        let mut successor =
+            Self::reserve(&self.job_id, &self.name, self.since).child_of(self.snapshot.clone());
         (successor.state, successor.deadline) = (State::Placed, self.deadline);
         self.end(Cause::Replaced, None);
         successor
@@ -343,7 +368,7 @@ impl Sandbox {
     }
 
     fn close(&mut self, outcome: Compensation) {
-        (self.state, self.outcome) = (State::Gone, Some(outcome));
+        (self.state, self.outcome, self.create) = (State::Gone, Some(outcome), None);
     }
 
     fn step(&mut self, from: State, to: State) -> bool {
@@ -394,6 +419,16 @@ impl Sandbox {
         self.exit_code
     }
 
+    pub fn snapshot(&self) -> Option<&str> {
+        self.snapshot.as_deref()
+    }
+
+    /// What a snapshot of it passes on.
+    pub fn heritage(&self) -> Result<&Create, Refusal> {
+        let create = self.create.as_ref().ok_or(Refusal::NotOwn)?;
+        self.unkept_mount.clone().map_or(Ok(create), |path| Err(Refusal::Unkept(path)))
+    }
+
     pub fn container(&self) -> Option<ContainerRef> {
         self.container_id.as_ref().map(|id| ContainerRef::new(id, &self.name))
     }
@@ -435,7 +470,7 @@ impl Sandbox {
             Cause::Requested => Some(ReleaseReason::Requested),
             Cause::Ttl => Some(ReleaseReason::Ttl),
             Cause::Gone | Cause::LaterJobFailed => Some(ReleaseReason::Gone),
-            Cause::Failed | Cause::Replaced | Cause::Abandoned => None,
+            Cause::Failed | Cause::Replaced | Cause::Prepared | Cause::Abandoned => None,
         }
     }
 

@@ -16,7 +16,7 @@ pub use self::{
     leases::Terms,
     life::{Cause, Sandbox, State},
     profiles::{ProfileError, Profiles},
-    reconciler::{Hearing, Reconciler},
+    reconciler::{Halt, Hearing, Reconciler},
     rounds::{Rounds, Upkeep},
     spec::{MANAGED_LABEL, POOL_LABEL, Specs},
     stop::{Stop, without_log},

@@ -38,9 +38,9 @@ pub enum Hearing {
 
 /// Why the reconciler has stopped short.
 #[derive(Debug, PartialEq)]
-pub(super) enum Halt {
+pub enum Halt {
     AtRest,
-    /// Someone else is reconciling this sandbox.
+    /// Someone else is reconciling the same.
     Rival,
     Job,
     Renewals,
@@ -123,7 +123,7 @@ impl Reconciler {
     }
 
     pub(super) async fn reconcile(&self, row: i64, mut shown: Shown) -> Result<Halt, EngineError> {
-        let (rival, _turn) = self.take(Key::Sandbox(row)).await;
+        let (rival, _turn) = self.ledger.lock_unless_frozen(Key::Sandbox(row)).await;
         if rival == Use::Working {
             return Ok(Halt::Rival);
         }
@@ -169,20 +169,9 @@ impl Reconciler {
             // Should it fall due in this moment, it is looked at again.
             return Use::Working;
         }
-        let (user, lock) = self.take(Key::Container(&container.id)).await;
+        let (user, lock) = self.ledger.lock_unless_frozen(Key::Container(&container.id)).await;
         *container_lock = lock;
         user
-    }
-
-    /// Says who had it, if the lock is not to be had.
-    async fn take(&self, key: Key<'_>) -> (Use, Option<Guard>) {
-        match self.ledger.lock(key).await {
-            Some(lock) => (Use::Free, Some(lock)),
-            None if self.ledger.locks().use_of(key, self.ledger.now()) == Use::Frozen => {
-                (Use::Frozen, None)
-            }
-            None => (Use::Working, None),
-        }
     }
 
     fn heard_until(&self, now: Time) -> Time {

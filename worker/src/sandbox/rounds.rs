@@ -17,6 +17,7 @@ use super::{POOL_LABEL, Reconciler, State, life::Shown, reconciler::Halt};
 use crate::{
     engine::{Change, ChangeKind, EngineError, Listed, Monitor, News},
     ledger::{Durability, Ledger},
+    snapshot::{KEEPER_PREFIX, Snapshot, Snapshots},
     supervisor::Supervisor,
 };
 
@@ -38,9 +39,10 @@ pub trait Upkeep: Send + Sync {
 }
 
 /// At most one of each runs at a time.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 enum Task {
     Sandbox(i64),
+    Snapshot(String),
     List,
     Prune,
     Tidy,
@@ -49,13 +51,14 @@ enum Task {
 #[derive(Default)]
 struct Agenda {
     news: Vec<Change>,
-    /// For a sandbox, this means that something has befallen its container.
+    /// For a sandbox or a snapshot, this means that something has befallen its container.
     wanted: BTreeSet<Task>,
     running: BTreeSet<Task>,
 }
 
 pub struct Rounds {
     reconciler: Arc<Reconciler>,
+    snapshots: Arc<Snapshots>,
     monitor: Arc<Monitor>,
     upkeep: Arc<dyn Upkeep>,
     agenda: Mutex<Agenda>,
@@ -65,10 +68,18 @@ pub struct Rounds {
 impl Rounds {
     pub fn new(
         reconciler: Arc<Reconciler>,
+        snapshots: Arc<Snapshots>,
         monitor: Arc<Monitor>,
         upkeep: Arc<dyn Upkeep>,
     ) -> Self {
-        Self { reconciler, monitor, upkeep, agenda: Mutex::default(), wake: Notify::new() }
+        Self {
+            reconciler,
+            snapshots,
+            monitor,
+            upkeep,
+            agenda: Mutex::default(),
+            wake: Notify::new(),
+        }
     }
 
     pub fn tell(&self, news: News) {
@@ -102,8 +113,12 @@ impl Rounds {
             for change in news {
                 self.note(&change).await;
             }
-            let (due, next) =
-                ledger.read(|tables| Ok((tables.due_sandboxes()?, tables.next_due_time()?))).await;
+            let reading = ledger.read(|tables| {
+                let sandboxes = tables.due_sandboxes()?.into_iter().map(Task::Sandbox);
+                let snapshots = tables.due_snapshots()?.into_iter().map(Task::Snapshot);
+                Ok((sandboxes.chain(snapshots).collect(), tables.next_due_time()?))
+            });
+            let (due, next) = reading.await;
             for (task, shown) in self.begin(due) {
                 supervisor.spawn("reconciler", Arc::clone(&self).carry_out(task, shown));
             }
@@ -114,18 +129,18 @@ impl Rounds {
     }
 
     /// Gives the tasks that are wanted or due, and not running yet.
-    fn begin(&self, due: Vec<i64>) -> Vec<(Task, Shown)> {
+    fn begin(&self, due: Vec<Task>) -> Vec<(Task, Shown)> {
         let mut agenda = self.agenda();
-        let mut tasks: Vec<_> =
-            agenda.wanted.iter().copied().chain(due.into_iter().map(Task::Sandbox)).collect();
-        tasks.retain(|task| agenda.running.insert(*task));
+        let mut tasks: Vec<_> = agenda.wanted.iter().cloned().chain(due).collect();
+        tasks.retain(|task| agenda.running.insert(task.clone()));
         let shown = |is_wanted| if is_wanted { Shown::Changed } else { Shown::NoNews };
-        tasks.into_iter().map(|task| (task, shown(agenda.wanted.remove(&task)))).collect()
+        tasks.into_iter().map(|task| (task.clone(), shown(agenda.wanted.remove(&task)))).collect()
     }
 
     async fn carry_out(self: Arc<Self>, task: Task, shown: Shown) {
-        let done = match task {
-            Task::Sandbox(row) => self.reconciler.reconcile(row, shown.clone()).await,
+        let done = match &task {
+            Task::Sandbox(row) => self.reconciler.reconcile(*row, shown.clone()).await,
+            Task::Snapshot(id) => self.snapshots.reconcile(id, shown == Shown::Changed).await,
             Task::List => self.list().await.map(|()| Halt::AtRest),
             Task::Prune => self.prune().await.map(|()| Halt::AtRest),
             Task::Tidy => self.upkeep.tidy(&self.reconciler.ledger).await.map(|()| Halt::AtRest),
@@ -145,7 +160,7 @@ impl Rounds {
         let mut agenda = self.agenda();
         agenda.running.remove(&task);
         if shown == Shown::Changed && !is_done && !matches!(done, Ok(Halt::Renewals)) {
-            agenda.wanted.insert(task);
+            agenda.wanted.insert(task.clone());
         }
         if !is_done || agenda.wanted.contains(&task) {
             self.wake.notify_one();
@@ -168,7 +183,12 @@ impl Rounds {
         });
         let wanted = &mut self.agenda().wanted;
         wanted.extend(concerned.iter().map(|sandbox| Task::Sandbox(sandbox.row())));
-        wanted.extend((is_ours && change.kind == ChangeKind::Removed).then_some(Task::Tidy));
+        if is_ours && change.kind == ChangeKind::Removed {
+            let kept = change.name.strip_prefix(KEEPER_PREFIX);
+            wanted.extend(
+                kept.map(|id| Task::Snapshot(id.to_owned())).into_iter().chain([Task::Tidy]),
+            );
+        }
     }
 
     /// Finds the changes that no event has told of.
@@ -176,7 +196,9 @@ impl Rounds {
         let Reconciler { ledger, containers, .. } = &*self.reconciler;
         let mut sandboxes = ledger.read(|tables| tables.present_sandboxes()).await;
         sandboxes.retain(|sandbox| matches!(sandbox.state(), State::Live | State::Awaited));
-        if sandboxes.is_empty() {
+        let mut snapshots = ledger.read(|tables| tables.snapshots()).await;
+        snapshots.retain(Snapshot::is_ready);
+        if sandboxes.is_empty() && snapshots.is_empty() {
             return Ok(());
         }
         let listed: BTreeMap<String, Listed> = containers.engine().list().await?;
@@ -186,7 +208,11 @@ impl Rounds {
                 .is_none_or(|found| found.has_exited() != sandbox.exit_code().is_some()),
             None => listed.values().any(|found| found.name == sandbox.name()),
         });
-        self.agenda().wanted.extend(sandboxes.iter().map(|sandbox| Task::Sandbox(sandbox.row())));
+        let names = BTreeSet::from_iter(listed.values().map(|found| &found.name));
+        snapshots.retain(|snapshot| !names.contains(&snapshot.keeper_name()));
+        let wanted = &mut self.agenda().wanted;
+        wanted.extend(sandboxes.iter().map(|sandbox| Task::Sandbox(sandbox.row())));
+        wanted.extend(snapshots.iter().map(|snapshot| Task::Snapshot(snapshot.id().to_owned())));
         self.wake.notify_one();
         Ok(())
     }

@@ -26,8 +26,8 @@ impl Specs {
 
     /// Refuses an image that the operator has not allowed, or a profile that there is not.
     pub fn check(&self, create: &Create) -> Result<(), SandboxError> {
-        if !self.grants.allow_image(&create.image) {
-            return Err(SandboxError::ImageNotAllowed(create.image.clone()));
+        if let Some(image) = create.image.as_ref().filter(|it| !self.grants.allow_image(it)) {
+            return Err(SandboxError::ImageNotAllowed(image.clone()));
         }
         match self.profiles.load(create.profile.as_deref()) {
             Err(missing @ ProfileError::Missing(_)) => Err(missing.into()),

@@ -20,8 +20,10 @@ pub struct Stop {
 
 impl Stop {
     pub(super) fn of(job: &Job, container: &Container, log: Vec<u8>) -> Self {
-        let is_foreign =
-            job.create.as_ref().is_some_and(|create| create.entrypoint.is_none() && !create.idle);
+        let is_foreign = job
+            .create
+            .as_ref()
+            .is_some_and(|create| create.entrypoint.is_none() && !create.is_idle());
         Self {
             exit_code: container.exit_code,
             ran_out_of_memory: container.ran_out_of_memory,

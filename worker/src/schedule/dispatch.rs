@@ -227,7 +227,10 @@ impl Core {
 
     /// Wakes those to whom a run may have left something.
     fn note_run(&self, job: &Job) {
-        if job.sources.iter().any(|source| source.method != longshore_messages::Method::Copy) {
+        let is_child = job.create.as_ref().is_some_and(|create| create.snapshot.is_some());
+        if is_child
+            || job.sources.iter().any(|source| source.method != longshore_messages::Method::Copy)
+        {
             self.rounds.tidy_soon();
         }
         if job.create.is_some() && self.context.rules.max_sandboxes.is_some() {

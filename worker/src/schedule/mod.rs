@@ -30,6 +30,7 @@ use crate::{
     outlet::Reporter,
     sandbox::{Containers, Hearing, Reconciler, Rounds},
     settings::Rules,
+    snapshot::Snapshots,
     supervisor::Supervisor,
 };
 
@@ -97,7 +98,13 @@ impl Core {
             rules.lease_grace,
         );
         let reconciler = Arc::new(reconciler);
-        let rounds = Rounds::new(Arc::clone(&reconciler), Arc::clone(&monitor), filler.clone());
+        let snapshots = Arc::new(Snapshots::new(Arc::clone(&ledger), filler.clone()));
+        let rounds = Rounds::new(
+            Arc::clone(&reconciler),
+            Arc::clone(&snapshots),
+            Arc::clone(&monitor),
+            filler.clone(),
+        );
         let abort = shutdown.abort;
         Arc::new(Self {
             context: Context {
@@ -107,6 +114,7 @@ impl Core {
                 guests,
                 monitor,
                 reconciler,
+                snapshots,
                 filler,
                 reporter,
                 abort,

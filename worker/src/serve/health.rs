@@ -17,6 +17,7 @@ use crate::{
     job::WaitReason,
     sandbox::Sandbox,
     schedule::Core,
+    snapshot,
     supervisor::Supervisor,
     telemetry::metrics::{self, Exporter, Gauges},
 };
@@ -110,6 +111,8 @@ async fn scrape(State(health): State<Health>) -> impl IntoResponse {
         };
         metrics::pending_removals(count(&Sandbox::is_pending_removal));
         metrics::sandboxes(count(&Sandbox::has_place), count(&|it| it.is_overdue(tables.now)));
+        let listed = snapshot::leases::describe(tables, &tables.snapshots()?)?;
+        metrics::snapshots(&listed, snapshot::leases::bytes_taken(tables)?);
         for reason in WaitReason::iter().filter(|reason| *reason != WaitReason::Duplicate) {
             metrics::waiting(reason.as_str(), tables.count_waiting(reason)?);
         }

@@ -91,9 +91,17 @@ impl Local {
         );
         // A job may have begun meanwhile.
         clean_up_after(context, &program).await;
+        let _ = timeout(REMOVAL_TIME, settle_snapshots(context)).await;
         let _ = timeout(APPEARANCE_TIME, loader.tidy(&ledger)).await;
         loader.close().await;
         served.map_err(StartError::Intake)
+    }
+}
+
+/// No other process may come for a long time.
+async fn settle_snapshots(context: &Context) {
+    for id in context.ledger.read(|tables| tables.due_snapshots()).await {
+        let _ = context.snapshots.settle(&id).await;
     }
 }
 

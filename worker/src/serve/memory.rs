@@ -16,7 +16,9 @@ use crate::{
     schedule::{Core, Delivery, Demand, Intake, Parking, Settlement},
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Deserialize, serde::Serialize,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum Queue {
     Jobs,

@@ -4,5 +4,5 @@ pub mod broker;
 mod health;
 pub mod local;
 pub mod memory;
-mod pipe;
+pub mod pipe;
 pub mod worker;

@@ -6,6 +6,8 @@ use std::{
     fs::File,
     io,
     os::fd::{AsFd, OwnedFd},
+    path::Path,
+    process::Stdio,
     time::Duration,
 };
 
@@ -15,6 +17,7 @@ use serde::{Deserialize, Serialize};
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
     net::unix::pipe,
+    process::Command,
     sync::mpsc,
     time::timeout,
 };
@@ -27,7 +30,7 @@ const QUEUED_MESSAGES: usize = 16;
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Serialize)]
 struct Incoming {
     queue: Queue,
     correlation_id: String,
@@ -35,7 +38,7 @@ struct Incoming {
 }
 
 /// A reply has a `correlation_id`, and news of a running job has a `topic`.
-#[derive(Default, Serialize)]
+#[derive(Default, Deserialize, Serialize)]
 struct Outgoing<'a> {
     correlation_id: Option<&'a str>,
     topic: Option<String>,
@@ -107,6 +110,30 @@ async fn read(mut input: BufReader<pipe::Receiver>, queues: &Queues) -> io::Resu
             &body,
             Sender { reply_to: Some("pipe".to_owned()), correlation_id: Some(correlation_id) },
         );
+    }
+}
+
+/// The program's side, for a command: starts `longshore local`, and gives its reply to one message.
+pub async fn ask_once(state_dir: &Path, queue: Queue, body: &[u8]) -> io::Result<Vec<u8>> {
+    let mut command = Command::new(std::env::current_exe()?);
+    command.arg("local").arg("--state-dir").arg(state_dir);
+    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+    let (mut input, output) =
+        child.stdin.take().zip(child.stdout.take()).ok_or(io::ErrorKind::BrokenPipe)?;
+    let header = Incoming { queue, correlation_id: "only".to_owned(), bytes: body.len() };
+    input.write_all(&[&serde_json::to_vec(&header)?[..], b"\n", body].concat()).await?;
+    let mut output = BufReader::new(output);
+    loop {
+        let mut line = Vec::new();
+        output.read_until(b'\n', &mut line).await?;
+        let header: Outgoing<'_> =
+            serde_json::from_slice(&line).map_err(|_| io::ErrorKind::UnexpectedEof)?;
+        let mut reply = vec![0; header.bytes];
+        output.read_exact(&mut reply).await?;
+        if header.correlation_id.is_some() {
+            drop(input);
+            return child.wait().await.map(|_| reply);
+        }
     }
 }
 

@@ -9,6 +9,7 @@ use super::{
     guest::output_of,
     producer::{Manner, Producer, SETUP, SHARED, STRANGER, command},
     schedule::Blow,
+    snapshots,
     world::{Facts, World},
 };
 use crate::{clock::Time, engine::Engine, sandbox::State, settings::Rules};
@@ -40,6 +41,12 @@ pub enum Violation {
     WrongResult,
     /// A caller got an error, though nothing had harmed its guest.
     CommandLost,
+    /// It went within its lease, or under a child.
+    SnapshotLost,
+    SnapshotLeft,
+    HalfSnapshotUsed,
+    PreparedTwice,
+    LeftPaused,
 }
 
 pub async fn check(world: &World, producers: &[Producer], blows: &[Blow], rules: Rules) {
@@ -74,7 +81,9 @@ fn verdict_of(facts: &Facts, producer: &Producer) -> Option<Event> {
 
 async fn leftovers(world: &World, producers: &[Producer]) -> Vec<(Violation, String)> {
     let may_stay = |name: &str| {
-        let Some(producer) = producers.iter().find(|it| it.job.id == name) else { return true };
+        let Some(producer) = producers.iter().find(|it| it.job.id == name) else {
+            return !name.starts_with("job-");
+        };
         let is_pools = producer.job.create.is_some();
         match verdict_of(&world.facts(), producer) {
             Some(verdict) => {
@@ -91,6 +100,7 @@ async fn leftovers(world: &World, producers: &[Producer]) -> Vec<(Violation, Str
     let open = rows.iter().filter(|it| it.state() != State::Awaited);
     left.extend(open.map(|it| (Violation::WorkLeft, format!("{it:?}"))));
     left.extend((world.queues.count() > 0).then(|| (Violation::WorkLeft, "a message".to_owned())));
+    left.extend(snapshots::leftovers(world));
     left
 }
 
@@ -113,6 +123,12 @@ fn judge(facts: &Facts, producer: &Producer, blows: &[Blow]) -> Vec<Violation> {
         Some(ErrorCode::EngineError) => is_any(&[Blow::LoseAnswers, Blow::KillGuest]),
         Some(ErrorCode::WorkerLost) => {
             is_any(&[Blow::Kill, Blow::FillDiskAndKill]) && blows.len() > 2
+        }
+        // Each answer that an upload loses costs it seconds.
+        Some(ErrorCode::Timeout)
+            if job.sources[0].upload.is_some() && is_any(&[Blow::LoseAnswers]) =>
+        {
+            true
         }
         Some(ErrorCode::Timeout) => is_any(&[Blow::Freeze, Blow::FillDisk]) && blows.len() > 1,
         Some(_) => is_any(&[Blow::KillContainer, Blow::RemoveContainer]),

@@ -21,11 +21,12 @@ use crate::{
         Change, Command, Container, ContainerSpec, Engine, EngineError, Listed, Process, State,
         Tail, VolumeMount,
     },
-    fill::{FillError, Filled, Filler, Journal, Note, Order},
+    fill::{FillError, Filled, Filler, Journal, Note, Order, Parent},
     grants::Grants,
     job::{Wait, WaitReason},
     ledger::Ledger,
     sandbox::{Containers, Profiles, Specs, Upkeep},
+    snapshot::{Content, Snapshot},
     source::{origin::Pin, tree::TreeError},
 };
 
@@ -36,7 +37,7 @@ pub const UNREADABLE: &str = "/unreadable";
 pub struct Host(pub Arc<World>);
 
 impl Host {
-    async fn call<T>(
+    pub async fn call<T>(
         &self,
         request: impl Future<Output = Result<T, EngineError>>,
     ) -> Result<T, EngineError> {
@@ -158,9 +159,20 @@ impl Filler for Host {
         &self,
         order: &Order<'_>,
         journal: &mut dyn Journal,
-    ) -> Result<Filled, FillError> {
+    ) -> Result<Option<Filled>, FillError> {
         let (world, job, grants) = (&*self.0, order.job, Grants::unrestricted());
         let containers = Containers::new(Arc::new(self.clone()), POOL, grants.containers.clone());
+        if job.sources.is_empty() {
+            let container = containers.inspect(order.container.as_ref().unwrap()).await?;
+            return Ok(Some(Filled {
+                sources: Vec::new(),
+                warnings: Vec::new(),
+                container,
+                was_stopped: false,
+            }));
+        } else if job.prepares() && journal.is_prepared("the same inputs".into()).await? {
+            return Ok(None);
+        }
         let is_whole = uploads::open(world, job).await? == uploads::pieces_of(job)
             || job.sources[0].upload.is_none();
         let container = match &job.create {
@@ -168,12 +180,16 @@ impl Filler for Host {
                 let mut spec = Specs::new(POOL, grants, Profiles(None)).of(job, create)?;
                 spec.volumes
                     .push(VolumeMount { name: Some("guest".into()), ..VolumeMount::default() });
-                journal.create(&spec).await?
+                let container = journal.create(&spec).await?;
+                create.snapshot.iter().try_for_each(|id| self.note_child(&container.id, id))?;
+                container
             }
             None => containers.inspect(order.container.as_ref().unwrap()).await?,
         };
         let was_stopped = container.state == State::Stopped;
-        journal.note(Note::Writing { directory: None, is_running: !was_stopped }).await;
+        journal
+            .note(Note::Writing { directory: None, is_running: !was_stopped, unkept_mount: None })
+            .await;
         let (writer, has_verdict) =
             (Writer(world, &container.id), world.facts().verdicts.contains_key(&job.id));
         let has_company = world.history(&container.id, |it| {
@@ -198,7 +214,20 @@ impl Filler for Host {
         world.history(&container.id, |it| it.copies.insert(job.id.clone(), is_whole));
         drop(writer);
         let container = containers.check_unchanged(job, &container).await?;
-        Ok(Filled { sources: Vec::new(), warnings: Vec::new(), container, was_stopped })
+        Ok(Some(Filled { sources: Vec::new(), warnings: Vec::new(), container, was_stopped }))
+    }
+
+    async fn take_snapshot(
+        &self,
+        snapshot: &Snapshot,
+        parent: Parent,
+        journal: &mut dyn Journal,
+    ) -> Result<Content, FillError> {
+        self.take(snapshot, parent, journal).await
+    }
+
+    async fn lacks_room(&self, _: u64) -> bool {
+        false
     }
 
     async fn finish(&self, _: &Job, _: &Container, _: &EventData) {}

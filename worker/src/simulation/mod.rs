@@ -8,6 +8,7 @@ mod guest;
 mod host;
 mod producer;
 mod schedule;
+mod snapshots;
 mod tasks;
 mod uploads;
 mod world;
@@ -61,6 +62,7 @@ fn a_guarantee_that_is_broken_on_purpose_is_caught() {
         (Sabotage::PretendToRemove, Violation::ContainerLeft),
         (Sabotage::ForgetTheLedger, Violation::TwoVerdicts),
         (Sabotage::StartEveryCopy, Violation::CommandRanTwice),
+        (Sabotage::KeepParts, Violation::SnapshotLeft),
     ];
     for (sabotage, expected) in cases {
         let is_caught =

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use futures_util::future::{join, join_all};
+use futures_util::future::{join_all, join3};
 use tokio::{sync::watch, time::sleep};
 use tokio_util::sync::CancellationToken;
 
@@ -11,6 +11,7 @@ use super::{
     checker::{self, Violation},
     host::Host,
     producer::{Producer, SHARED, STRANGER, make_container},
+    snapshots,
     world::{POOL, Sabotage, World},
 };
 use crate::{
@@ -50,6 +51,7 @@ pub enum Blow {
     KillContainer,
     RemoveContainer,
     KillGuest,
+    PruneSnapshots,
 }
 
 /// A worker's connection, which is `None` while it is cut.
@@ -192,6 +194,7 @@ impl Worker {
                 world.facts().loss = 0;
             }
             Blow::EvictPieces => world.facts().stored.evict_pieces(),
+            Blow::PruneSnapshots => world.facts().parts.made.clear(),
             Blow::PurgeJobs => world.queues.purge_jobs(),
             Blow::KillContainer | Blow::RemoveContainer | Blow::KillGuest => {
                 harm_a_container(blow, world).await
@@ -234,7 +237,8 @@ async fn harm_a_container(blow: Blow, world: &World) {
 
 async fn play(world: &Arc<World>) {
     use Blow::*;
-    const DECK: [Blow; 16] = [
+    const DECK: [Blow; 17] = [
+        PruneSnapshots,
         EvictPieces,
         Kill,
         Kill,
@@ -260,13 +264,17 @@ async fn play(world: &Arc<World>) {
         lease_grace: Duration::from_secs(30),
         max_sandboxes: Some(world.below(3) as u32).filter(|limit| *limit > 0),
         shutdown_grace: Duration::from_millis(100),
+        snapshot_bytes: snapshots::MOST_BYTES,
         ..Rules::for_one_job(Duration::from_secs(20))
     };
     world.note(format_args!("{} slots, {:?} places", rules.slots, rules.max_sandboxes));
     make_container(world, SHARED).await;
     make_container(world, STRANGER).await;
     let mut producers = Vec::new();
-    for number in 0..2 + world.below(3) {
+    let has_snapshots = world.below(4) == 0;
+    let stories =
+        (0..if has_snapshots { 3 } else { 0 }).map(|number| snapshots::live(world, number));
+    for number in 0..if has_snapshots { 1 } else { 2 + world.below(3) } {
         producers.push(Producer::new(world, number).await.live(Arc::clone(world)));
     }
     let hand = || {
@@ -276,8 +284,11 @@ async fn play(world: &Arc<World>) {
     let workers = (1..)
         .zip(&hands)
         .map(|(process, blows)| Worker::start(world, process, rules).suffer_all(blows, world));
-    let (producers, workers) = join(join_all(producers), join_all(workers)).await;
+    let (producers, stories, workers) =
+        join3(join_all(producers), join_all(stories), join_all(workers)).await;
     checker::check(world, &producers, &hands.concat(), rules).await;
+    let violations = snapshots::judge(world, &stories, &hands.concat());
+    world.facts().violations.extend(violations);
     workers.iter().for_each(|worker| worker.kill(world));
 }
 

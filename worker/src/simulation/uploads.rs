@@ -37,7 +37,7 @@ pub fn pieces_of(job: &Job) -> Vec<Piece> {
 }
 
 fn id_of(job: &Job) -> Option<&String> {
-    job.sources[0].upload.as_ref().map(|upload| &upload.id)
+    job.sources.first()?.upload.as_ref().map(|upload| &upload.id)
 }
 
 impl Stored {

@@ -14,7 +14,7 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::{checker::Violation, guest::Guest, tasks::Tasks, uploads::Stored};
+use super::{checker::Violation, guest::Guest, snapshots::Parts, tasks::Tasks, uploads::Stored};
 use crate::{
     call::Line,
     clock::{Clock, Time},
@@ -36,6 +36,8 @@ pub enum Sabotage {
     ForgetTheLedger,
     /// A guest runs a command for each copy of its start.
     StartEveryCopy,
+    /// The engine says that it has removed a snapshot, and has not.
+    KeepParts,
 }
 
 pub struct World {
@@ -60,6 +62,7 @@ pub struct Facts {
     /// The jobs whose producers have been asked for their trees.
     pub asked_to_upload: BTreeSet<String>,
     pub stored: Stored,
+    pub parts: Parts,
     /// Those who wait for the answer to a call, by its correlation id.
     pub askers: BTreeMap<String, oneshot::Sender<Answer>>,
     /// By their ids. They stay here when they are removed.
@@ -94,6 +97,7 @@ impl World {
             replies: BTreeMap::new(),
             asked_to_upload: BTreeSet::new(),
             stored: Stored::default(),
+            parts: Parts::default(),
             askers: BTreeMap::new(),
             containers: BTreeMap::new(),
             violations: Vec::new(),

@@ -7,12 +7,14 @@ use std::{
 
 use longshore_messages::{
     Answer, CallErrorCode, Compensation, ErrorCode, EventData, EventKind, Pool, ReleaseReason,
+    SnapshotInfo,
 };
 use metrics::{counter, describe_counter, describe_gauge, describe_histogram, gauge, histogram};
 use metrics_exporter_prometheus::{BuildError, PrometheusBuilder, PrometheusHandle};
 use strum::IntoEnumIterator;
 
 use super::Phase;
+use crate::snapshot;
 
 const JOBS: &str = "longshore_jobs_total";
 const JOB_DURATION: &str = "longshore_job_duration_seconds";
@@ -42,6 +44,10 @@ const BASE_LOOKUPS: &str = "longshore_snapshot_lookups_total";
 const BASES: &str = "longshore_snapshots";
 const BASE_BYTES: &str = "longshore_snapshot_bytes";
 const SNAPSHOT_LIMIT: &str = "longshore_snapshot_limit_bytes";
+const SNAPSHOTS: &str = "longshore_sandbox_snapshots";
+const SNAPSHOT_BYTES: &str = "longshore_sandbox_snapshot_bytes";
+const SNAPSHOT_VERDICTS: &str = "longshore_sandbox_snapshot_verdicts_total";
+const SNAPSHOT_REMOVALS: &str = "longshore_sandbox_snapshot_removals_total";
 const CALLS: &str = "longshore_calls_total";
 const COMMANDS: &str = "longshore_commands_total";
 const COMMAND_DURATION: &str = "longshore_command_duration_seconds";
@@ -142,7 +148,17 @@ fn describe() {
         "Bases of the pool, by whether a container uses them. Its workers all report the same."
     );
     describe_gauge!(BASE_BYTES, "About how much disk space those bases take.");
-    describe_gauge!(SNAPSHOT_LIMIT, "The size that the unused bases are kept within.");
+    describe_gauge!(SNAPSHOT_LIMIT, "The size that snapshots and unused bases are kept within.");
+    describe_gauge!(
+        SNAPSHOTS,
+        "Snapshots of sandboxes, by whether a sandbox uses them. The pool's workers all report the same."
+    );
+    describe_gauge!(SNAPSHOT_BYTES, "About how much disk space those snapshots take together.");
+    describe_counter!(
+        SNAPSHOT_VERDICTS,
+        "Jobs that have taken a snapshot, prepared one, or found it cached."
+    );
+    describe_counter!(SNAPSHOT_REMOVALS, "Snapshots that this worker removed, by reason.");
     describe_gauge!(
         STUCK,
         "1 for a process that seems frozen, and keeps the ledger or its jobs locked."
@@ -199,6 +215,13 @@ fn register_at_zero() {
         counter!(BASE_LOOKUPS, "result" => result).increment(0);
     }
     bases(&[], &[], 0);
+    snapshots(&[], 0);
+    for result in ["taken", "prepared", "cached"] {
+        counter!(SNAPSHOT_VERDICTS, "result" => result).increment(0);
+    }
+    for cause in snapshot::Cause::iter() {
+        counter!(SNAPSHOT_REMOVALS, "reason" => <&str>::from(cause)).increment(0);
+    }
     for name in [IMPORTED_BYTES, IMPORTED_FILES, RETRIES, FETCHED_BYTES, SETUP_TIMEOUTS] {
         counter!(name).increment(0);
     }
@@ -253,6 +276,11 @@ pub fn concluded(kind: &EventKind, data: &EventData) {
     }
     if let Some(result) = &data.compensation {
         compensated(result);
+    }
+    if let Some(snapshot) = &data.snapshot_info {
+        let made = if snapshot.prepared { "prepared" } else { "taken" };
+        counter!(SNAPSHOT_VERDICTS, "result" => if snapshot.cached { "cached" } else { made })
+            .increment(1);
     }
     for source in data.sources.iter().flatten() {
         counter!(IMPORTED_FILES).increment(source.files);
@@ -333,6 +361,17 @@ pub fn bases(used: &[u64], unused: &[u64], max_unused_bytes: u64) {
             .set(sizes.iter().map(|bytes| *bytes as f64).sum::<f64>());
     }
     gauge!(SNAPSHOT_LIMIT).set(max_unused_bytes as f64);
+}
+
+pub fn snapshots(listed: &[SnapshotInfo], bytes: u64) {
+    let used = listed.iter().filter(|snapshot| snapshot.sandboxes > 0).count();
+    gauge!(SNAPSHOTS, "state" => "used").set(used as f64);
+    gauge!(SNAPSHOTS, "state" => "unused").set((listed.len() - used) as f64);
+    gauge!(SNAPSHOT_BYTES).set(bytes as f64);
+}
+
+pub fn snapshot_ended(reason: &'static str) {
+    counter!(SNAPSHOT_REMOVALS, "reason" => reason).increment(1);
 }
 
 pub fn waited_in_queue(time: Duration) {

@@ -25,6 +25,8 @@ pub enum Phase {
     Copy,
     Start,
     Setup,
+    #[strum(serialize = "sandbox_snapshot")]
+    Snapshot,
     Compensate,
     Publish,
 }

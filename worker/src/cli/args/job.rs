@@ -24,7 +24,7 @@ const MAX_BATCH_BYTES: u64 = 64 << 20;
 pub struct JobArgs {
     /// What to load, and the absolute path that it gets in the container; one or more such pairs.
     /// SRC is a directory, a file, a git repository as URL#REF, or - for an archive on stdin.
-    /// With --image, CONTAINER alone loads nothing
+    /// With --image or --snapshot, CONTAINER alone loads nothing
     #[arg(value_name = "SRC CONTAINER:DEST", required_unless_present = "job")]
     pairs: Vec<PathBuf>,
     /// Read a job, or several as JSON Lines, from a file; - is stdin. Flags override its fields
@@ -111,43 +111,50 @@ struct FieldArgs {
 #[command(next_help_heading = "Creating the container")]
 struct CreateArgs {
     /// Create CONTAINER from this image
-    #[arg(long)]
+    #[arg(long, group = "new")]
     image: Option<String>,
+    /// Create it from this snapshot; not for `import`
+    #[arg(long, value_name = "ID", group = "new")]
+    snapshot: Option<String>,
+    /// Take a snapshot of it, and remove it. Nothing runs if the pool has a snapshot from the same
+    /// job. --ttl is then the snapshot's lease; not for `import`
+    #[arg(long, requires = "new")]
+    prepare: bool,
     /// With this profile of the operator's
-    #[arg(long, value_name = "NAME", requires = "image")]
+    #[arg(long, value_name = "NAME", requires = "new")]
     profile: Option<String>,
     /// With this program in place of the image's entrypoint; "" clears that
-    #[arg(long, value_name = "PROGRAM", requires = "image")]
+    #[arg(long, value_name = "PROGRAM", requires = "new")]
     entrypoint: Option<String>,
     /// To run as this user
-    #[arg(long, requires = "image")]
+    #[arg(long, requires = "new")]
     user: Option<String>,
     /// With this working directory
-    #[arg(long, value_name = "DIR", requires = "image")]
+    #[arg(long, value_name = "DIR", requires = "new")]
     workdir: Option<String>,
     /// With this variable; repeatable
-    #[arg(long, value_name = "NAME=VALUE", requires = "image")]
+    #[arg(long, value_name = "NAME=VALUE", requires = "new")]
     env: Vec<String>,
     /// With this label; repeatable
-    #[arg(long, value_name = "KEY=VALUE", requires = "image")]
+    #[arg(long, value_name = "KEY=VALUE", requires = "new")]
     label: Vec<String>,
     /// To run nothing of the image's, and stay up for `longshore exec`
-    #[arg(long, requires = "image", conflicts_with_all = ["command", "entrypoint"])]
+    #[arg(long, requires = "new", conflicts_with_all = ["command", "entrypoint"])]
     idle: bool,
     /// With at most this much memory, such as 512m or 2GiB
-    #[arg(long, value_name = "SIZE", requires = "image", value_parser = |text: &str| parse_size::Config::new().with_binary().parse_size(text))]
+    #[arg(long, value_name = "SIZE", requires = "new", value_parser = |text: &str| parse_size::Config::new().with_binary().parse_size(text))]
     memory: Option<u64>,
     /// With at most this many CPUs, such as 0.5
-    #[arg(long, requires = "image")]
+    #[arg(long, requires = "new")]
     cpus: Option<f64>,
     /// With at most this many processes and threads
-    #[arg(long, requires = "image")]
+    #[arg(long, requires = "new")]
     pids: Option<u32>,
     /// With no network
-    #[arg(long, requires = "image", value_parser = choice::<Network>(["none"]))]
+    #[arg(long, requires = "new", value_parser = choice::<Network>(["none"]))]
     network: Option<Network>,
     /// To run this command
-    #[arg(last = true, value_name = "COMMAND", requires = "image")]
+    #[arg(last = true, value_name = "COMMAND", requires = "new")]
     command: Vec<String>,
 }
 
@@ -180,6 +187,9 @@ impl JobArgs {
                 global_ignore.apply_to(source)?;
             }
             job.create = self.create.applied_to(job.create)?;
+            if self.create.prepare {
+                job.snapshot.get_or_insert_default();
+            }
             if !self.fields.setup.is_empty() {
                 job.setup = self
                     .fields
@@ -208,6 +218,7 @@ impl JobArgs {
         };
         let typed = match field.rsplit('.').next().unwrap_or(field) {
             _ if field.starts_with("setup") => format!("--{field}"),
+            _ if field == "snapshot" => "--prepare".to_owned(),
             "path" | "url" => "SRC".to_owned(),
             "ref" => "REF".to_owned(),
             "dest" => "DEST".to_owned(),
@@ -226,7 +237,7 @@ impl JobArgs {
 
     /// One job for each container, with its sources in the order given.
     fn plain_jobs(&self) -> Result<Vec<Job>, CliError> {
-        if let ([name], Some(_)) = (&self.pairs[..], &self.create.image) {
+        if let ([name], true) = (&self.pairs[..], self.create.is_given()) {
             return Ok(vec![Job::new(uuid::Uuid::new_v4().to_string(), name.to_string_lossy())]);
         }
         let (pairs, []) = self.pairs.as_chunks::<2>() else {
@@ -254,11 +265,7 @@ impl JobArgs {
                 None => {
                     let job = Job::new(uuid::Uuid::new_v4().to_string(), container).source(source);
                     // A typing error must not cost a person a container that they had before.
-                    jobs.push(if self.create.image.is_some() {
-                        job
-                    } else {
-                        job.keep_on_failure()
-                    });
+                    jobs.push(if self.create.is_given() { job } else { job.keep_on_failure() });
                 }
             }
         }
@@ -331,8 +338,14 @@ impl FieldArgs {
 }
 
 impl CreateArgs {
+    fn is_given(&self) -> bool {
+        self.image.is_some() || self.snapshot.is_some()
+    }
+
     fn applied_to(&self, own: Option<Create>) -> Result<Option<Create>, CliError> {
-        let Some(image) = &self.image else { return Ok(own) };
+        if !self.is_given() {
+            return Ok(own);
+        }
         // Split here rather than by clap, whose error would quote what may be a secret.
         let pairs = |flag: &str, entries: &[String]| {
             let split = |entry: &String| {
@@ -344,8 +357,8 @@ impl CreateArgs {
                 .collect::<Option<Vec<_>>>()
                 .ok_or_else(|| CliError::Usage(format!("{flag} takes NAME=VALUE")))
         };
-        let mut create = own.unwrap_or_else(|| Create::new(image));
-        create.image.clone_from(image);
+        let mut create = own.unwrap_or_default();
+        (create.image, create.snapshot) = (self.image.clone(), self.snapshot.clone());
         create.env.extend(pairs("--env", &self.env)?);
         create.labels.extend(pairs("--label", &self.label)?);
         create.profile = self.profile.clone().or(create.profile);
@@ -353,7 +366,7 @@ impl CreateArgs {
             create.entrypoint =
                 Some(if program.is_empty() { vec![] } else { vec![program.clone()] });
         }
-        create.idle |= self.idle;
+        create.idle = self.idle.then_some(true).or(create.idle);
         create.memory = self.memory.or(create.memory);
         create.cpus = self.cpus.or(create.cpus);
         create.pids = self.pids.or(create.pids);

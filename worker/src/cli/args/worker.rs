@@ -163,7 +163,7 @@ pub struct ImportLimitArgs {
     /// The most threads or tars that write one large tree side by side [default: two for each core, up to 8]
     #[arg(long, env = "LONGSHORE_STREAMS", value_name = "N", value_parser = value_parser!(u8).range(1..=32))]
     streams: Option<u8>,
-    /// Past this size, the least recently used snapshots that no container uses are deleted
+    /// The most disk for snapshots. Overlays' unused bases get the rest, and the least recently used go
     #[arg(long, env = "LONGSHORE_SNAPSHOT_SIZE", value_name = "SIZE", default_value = "50GiB", value_parser = size)]
     snapshot_size: u64,
     /// The directory of profiles for created containers, each NAME.json
@@ -297,7 +297,7 @@ impl PaceArgs {
             slots: self.concurrency,
             max_attempts: MAX_ATTEMPTS,
             job_timeout: self.job_timeout,
-            ..Rules::for_one_job(import.stall_timeout)
+            ..import.rules()
         }
     }
 }
@@ -344,6 +344,10 @@ impl ImportLimitArgs {
         Limits { files: self.max_files, bytes: self.max_bytes }
     }
 
+    pub fn rules(&self) -> Rules {
+        Rules { snapshot_bytes: self.snapshot_size, ..Rules::for_one_job(self.stall_timeout) }
+    }
+
     fn streams(&self) -> usize {
         self.streams.map_or_else(default_streams, usize::from)
     }
@@ -357,11 +361,10 @@ impl ImportLimitArgs {
             takes_calls: false,
             credentials: self.credentials(),
             cache,
-            snapshot_bytes: self.snapshot_size,
             profiles: self.profiles(),
             limits: self.limits(),
             streams: self.streams(),
-            rules: Rules::for_one_job(self.stall_timeout),
+            rules: self.rules(),
             lists: None,
         }
     }

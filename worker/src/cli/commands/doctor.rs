@@ -18,10 +18,12 @@ use crate::{
         self,
         rootfs::{self, NoAccess},
     },
-    ledger::{Ledger, LedgerError},
+    ledger::{Ledger, LedgerError, Tables},
     printable,
+    sandbox::POOL_LABEL,
     serve::broker::BrokerError,
-    source::origin::git_version,
+    snapshot::{self, Snapshot},
+    source::{cache::room_at, origin::git_version},
 };
 
 const MIN_FREE_BYTES: u64 = 16 << 20;
@@ -71,6 +73,7 @@ pub async fn run(args: Args) -> CommandResult {
                 .map_err(problem),
         ),
         ("cache", cache(worker)),
+        ("snapshots", snapshots(worker).await),
     ];
     let is_well = findings.iter().all(|(_, finding)| finding.is_ok());
     let (mut checks, mut lines) = (Vec::new(), Vec::new());
@@ -218,6 +221,40 @@ fn cache(args: &WorkerArgs) -> Finding {
         String::new()
     };
     Ok(format!("{directory}; {} of {} used{note}", HumanBytes(used), HumanBytes(limit)))
+}
+
+async fn snapshots(args: &WorkerArgs) -> Finding {
+    let reading =
+        |tables: &Tables<'_>| Ok((tables.snapshots()?, snapshot::leases::bytes_taken(tables)?));
+    let (mut ready, taken) =
+        open_ledger(args).and_then(|ledger| ledger.try_read(reading)).unwrap_or_default();
+    ready.retain(Snapshot::is_ready);
+    let limit = args.import.rules().snapshot_bytes;
+    let summary = format!(
+        "{}; {} of {} used",
+        summary::count(ready.len() as u64, "snapshot"),
+        HumanBytes(taken),
+        HumanBytes(limit)
+    );
+    // The engine has a finding of its own.
+    let Ok(engine) = Docker::from_environment() else { return Ok(summary) };
+    let Ok(listed) = engine.list().await else { return Ok(summary) };
+    ready.retain(|snapshot| listed.values().all(|found| found.name != snapshot.keeper_name()));
+    if let Some(pruned) = ready.first() {
+        return Err(format!(
+            "{summary}, but {} has been pruned; keep `docker container prune` and `docker system prune` away from the label {POOL_LABEL}",
+            pruned.id()
+        ));
+    }
+    let directory = engine.data_directory().await.ok().flatten();
+    let disk = directory.as_deref().and_then(|directory| engine.disk_of(directory));
+    Ok(match disk.and_then(|disk| room_at(disk).ok()).map(|room| room.saturating_add(taken)) {
+        Some(room) if room < limit => format!(
+            "{summary}, but the engine's disk has room for only {}; lower --snapshot-size",
+            HumanBytes(room)
+        ),
+        _ => summary,
+    })
 }
 
 /// The free space for a directory that can be written, or can be made.

@@ -70,6 +70,12 @@ pub async fn run(args: Args) -> CommandResult {
             "`import` ends with the verdict, so nothing would remove the container when its lease does; leave --ttl or `ttl_secs` out, or use `submit`",
         ));
     }
+    let is_child = |job: &Job| job.create.as_ref().is_some_and(|create| create.snapshot.is_some());
+    if jobs.iter().any(|job| job.snapshot.is_some() || is_child(job)) && !args.job.dry_run {
+        return Err(CliError::usage(
+            "`import` keeps no ledger, and so has no snapshots; use `submit`, or `local()` in Python",
+        ));
+    }
     let cache = args.cache.or_in(temporary.directory());
     let settings = args.settings.callers_settings(cache.clone());
     settings.credentials.check().map_err(CliError::usage)?;

@@ -14,6 +14,7 @@ mod import;
 mod lease;
 mod local;
 mod sandboxes;
+mod snapshots;
 mod status;
 mod submit;
 mod worker;
@@ -59,6 +60,12 @@ pub(super) enum Command {
     Renew(lease::RenewArgs),
     /// List the containers that the pool has created or given a lease
     Sandboxes(sandboxes::Args),
+    /// Keep the files of a job's sandbox, so that others can start from them
+    #[command(after_help = snapshots::EXAMPLES)]
+    Snapshot(snapshots::TakeArgs),
+    /// List the pool's snapshots, or remove some
+    #[command(after_help = snapshots::EXAMPLES)]
+    Snapshots(snapshots::Args),
     /// Follow the stream of events
     #[command(after_help = events::EXAMPLES)]
     Events(events::Args),
@@ -108,6 +115,8 @@ impl Command {
             Self::Release(args) => lease::release(args).await,
             Self::Renew(args) => lease::renew(args).await,
             Self::Sandboxes(args) => sandboxes::run(args).await,
+            Self::Snapshot(args) => snapshots::take(args).await,
+            Self::Snapshots(args) => snapshots::run(args).await,
             Self::Events(args) => events::run(args).await,
             Self::Status(args) => status::run(args).await,
             Self::Dead(args) => dead::run(args).await,

@@ -1,12 +1,9 @@
 //! `longshore sandboxes`: the jobs and leases from the ledger, the states from the engine.
 //! Where there is no ledger, a worker is asked.
 
-use std::{
-    collections::BTreeMap,
-    time::{Duration, SystemTime},
-};
+use std::{collections::BTreeMap, time::Duration};
 
-use longshore_messages::{Call, CallKind, SandboxInfo, Timestamp};
+use longshore_messages::{Call, CallKind, SandboxInfo};
 use serde_json::json;
 
 use crate::{
@@ -14,11 +11,10 @@ use crate::{
     cli::{
         args::{BrokerArgs, StateArgs},
         exit::{CliError, CommandResult, Exit},
-        output,
+        output, table,
     },
     engine::{Docker, Engine, EngineError, Listed},
     ledger::{Ledger, LedgerError},
-    printable,
 };
 
 #[derive(clap::Args)]
@@ -58,32 +54,10 @@ async fn list() -> Result<BTreeMap<String, Listed>, EngineError> {
 }
 
 fn table(rows: &[SandboxInfo]) -> String {
-    let heading = ["JOB", "CONTAINER", "AGE", "LEASE", "STATE"].map(str::to_owned);
     let cells = rows.iter().map(|row| {
         let name = row.container.as_ref().map_or("-", |container| &container.name);
-        let age = roughly(Duration::from_secs(row.age_secs));
-        [&*row.job_id, name, &age, &lease(row.expires_at), &row.state].map(printable::text)
+        let age = table::roughly(Duration::from_secs(row.age_secs));
+        [&*row.job_id, name, &age, &table::lease(row.expires_at), &row.state].map(str::to_owned)
     });
-    let lines: Vec<_> = std::iter::once(heading).chain(cells).collect();
-    let width = |column: usize| lines.iter().map(|line| line[column].len()).max().unwrap_or(0);
-    let widths: [usize; 5] = std::array::from_fn(width);
-    let padded = lines.iter().map(|line| {
-        let cells = line.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  "));
-        cells.collect::<String>().trim_end().to_owned()
-    });
-    padded.collect::<Vec<_>>().join("\n")
-}
-
-fn lease(expires_at: Option<Timestamp>) -> String {
-    match expires_at.map(|end| SystemTime::from(end).elapsed()) {
-        None => "none".to_owned(),
-        Some(Ok(past)) => format!("{} overdue", roughly(past)),
-        Some(Err(ahead)) => format!("{} left", roughly(ahead.duration())),
-    }
-}
-
-/// The two largest units, such as `2h5m`.
-fn roughly(time: Duration) -> String {
-    let exact = humantime::format_duration(Duration::from_secs(time.as_secs())).to_string();
-    exact.split(' ').take(2).collect()
+    table::of(["JOB", "CONTAINER", "AGE", "LEASE", "STATE"], cells)
 }

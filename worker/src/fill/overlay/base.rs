@@ -1,7 +1,4 @@
 //! Finding a base, and making one known once it is whole.
-//!
-//! If a container asks for a volume that has just been removed, the engine makes an empty one of
-//! that name. Such a stand-in lacks the labels that only the maker of a base gives.
 
 use std::{fmt::Display, sync::Arc, time::SystemTime};
 
@@ -10,14 +7,14 @@ use serde::{Deserialize, Serialize};
 
 use super::{Helper, KIND_LABEL, Overlays, random_name};
 use crate::{
-    engine::{Container, Engine, EngineError, Image, UNSEEN, Volume, VolumeMount},
+    engine::{Container, Engine, EngineError, Image, Volume, VolumeMount},
     fill::rootfs::Rootfs,
+    snapshot::Layer,
     source::cache::{BOOT_ID, Key},
 };
 
 const TREE: &str = "tree";
 const MARKER: &str = "marker";
-pub(super) const STAND_IN: &str = "stand-in";
 /// A marker's label with its [`Description`].
 const DESCRIPTION_LABEL: &str = "longshore.snapshot";
 /// Raise this when a base of the same tree would come out differently.
@@ -66,8 +63,9 @@ impl Base {
         format!("{}/{TOP}", self.tree.directory)
     }
 
-    fn volume_names(&self) -> impl Iterator<Item = &String> {
-        [&self.tree.name].into_iter().chain(&self.marker)
+    /// The lowest layer of a stack. Only a snapshot needs its size, and then asks the marker.
+    pub fn into_layer(self) -> Layer {
+        Layer { directory: self.directory(), volume: self.tree.name, marker: self.marker, bytes: 0 }
     }
 }
 
@@ -140,26 +138,5 @@ impl Overlays {
             base.marker = Some(made.name);
         }
         Ok(())
-    }
-
-    /// The mounts by which a sandbox keeps a base from being removed.
-    pub(super) fn holds(&self, base: &Base) -> impl Iterator<Item = VolumeMount> {
-        base.volume_names().map(|name| VolumeMount {
-            name: Some(name.clone()),
-            dest: format!("{UNSEEN}/{}", random_name()),
-            labels: self.labels(&[(KIND_LABEL, STAND_IN)]),
-            overlay: None,
-        })
-    }
-
-    /// Whether a sandbox that was just created has got the base itself, and no stand-in.
-    pub async fn is_intact(&self, base: &Base) -> Result<bool, EngineError> {
-        for name in base.volume_names() {
-            let volume = self.engine.volume(name).await?;
-            if volume.is_none_or(|volume| volume.label(KIND_LABEL) == Some(STAND_IN)) {
-                return Ok(false);
-            }
-        }
-        Ok(true)
     }
 }

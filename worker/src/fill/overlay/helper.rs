@@ -1,4 +1,4 @@
-//! Helpers: containers that never run, through which the engine's API reaches a volume.
+//! Helpers: containers through which the engine's API reaches a volume.
 
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use crate::{
     sandbox::MANAGED_LABEL,
 };
 
-pub(super) const NAME_PREFIX: &str = "longshore-helper-";
+pub const NAME_PREFIX: &str = "longshore-helper-";
 /// These name the job and the process that made a helper.
 pub(super) const JOB_LABEL: &str = "longshore.helps";
 pub(super) const WORKER_LABEL: &str = "longshore.worker";
@@ -30,12 +30,18 @@ impl Overlays {
         anonymous_volume: Option<String>,
         volume: Option<VolumeMount>,
     ) -> Result<Helper, EngineError> {
+        let volumes = Vec::from_iter(volume);
+        let spec = HelperSpec { anonymous_volume, volumes, ..self.helper_spec(job_id, image) };
+        Ok(Helper { id: self.engine.create_helper(&spec).await? })
+    }
+
+    /// One with no volumes, which never runs.
+    pub fn helper_spec<'a>(&self, job_id: &str, image: &'a Image) -> HelperSpec<'a> {
         // An image that was committed from a sandbox would pass on the label that opts in.
         let worker = process_name::own();
         let labels = [(JOB_LABEL, job_id), (WORKER_LABEL, &worker), (MANAGED_LABEL, "false")];
         let (name, labels) = (format!("{NAME_PREFIX}{}", random_name()), self.labels(&labels));
-        let spec = HelperSpec { name, labels, image, anonymous_volume, volume };
-        Ok(Helper { id: self.engine.create_helper(&spec).await? })
+        HelperSpec { name, labels, image, anonymous_volume: None, volumes: Vec::new(), reads: None }
     }
 
     /// One that shows the image as it is.

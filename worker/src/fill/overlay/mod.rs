@@ -9,6 +9,8 @@
 //! view      is the overlay of a tree and a directory of the layers, mounted at `dest`.
 //! ```
 //!
+//! The view of a snapshot's child also shows that snapshot's layers, which lie in *frozen* volumes.
+//!
 //! A sandbox has all four, though it sees only the view. So the engine refuses to remove any of them
 //! under it, and `docker rm -v` removes the last two, which are anonymous. Until then a *helper*, a
 //! container that never runs, has each volume. No lock is needed for safety: a volume that no
@@ -25,6 +27,7 @@ mod guest;
 mod helper;
 mod last_use;
 mod layers;
+mod stacks;
 mod upkeep;
 
 use std::{path::Path, sync::Arc};
@@ -35,8 +38,8 @@ use self::last_use::LastUse;
 pub use self::{
     base::Base,
     error::{OverlayError, Unavailable},
-    helper::Helper,
-    layers::Layers,
+    helper::{Helper, NAME_PREFIX as HELPER_PREFIX},
+    layers::{Layers, directories_in_image},
     upkeep::Room,
 };
 use crate::{
@@ -47,13 +50,14 @@ use crate::{
 /// Says what a volume is for. The layers cannot have a label, and a plain volume counts as a view.
 const KIND_LABEL: &str = "longshore.volume";
 const VIEW: &str = "view";
+const FROZEN: &str = "frozen";
 
 /// The volumes of one pool: its bases, its views, and that of its guest.
 pub struct Overlays {
     engine: Docker,
     pool: String,
-    /// The most that the bases which no container has may take.
-    max_unused_bytes: u64,
+    /// The most that the snapshots, and the bases which no container has, may take.
+    max_bytes: u64,
     last_use: LastUse,
     /// The serial of the guest's volume, once that is known to be filled.
     filled_guest_volume: Mutex<Option<String>>,
@@ -61,11 +65,11 @@ pub struct Overlays {
 }
 
 impl Overlays {
-    pub fn new(engine: Docker, pool: &str, cache: &Path, max_unused_bytes: u64) -> Self {
+    pub fn new(engine: Docker, pool: &str, cache: &Path, max_bytes: u64) -> Self {
         Self {
             engine,
             pool: pool.to_owned(),
-            max_unused_bytes,
+            max_bytes,
             last_use: LastUse::new(cache.join("snapshots").join(pool)),
             filled_guest_volume: Mutex::default(),
             guest_removal: Arc::default(),
@@ -80,7 +84,7 @@ impl Overlays {
     }
 
     /// These labels, and the pool's.
-    fn labels(&self, labels: &[(&str, &str)]) -> Labels {
+    pub fn labels(&self, labels: &[(&str, &str)]) -> Labels {
         let all = labels.iter().copied().chain([(POOL_LABEL, self.pool.as_str())]);
         all.map(|(key, value)| (key.to_owned(), value.to_owned())).collect()
     }

@@ -1,5 +1,5 @@
-//! Removes what nobody needs any more: abandoned helpers, the volumes of removed sandboxes, half-made
-//! bases, and the least recently used whole ones.
+//! Removes what nobody needs any more: abandoned helpers, the volumes of removed sandboxes and
+//! snapshots, half-made bases, and the least recently used whole ones.
 
 use std::{
     cmp::Reverse,
@@ -8,17 +8,19 @@ use std::{
 };
 
 use super::{
-    Helper, KIND_LABEL, Overlays, VIEW,
-    base::{self, Description, STAND_IN},
+    FROZEN, Helper, KIND_LABEL, Overlays, VIEW,
+    base::{self, Description},
     guest::GUEST,
     helper,
     layers::LAYERS_LABEL,
+    stacks::STAND_IN,
 };
 use crate::{
     engine::{EngineError, Listed, Reason, Volume},
     ledger::{Key, Ledger, Use},
     process_name,
     sandbox::POOL_LABEL,
+    snapshot,
     source::cache,
     telemetry::metrics,
 };
@@ -61,14 +63,15 @@ impl Overlays {
                 self.remove_helpers(vec![Helper { id }]).await;
             }
         }
-        match self.tidy_volumes().await {
+        let taken = ledger.read(snapshot::leases::bytes_taken).await;
+        match self.tidy_volumes(self.max_bytes.saturating_sub(taken)).await {
             // Behind such a proxy the pool can have none.
             Err(error) if error.reason() == Some(&Reason::Forbidden) => Ok(()),
             tidied => tidied,
         }
     }
 
-    async fn tidy_volumes(&self) -> Result<(), EngineError> {
+    async fn tidy_volumes(&self, max_unused_bytes: u64) -> Result<(), EngineError> {
         let (label, listed_at) = (self.pool_label(), SystemTime::now());
         let unused = self.engine.volumes(&label, false).await?;
         let in_use = self.engine.volumes(&label, true).await?;
@@ -81,17 +84,17 @@ impl Overlays {
             match volume.label(KIND_LABEL) {
                 Some(VIEW) => self.remove_view(volume).await,
                 Some(GUEST) => self.remove_guest_volume_soon(volume),
-                Some(STAND_IN) => _ = self.remove(&volume.name).await,
+                Some(STAND_IN | FROZEN) => _ = self.remove(&volume.name).await,
                 _ if base::is_tree(volume) && !whole.contains(&volume.name) => {
                     self.remove(&volume.name).await;
                 }
                 _ => {}
             }
         }
-        let kept = self.evict(&unused, Room::Floor).await;
+        let kept = self.evict(&unused, max_unused_bytes, Room::Floor).await;
         let used: Vec<_> =
             in_use.iter().filter_map(Description::of).map(|each| each.bytes).collect();
-        metrics::bases(&used, &kept, self.max_unused_bytes);
+        metrics::bases(&used, &kept, self.max_bytes);
         Ok(())
     }
 
@@ -115,18 +118,18 @@ impl Overlays {
     /// Evicts unused bases until their disk has that room. Says whether any went.
     pub async fn make_room(&self, room: Room) -> Result<bool, EngineError> {
         let unused = self.engine.volumes(&self.pool_label(), false).await?;
-        let kept = self.evict(&unused, room).await;
+        let kept = self.evict(&unused, self.max_bytes, room).await;
         Ok(kept.len() < unused.iter().filter_map(Description::of).count())
     }
 
     /// The least recently used go first. Gives the sizes of the bases that stay.
-    async fn evict(&self, unused: &[Volume], room: Room) -> Vec<u64> {
+    async fn evict(&self, unused: &[Volume], max_bytes: u64, room: Room) -> Vec<u64> {
         let described = unused.iter().filter_map(|each| Some((each, Description::of(each)?)));
         let mut bases: Vec<_> = described.collect();
         bases.sort_by_cached_key(|(marker, description)| {
             Reverse(self.last_use.of(&marker.name).unwrap_or(description.made_at))
         });
-        let (mut within_limit, mut left) = (Vec::new(), self.max_unused_bytes);
+        let (mut within_limit, mut left) = (Vec::new(), max_bytes);
         for (marker, description) in bases {
             match left.checked_sub(description.bytes) {
                 Some(rest) => {

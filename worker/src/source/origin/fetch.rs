@@ -33,6 +33,8 @@ pub struct Fetch<'a> {
     pub patience: Patience,
     /// When the job first wanted its sources. A download that ended after that is new enough.
     pub wanted_since: SystemTime,
+    /// Whether every `path` gets a fingerprint, and not only that of an overlay.
+    pub takes_fingerprints: bool,
 }
 
 #[derive(Clone, Copy)]

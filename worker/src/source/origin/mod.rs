@@ -122,6 +122,10 @@ impl Opened {
         self.identity.as_ref().map(|identity| selection_of(source, identity))
     }
 
+    pub fn sha256(&self) -> Option<&str> {
+        self.sha256.as_deref()
+    }
+
     /// Adds to a report what the origin knows.
     pub fn complete(&self, mut report: SourceReport) -> SourceReport {
         (report.commit, report.sha256) = (self.commit.clone(), self.sha256.clone());
@@ -174,7 +178,14 @@ impl Origins {
     ) -> Result<Opened, OriginError> {
         let (now, progress) = (SystemTime::now(), &Arc::default());
         let patience = Patience::new(stall_timeout, Duration::MAX, now);
-        let fetch = Fetch { origins: self, limits, progress, patience, wanted_since: now };
+        let fetch = Fetch {
+            origins: self,
+            limits,
+            progress,
+            patience,
+            wanted_since: now,
+            takes_fingerprints: false,
+        };
         let pin = fetch.resolve(source).await?;
         loop {
             match fetch.open(source, pin.as_ref()).await {

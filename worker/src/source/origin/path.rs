@@ -16,7 +16,8 @@ use crate::{
 };
 
 pub(super) async fn open(fetch: &Fetch<'_>, source: &Source, path: &str) -> Result<Opened, Fault> {
-    let (path, rules) = (path.to_owned(), Rules::of(source));
+    let (path, mut rules) = (path.to_owned(), Rules::of(source));
+    rules.takes_fingerprint |= fetch.takes_fingerprints;
     let roots = fetch.origins.grants.roots.clone();
     blocking::run(move |_| {
         let real_path = resolve(&roots, path.as_ref())?;

@@ -78,7 +78,7 @@ pub struct Rules {
     /// The length of `dest`, which counts towards the length of each path in the container.
     dest_bytes: usize,
     /// Whether a walk takes the tree's fingerprint.
-    takes_fingerprint: bool,
+    pub takes_fingerprint: bool,
 }
 
 impl Rules {

@@ -7,6 +7,7 @@ use longshore_messages::Owner;
 use tar::{Builder, EntryType, Header};
 
 use super::stream::ChunkWriter;
+use crate::snapshot::Top;
 
 pub const BLOCK_BYTES: u64 = 512;
 const NAME_FIELD_BYTES: usize = 100;
@@ -54,28 +55,27 @@ impl TarWriter {
 /// A whole archive of two entries with one name: an empty file, and then a directory.
 pub fn file_then_directory(name: &str, owner: Owner) -> Bytes {
     let kinds = [EntryType::Regular, EntryType::Directory];
-    of_empty_entries(kinds.into_iter().map(|kind| (name, kind, 0o700, 0)), owner)
+    of_empty_entries(kinds.into_iter().map(|kind| (name, kind, 0o700, 0, owner)))
 }
 
 /// A whole archive of one hard link, whose target is its own name.
 pub fn link_to_itself(name: &str, owner: Owner) -> Bytes {
-    of_empty_entries([(name, EntryType::Link, 0o600, 0)].into_iter(), owner)
+    of_empty_entries([(name, EntryType::Link, 0o600, 0, owner)].into_iter())
 }
 
-/// A whole archive of empty directories, each with its name, its mode and its mtime.
-pub fn directories(directories: &[(String, u32, i64)], owner: Owner) -> Bytes {
+/// A whole archive of empty directories, each with its name.
+pub fn directories(directories: &[(String, Top)]) -> Bytes {
     let entries = directories
         .iter()
-        .map(|(name, mode, mtime)| (name.as_str(), EntryType::Directory, *mode, *mtime));
-    of_empty_entries(entries, owner)
+        .map(|(name, top)| (name.as_str(), EntryType::Directory, top.mode, top.mtime, top.owner));
+    of_empty_entries(entries)
 }
 
 fn of_empty_entries<'a>(
-    entries: impl Iterator<Item = (&'a str, EntryType, u32, i64)>,
-    owner: Owner,
+    entries: impl Iterator<Item = (&'a str, EntryType, u32, i64, Owner)>,
 ) -> Bytes {
     let mut builder = Builder::new(Vec::new());
-    for (name, kind, mode, mtime) in entries {
+    for (name, kind, mode, mtime, owner) in entries {
         let name = name.as_bytes();
         let link_target = if kind == EntryType::Link { name } else { b"" };
         let entry = Entry { name, kind, mode, mtime, size: 0, link_target, owner };
