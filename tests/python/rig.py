@@ -159,11 +159,30 @@ class Pool:
         done = subprocess.run(command, env=os.environ | self.env, capture_output=True, check=False)
         return done.returncode == 0
 
+    def snapshot_images(self):
+        listed = self.docker("images", "--format", "{{.Repository}}:{{.Tag}}").split()
+        return [it for it in listed if "longshore-snapshot:" in it and it.endswith(f".{self.pool}")]
+
+    def leftovers(self):
+        """All that the pool has in the engine, apart from the bases of overlays."""
+        volumes = self.docker("volume", "ls", "-q", "--filter", f"label={self.label}").split()
+        bases = ("longshore-tree-", "longshore-snapshot-")
+        return (
+            self.containers()
+            + self.snapshot_images()
+            + [it for it in volumes if not it.startswith(bases)]
+        )
+
+    def remove_snapshots(self):
+        if images := self.snapshot_images():
+            self.docker("rmi", *images)
+
     def close(self):
         self.stop_workers()
         print((self.directory / "log").read_text() if (self.directory / "log").exists() else "")
         if containers := self.containers():
             self.docker("rm", "-f", "-v", *containers)
+        self.remove_snapshots()
         label = f"label=longshore.pool={self.name}"
         if volumes := self.docker("volume", "ls", "-q", "--filter", label).split():
             self.docker("volume", "rm", *volumes)
@@ -184,6 +203,13 @@ class LocalPool(Pool):
             "LONGSHORE_PROFILES": str(self.directory / "profiles"),
             "PATH": f"{BINARY.parent}:{os.environ['PATH']}",
         }
+
+    def remove_snapshots(self):
+        """Other programs' have the same labels, so only the ledger tells them apart."""
+        if list(self.directory.glob("state/local/*/ledger.db")):
+            listed = json.loads(self.longshore("snapshots", "--local", "--json"))
+            if ids := [snapshot["id"] for snapshot in listed]:
+                self.longshore("snapshots", "--local", "remove", *ids)
 
     def connect(self, **options):
         return longshore.local(**options)

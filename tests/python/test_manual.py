@@ -66,11 +66,13 @@ def test_the_examples_run_in_the_demos_shell(engine):
     [(_, job)] = blocks("docs/messages.md", "json")
     [(_, grading), (_, commands)] = blocks("docs/python.md", "python")
     [(_, deleting)] = blocks("docs/sources.md", "sh")
+    [(_, branching)] = blocks("docs/snapshots.md", "python")
     steps += [
         (as_input("python3 -", program), "1 test passed"),
         (as_input("longshore submit --job -", job), "  | Hello\nhello-1 succeeded: ..."),
         (as_input("python3 -", grading), "1 test passed\n1 test failed"),
         (as_input("python3 -", commands), "0 b'Ann\\nBo\\n'\n42"),
+        (as_input("python3 -", branching), "b'built\\nedited\\n'"),
         (deleting.replace("=default", "=$LONGSHORE_POOL"), "longshore-snapshot-..."),
         ("echo left: $(docker ps -a --format '{{.Names}}' | sort)\n", "left: hello"),
     ]

@@ -13,7 +13,17 @@ PAGES = [REPO / "README.md", *REPO.glob("docs/*.md")]
 MANUAL = "\n".join(page.read_text() for page in PAGES)
 # These belong to docker, git, cargo, systemd's tools, the frameworks and the scripts.
 OTHERS_FLAGS = {
-    *("--all", "--build", "--ek", "--env", "--index", "--locked", "--max-samples", "--name"),
+    *(
+        "--all",
+        "--build",
+        "--ek",
+        "--env",
+        "--filter",
+        "--index",
+        "--locked",
+        "--max-samples",
+        "--name",
+    ),
     *("--no-sandbox-cleanup", "--now", "--path", "--root", "--scale", "--shell", "--system"),
 }
 

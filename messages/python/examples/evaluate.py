@@ -1,6 +1,6 @@
 """Grades patches, each in a sandbox of its own: python evaluate.py TASKS.jsonl
 
-A line has a task's `id`, `repo`, `commit`, `image`, `test` command and `patches`, one for each try.
+A line has a task's `id`, `repo`, `commit`, `image`, `setup` and `test` commands, and `patches`.
 """
 
 import asyncio
@@ -13,26 +13,21 @@ import longshore
 
 
 async def grade(client: longshore.Client, task: dict[str, Any], patch: str) -> str:
-    apply = ["patch", "-p1", "-i", "/tmp/try.patch"]
     job = longshore.Job(
-        create=longshore.Create(image=task["image"], command=["sleep", "86400"], workdir="/work"),
-        sources=[
-            # All the tries of a task share one snapshot of its commit.
-            longshore.from_git(task["repo"], "/work", ref=task["commit"], method="overlay"),
-            longshore.from_content(patch, "/tmp/try.patch"),
-        ],
-        setup=[
-            longshore.SetupCommand(command=apply),
-            longshore.SetupCommand(command=["sh", "-c", task["test"]], check=False),
-        ],
-        timeout_secs=600,
+        create=longshore.Create(image=task["image"], idle=True, workdir="/work"),
+        sources=[longshore.from_git(task["repo"], "/work", ref=task["commit"], method="overlay")],
+        setup=[longshore.SetupCommand(command=["sh", "-c", task["setup"]])],
     )
     try:
-        async with client.sandbox(job) as sandbox:
-            return "passed" if sandbox.setup[1].exit_code == 0 else "failed"
-    except longshore.JobFailed as failure:
-        is_bad_patch = failure.code == "setup_failed" and failure.verdict.setup[0].exit_code == 1
-        return "does not apply" if is_bad_patch else f"not graded: {failure}"
+        # The job runs once for all the tries of a task, and not at all on a second run.
+        prepared = await client.prepare(job, ttl_secs=3600)
+        async with client.sandbox(prepared) as box:
+            if (await box.exec(["patch", "-p1"], input=patch)).exit_code:
+                return "does not apply"
+            tested = await box.exec(["sh", "-c", task["test"]], timeout=600)
+            return "failed" if tested.exit_code else "passed"
+    except longshore.LongshoreError as failure:
+        return f"not graded: {failure}"
 
 
 async def report(client: longshore.Client, task: dict[str, Any]) -> None:
@@ -41,7 +36,7 @@ async def report(client: longshore.Client, task: dict[str, Any]) -> None:
 
 
 async def main(tasks: list[dict[str, Any]]) -> None:
-    async with longshore.connect() as client:  # The broker's address is in LONGSHORE_AMQP_URL.
+    async with longshore.connect_or_local() as client:  # A broker is named in LONGSHORE_AMQP_URL.
         await asyncio.gather(*(report(client, task) for task in tasks))
 
 

@@ -34,11 +34,22 @@ from ._events import (
     SandboxInfo,
     SetupReport,
     SkippedPath,
+    Snapshot,
     SourceReport,
     Verdict,
     WarningInfo,
 )
-from ._jobs import ArchiveOrigin, Create, FileOrigin, GitOrigin, Job, SetupCommand, Source, Upload
+from ._jobs import (
+    ArchiveOrigin,
+    Create,
+    FileOrigin,
+    GitOrigin,
+    Job,
+    SetupCommand,
+    SnapshotRequest,
+    Source,
+    Upload,
+)
 from ._pack import pack
 from ._sandbox import Sandbox
 from ._sources import from_archive, from_content, from_git, from_local, from_path, from_url
@@ -76,6 +87,8 @@ __all__ = [
     "SetupCommand",
     "SetupReport",
     "SkippedPath",
+    "Snapshot",
+    "SnapshotRequest",
     "Source",
     "SourceReport",
     "Upload",

@@ -110,4 +110,5 @@ class Sandbox(Verdict):
     write = _blocking(_sandbox.Sandbox.write)
     upload = _blocking(_sandbox.Sandbox.upload)
     download = _blocking(_sandbox.Sandbox.download)
+    snapshot = _blocking(_sandbox.Sandbox.snapshot)
     logs = _blocking(_sandbox.Sandbox.logs)

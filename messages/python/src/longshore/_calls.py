@@ -46,7 +46,8 @@ async def call(
     if len(body) > MAX_CALL_BYTES:
         raise ValueError("the arguments and the environment are too large; pass the data as input")
     limit = fields.get("wait_ms", 0) / 1000 + slack
-    silence, is_upload = silence or PATIENCE_SECS, fields["call"] == "upload"
+    silence = longest_silence = silence or PATIENCE_SECS
+    is_upload = fields["call"] == "upload"
     queue = uploads_queue(pool) if is_upload else calls_queue(pool)
     correlation_id, sends, first_refusal = uuid.uuid4().hex, 0, None
     with broker.listen(correlation_id) as answers:
@@ -72,6 +73,10 @@ async def call(
                     time.monotonic() - (first_refusal := first_refusal or time.monotonic())
                     < PATIENCE_SECS
                 ):
+                    await asyncio.sleep(RETRY_SECS)
+                # The time limit of the snapshot's job bounds this.
+                case {"code": "snapshotting"}:
+                    silence, first_refusal = longest_silence, None
                     await asyncio.sleep(RETRY_SECS)
                 # If there was another copy, that may have reached the earlier guest.
                 case {"code": "guest_changed"} if sends == 1:

@@ -16,7 +16,7 @@ from ._broker import Broker, ProgressCallback, Request
 from ._calls import Answer, call
 from ._commands import Commands
 from ._errors import CallFailed, JobFailed, PoolNotFound, SandboxLost
-from ._events import Lease, SandboxInfo, Verdict
+from ._events import Lease, SandboxInfo, Snapshot, Verdict, is_snapshot_id
 from ._leases import ANSWER_SECS, Claim, Leases, renewal_pause
 from ._pipe import POOL, Child
 from ._pools import Pools
@@ -24,7 +24,7 @@ from ._sandbox import Route, Sandbox
 from ._selection import add_global_rules, obeys_git
 from ._session import Address, Incoming
 from ._upload import Sender, Uploads, trees_of
-from ._wire import AnyJob, creates, decode, encode, fields_of, jobs_queue
+from ._wire import AnyJob, creates, decode, encode, fields_of, jobs_queue, snapshot_in
 
 log = logging.getLogger("longshore")
 
@@ -130,17 +130,12 @@ class Client:
         container that it created is removed. With several pools, a job for an existing container
         must name that container's `pool`.
         """
-        fields = fields_of(job)
-        ending = "release" if creates(fields) else "cancel"
-        async with _time_limit(timeout, fields["id"]):
-            claim, reply = await self._submit(job, fields, ending, pool, on_progress)
-        self._leases.drop(claim)
-        return decode(reply.body, Verdict)
+        return await self._run(job, fields_of(job), pool, on_progress, timeout)
 
     @asynccontextmanager
     async def sandbox(
         self,
-        job: AnyJob | str,
+        job: AnyJob | str | Snapshot,
         *,
         pool: str | None = None,
         on_progress: ProgressCallback | None = None,
@@ -151,10 +146,16 @@ class Client:
         The container has a lease of the job's `ttl_secs`, or else of five minutes, which is
         renewed in the background. So the pool removes it even if this process is killed.
         If the client learns that the container is gone or was killed, the block's end raises
-        `SandboxLost`. An image's name stands for a job that creates an idle container of it.
+        `SandboxLost`. An image's name stands for a job that creates an idle container of it,
+        and a snapshot or its id for one that starts from that.
         """
-        job = {"create": {"image": job, "idle": True}} if isinstance(job, str) else job
+        job = job.id if isinstance(job, Snapshot) else job
+        if isinstance(job, str):
+            create = {"snapshot": job} if is_snapshot_id(job) else {"image": job, "idle": True}
+            job = {"create": create}
         fields = fields_of(job)
+        if creates(fields) and "snapshot" in fields:
+            raise ValueError("a job with `create` and `snapshot` leaves no sandbox; use prepare()")
         if fields.get("ttl_secs") is None:
             fields["ttl_secs"] = DEFAULT_TTL_SECS
         claim = None
@@ -180,6 +181,43 @@ class Client:
                 f"the container of job {sandbox.job_id!r} was killed, with exit code "
                 f"{claim.exit_code}: someone stopped it, or it ran out of memory"
             )
+
+    async def prepare(
+        self,
+        job: AnyJob,
+        *,
+        ttl_secs: int | None = None,
+        pool: str | None = None,
+        on_progress: ProgressCallback | None = None,
+        timeout: float | None = None,
+    ) -> Snapshot:
+        """Runs a job with `create`, takes a snapshot of its sandbox, and removes that.
+
+        The job does not run if the pool has a snapshot from the same image, profile, content,
+        commands and `env`, or while another caller's is making one. Its `id` and `container` are
+        not used. The snapshot stays for `ttl_secs` after each use, by default the job's or a day.
+        The pool may evict it sooner, so call this again after `snapshot_not_found`.
+        """
+        fields = fields_of(job, is_anonymous=True)
+        fields.setdefault("snapshot", {})
+        if ttl_secs is not None:
+            fields["snapshot"] = {"ttl_secs": ttl_secs}
+        return snapshot_in(await self._run(job, fields, pool, on_progress, timeout))
+
+    async def snapshots(self, *, pool: str | None = None) -> list[Snapshot]:
+        """Lists the pools' snapshots."""
+        answers = await self._ask_each(pool, {"call": "snapshots"})
+        listed = (answer.fields.get("snapshots", []) for answer in answers.values())
+        return [Snapshot(**fields) for each in listed for fields in each]
+
+    async def remove_snapshot(self, snapshot: Snapshot | str) -> None:
+        """No more sandboxes start from it, and it goes with the last that uses it.
+
+        One that is gone already is no error.
+        """
+        snapshot_id = snapshot.id if isinstance(snapshot, Snapshot) else snapshot
+        fields = {"call": "remove_snapshot", "snapshot": snapshot_id}
+        await call(self._broker, self._pools.of_snapshot(snapshot_id), fields)
 
     async def renew(self, job_id: str, ttl_secs: int, *, pool: str | None = None) -> Lease:
         """Makes the job's container end in `ttl_secs`. It raises `SandboxLost` if that is gone."""
@@ -265,6 +303,20 @@ class Client:
         sandbox._route = Route(self._commands, self.run)
         return sandbox
 
+    async def _run(
+        self,
+        job: AnyJob,
+        fields: dict[str, Any],
+        pool: str | None,
+        on_progress: ProgressCallback | None,
+        timeout: float | None,
+    ) -> Verdict:
+        ending = "release" if creates(fields) else "cancel"
+        async with _time_limit(timeout, fields["id"]):
+            claim, reply = await self._submit(job, fields, ending, pool, on_progress)
+        self._leases.drop(claim)
+        return decode(reply.body, Verdict)
+
     async def _submit(
         self,
         job: AnyJob,
@@ -281,7 +333,7 @@ class Client:
         if fields.get("results_queue") is None:
             fields["results_queue"] = False
         body, job_id = encode(fields), fields["id"]
-        pool = await self._pools.assign(job_id, pool, creates(fields))
+        pool = await self._pools.assign(fields, pool)
         request = Request(pool, jobs_queue(pool), job_id, body, self._resend_after, on_progress)
         claim, sender = self._leases.claim(request, ending), Sender(self._uploads, request, trees)
         request.on_upload = sender.answer if trees else None

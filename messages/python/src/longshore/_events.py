@@ -1,5 +1,6 @@
 """What a pool says about a job. Codes are plain strings, since newer workers add to them."""
 
+import re
 from datetime import datetime
 from typing import Any
 
@@ -91,6 +92,35 @@ class Endpoints(Model):
     ports: dict[str, list[PublishedPort]]
 
 
+class Snapshot(Model):
+    """The files of a sandbox at one moment. `Create(snapshot=it.id)` starts another from them."""
+
+    id: str
+    job_id: str
+    image: str
+    prepared: bool
+    cached: bool = False
+    bytes: int
+    made_at: datetime
+    expires_at: datetime
+    sandboxes: int
+    state: str
+    left_out: list[str]
+
+    @property
+    def pool(self) -> str:
+        """The one pool that has it."""
+        return pool_of(self.id)
+
+
+def is_snapshot_id(text: str) -> bool:
+    return re.fullmatch(r"[0-9a-f]{32}\.[\w.-]+", text) is not None
+
+
+def pool_of(snapshot_id: str) -> str:
+    return snapshot_id.partition(".")[2]
+
+
 class Event(Model):
     """The `data` of an event, together with its `kind` and its `time`."""
 
@@ -128,6 +158,7 @@ class Verdict(Event):
     endpoints: Endpoints | None = None
     expires_at: datetime | None = None
     compensation: str | None = None
+    snapshot_info: Snapshot | None = None
 
 
 class SandboxInfo(Model):

@@ -89,9 +89,14 @@ class Source(Model):
 
 
 class Create(Model):
-    """The container that a job creates. Unless it is `idle`, its command must keep it running."""
+    """The container that a job creates. Unless it is `idle`, its command must keep it running.
 
-    image: str
+    It has either an `image` or a `snapshot`'s id. With the latter, what is left out here is as
+    that snapshot's sandbox had it, apart from `env` and `labels`.
+    """
+
+    image: str | None = None
+    snapshot: str | None = None
     entrypoint: Command | None = None
     command: Command | None = None
     profile: str | None = None
@@ -117,6 +122,12 @@ class SetupCommand(Model):
     check: bool | None = None
 
 
+class SnapshotRequest(Model):
+    """Has a job end with a snapshot. `Sandbox.snapshot` and `Client.prepare` make such jobs."""
+
+    ttl_secs: int | None = None
+
+
 class Job(Model):
     """What to load into which container.
 
@@ -129,6 +140,7 @@ class Job(Model):
     container: str | None = None
     create: Create | None = None
     setup: list[SetupCommand] | None = None
+    snapshot: SnapshotRequest | None = None
     owner: str | None = None
     on_failure: Literal["remove", "keep"] | None = None
     timeout_secs: int | None = None

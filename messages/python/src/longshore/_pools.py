@@ -1,13 +1,17 @@
 """Chooses the pool for a job."""
 
 import asyncio
+import hashlib
+import json
 import logging
 import time
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ._broker import RETRY_SECS, Broker, pool_not_found
+from ._events import pool_of
 from ._process import chance
 from ._session import NoQueue, Session, TryAgain
 from ._wire import capacity_queue, check_pool_name, jobs_queue
@@ -50,12 +54,15 @@ class Pools:
             if not pool.exists:
                 raise pool_not_found(pool.name)
 
-    async def assign(self, job_id: str, requested: str | None, creates: bool) -> str:
+    async def assign(self, job: Mapping[str, Any], requested: str | None) -> str:
         """A job keeps its pool, since another pool would give it a second verdict."""
-        if creates:
+        job_id, create = job["id"], job.get("create")
+        if isinstance(create, dict) and isinstance(create.get("snapshot"), str):
+            requested = requested or self.of_snapshot(create["snapshot"])
+        if create is not None:
             while self._home(job_id, requested) is None:
                 await self._look()
-                if self._home(job_id, requested) is None and (best := self._best()):
+                if self._home(job_id, requested) is None and (best := self._best(job)):
                     requested = best.name
                 elif self._home(job_id, requested) is None:
                     await asyncio.sleep(LOOK_SECS)
@@ -72,6 +79,10 @@ class Pools:
         """The pools that may have this job, or all."""
         home = self._home(job_id or "", requested)
         return [home] if home else sorted(self._pools)
+
+    def of_snapshot(self, snapshot_id: str) -> str:
+        """If that is none of these, any of them says that it has no such snapshot."""
+        return name if (name := pool_of(snapshot_id)) in self._pools else min(self._pools)
 
     def note_answer(self, name: str) -> None:
         self._pools[name].unanswered -= 1
@@ -91,8 +102,10 @@ class Pools:
         only = next(iter(self._pools)) if len(self._pools) == 1 else None
         return requested or only or self._homes.get(job_id)
 
-    def _best(self) -> _Pool | None:
+    def _best(self, job: Mapping[str, Any]) -> _Pool | None:
         working = (pool for pool in self._pools.values() if pool.has_workers)
+        if job.get("snapshot") is not None:
+            return min(working, key=lambda pool: _lot(job, pool), default=None)
         return min(working, key=lambda p: (p.backlog, p.unanswered, p.chosen_at), default=None)
 
     async def _look(self) -> None:
@@ -105,6 +118,15 @@ class Pools:
                     self._looked_at = time.monotonic()
                 except TryAgain:
                     await asyncio.sleep(RETRY_SECS)
+
+
+def _lot(job: Mapping[str, Any], pool: _Pool) -> bytes:
+    """All clients draw the same for one preparation, so that only one pool makes its snapshot."""
+    sources = job.get("sources") or []
+    origins = [{**each, "upload": None} if isinstance(each, dict) else each for each in sources]
+    image = job["create"].get("image") if isinstance(job["create"], dict) else None
+    what = json.dumps([pool.name, image, origins, job.get("setup")], sort_keys=True)
+    return hashlib.sha256(what.encode()).digest()
 
 
 async def _look_at(pool: _Pool, session: Session) -> None:

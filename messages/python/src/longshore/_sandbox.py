@@ -16,13 +16,14 @@ from ._attachment import Attachment
 from ._broker import ProgressCallback
 from ._commands import CHUNK_BYTES, WAIT_MS, Command, Commands, ExecResult, Guest, Piece, Stream
 from ._download import DownloadResult, Writer, malformed, sandbox_error
-from ._errors import BrokerError, CommandLost, FileTooLarge
-from ._events import Container, Verdict
+from ._errors import BrokerError, CommandLost, FileTooLarge, JobFailed, SandboxLost
+from ._events import Container, Snapshot, Verdict
 from ._forwarding import forwarding
-from ._jobs import Job, Unreadable
+from ._jobs import Job, SnapshotRequest, Unreadable
 from ._loop import Loop
 from ._sources import TreeOptions, from_local
 from ._spawned import Process, as_bytes
+from ._wire import snapshot_in
 
 MAX_OUTPUT = 10 << 20
 MAX_FILE_BYTES = 100 << 20
@@ -209,6 +210,26 @@ class Sandbox(Verdict):
             _checked(command.result(b"", said, False), path)
             raise malformed()
         return writer.result
+
+    async def snapshot(
+        self, *, ttl_secs: int | None = None, timeout: float | None = None
+    ) -> Snapshot:
+        """Keeps this sandbox's files as they are now, so that others can start from them.
+
+        The sandbox is paused while they are read, and then runs on. The snapshot stays for
+        `ttl_secs` after each use, by default a day. If it is refused, this raises `JobFailed`.
+        """
+        if self._route.run is None:
+            raise detached()
+        job = Job(container=self.container.id, snapshot=SnapshotRequest(ttl_secs=ttl_secs))
+        try:
+            return snapshot_in(await self._route.run(job, pool=self.pool, timeout=timeout))
+        except JobFailed as failure:
+            error = failure.verdict.error
+            if error and (error.code == "container_not_found" or error.exit_code is not None):
+                message = f"the sandbox of job {self.job_id!r} is lost: {error.message}"
+                raise SandboxLost(message) from None
+            raise
 
     async def logs(self) -> str:
         """The last MiB of what the container's own command has printed, also if that has ended."""

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter
 
 from ._errors import JobTooLarge, LongshoreError
-from ._events import Event
+from ._events import Event, Snapshot, Verdict
 from ._jobs import Job
 
 EVENTS_EXCHANGE = "longshore.events"
@@ -48,7 +48,7 @@ def uploads_queue(pool: str) -> str:
     return f"longshore.calls.{pool}.uploads"
 
 
-def fields_of(job: AnyJob) -> dict[str, Any]:
+def fields_of(job: AnyJob, *, is_anonymous: bool = False) -> dict[str, Any]:
     """Gives a copy of the job as plain data, with an id, and a name for a new container."""
     if isinstance(job, Job):
         fields = job.model_dump(mode="json", exclude_none=True)
@@ -56,6 +56,12 @@ def fields_of(job: AnyJob) -> dict[str, Any]:
         fields = _FIELDS.dump_python(dict(job), mode="json", exclude_none=True)
     else:
         raise TypeError(f"a job is a longshore.Job or a dict, not {type(job).__name__}")
+    if is_anonymous:
+        if not creates(fields):
+            raise ValueError(
+                "the job needs `create`; for a sandbox that exists, use its snapshot()"
+            )
+        fields |= {"id": None, "container": None}
     if fields.get("id") is None:
         fields["id"] = uuid.uuid4().hex
     if not isinstance(fields["id"], str):
@@ -89,3 +95,9 @@ def decode(body: bytes, model: type[E]) -> E:
         return model.model_validate({**envelope["data"], "kind": kind, "time": envelope["time"]})
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise LongshoreError(f"the pool's answer is no event of Longshore's: {error}") from error
+
+
+def snapshot_in(verdict: Verdict) -> Snapshot:
+    if verdict.snapshot_info is None:
+        raise LongshoreError(f"the verdict of job {verdict.job_id!r} has no snapshot")
+    return verdict.snapshot_info

@@ -13,7 +13,7 @@ from ssl import SSLContext
 from . import _client
 from ._blocking_sandbox import Process, Sandbox
 from ._broker import ProgressCallback
-from ._events import Lease, SandboxInfo, Verdict
+from ._events import Lease, SandboxInfo, Snapshot, Verdict
 from ._loop import Loop
 from ._wire import AnyJob
 
@@ -74,7 +74,7 @@ class Client:
     @contextmanager
     def sandbox(
         self,
-        job: AnyJob | str,
+        job: AnyJob | str | Snapshot,
         *,
         pool: str | None = None,
         on_progress: ProgressCallback | None = None,
@@ -84,6 +84,29 @@ class Client:
         manager = self._client.sandbox(job, pool=pool, on_progress=on_progress, timeout=timeout)
         with self._loop.enter(manager) as sandbox:
             yield Sandbox._around(sandbox, self._loop)
+
+    def prepare(
+        self,
+        job: AnyJob,
+        *,
+        ttl_secs: int | None = None,
+        pool: str | None = None,
+        on_progress: ProgressCallback | None = None,
+        timeout: float | None = None,
+    ) -> Snapshot:
+        """Gives a snapshot of the job's sandbox, and runs the job only if the pool has none."""
+        preparing = self._client.prepare(
+            job, ttl_secs=ttl_secs, pool=pool, on_progress=on_progress, timeout=timeout
+        )
+        return self._loop.call(preparing)
+
+    def snapshots(self, *, pool: str | None = None) -> list[Snapshot]:
+        """Lists the pools' snapshots."""
+        return self._loop.call(self._client.snapshots(pool=pool))
+
+    def remove_snapshot(self, snapshot: Snapshot | str) -> None:
+        """No more sandboxes start from it, and it goes with the last that uses it."""
+        self._loop.call(self._client.remove_snapshot(snapshot))
 
     def renew(self, job_id: str, ttl_secs: int, *, pool: str | None = None) -> Lease:
         """Makes the job's container end in `ttl_secs`. It raises `SandboxLost` if that is gone."""
