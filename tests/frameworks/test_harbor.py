@@ -143,3 +143,19 @@ def test_what_cannot_be_enforced_is_refused(tmp_path):
     write_files(tmp_path, {"environment/docker-compose.yaml": "services: {db: {image: x}}"})
     with pytest.raises(ValueError, match="Compose"):
         environment(tmp_path)
+
+
+@pytest.mark.quick
+async def test_trials_share_one_upload_of_a_large_environment(pool, tmp_path):
+    write_files(tmp_path / "environment", {".hidden": "h", "data/big": "x" * (16 << 20)})
+    async with (
+        started(tmp_path, workdir="/tmp") as first,
+        started(tmp_path, workdir="/tmp") as second,
+    ):
+        await first.exec("rm -r data")
+        said = await second.exec(
+            "stat -c '%a %u' .; cat .hidden; wc -c < data/big; ls -d /.longshore*"
+        )
+        assert said.stdout.split() == ["1777", "0", f"h{16 << 20}", "/.longshore"]
+        async with pool.connect() as client:
+            assert [it.sandboxes for it in await client.snapshots()] == [2]

@@ -169,3 +169,36 @@ async def test_a_dockerfile_is_built_only_with_no_broker(pool, tmp_path):
         assert await environments["default"].read_file("/built") == "yes"
         image = settings(pool, environments["default"], "{{.Config.Image}}")
     pool.docker("rmi", image)
+
+
+@pytest.mark.parametrize(
+    ("more", "runs"),
+    [pytest.param("", 1, marks=pytest.mark.quick), ("sleep 900 &", 3), ("touch /dev/shm/a", 3)],
+)
+async def test_a_set_up_runs_once_unless_a_snapshot_would_lack_some_of_it(pool, more, runs):
+    drawing = longshore.SetupCommand(
+        command=sh(f"cat /proc/sys/kernel/random/uuid > /tmp/drawn; {more}")
+    )
+    job = longshore.Job(create=longshore.Create(image=DEBIAN, idle=True), setup=[drawing])
+    async with sample(job) as first:
+        second = await Provider.sample_init("task", job, {})
+        drawn = {await each["default"].read_file("/tmp/drawn") for each in (first, second)}
+        assert (
+            settings(pool, second["default"], '{{index .Config.Labels "inspect.task"}}') == "task"
+        )
+        third = await Provider.sample_init("task", job, {})
+        assert len(drawn | {await third["default"].read_file("/tmp/drawn")}) == runs
+    async with pool.connect() as client:
+        assert [it for it in await client.snapshots() if it.state == "ready"] == []
+
+
+async def test_a_snapshot_that_has_gone_is_prepared_again(pool):
+    job = longshore.Job(
+        create=longshore.Create(image=DEBIAN, idle=True),
+        setup=[longshore.SetupCommand(command=["touch", "/tmp/made"])],
+    )
+    async with sample(job), pool.connect() as client:
+        for snapshot in await client.snapshots():
+            await client.remove_snapshot(snapshot.id)
+        later = await Provider.sample_init("task", job, {})
+        assert await later["default"].read_file("/tmp/made") == ""

@@ -1,14 +1,17 @@
 """Frameworks start and end a sandbox in separate calls, where the client has one block."""
 
 import asyncio
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from typing import Generic, Self, TypeVar
 
 import longshore
 
+from ._preparing import Preparations, from_snapshot
+
 T = TypeVar("T")
 Opener = Callable[[], AbstractAsyncContextManager[longshore.Client]]
+Shared = tuple[longshore.Client, Preparations]
 
 # The frameworks' own providers keep all of a command's output. A sandbox is not trusted that far.
 MAX_OUTPUT = 256 << 20
@@ -56,19 +59,30 @@ class Block(Generic[T]):
 _staying: set[asyncio.Task[None]] = set()
 
 
+@asynccontextmanager
+async def _opened(opener: Opener) -> AsyncIterator[Shared]:
+    async with opener() as client:
+        preparations = Preparations(client)
+        try:
+            yield client, preparations
+        finally:
+            await preparations.close()
+
+
 class SharedClient:
     """A share in the one client that an event loop has. That closes with its last share."""
 
     def __init__(self, opener: Opener = longshore.connect_or_local) -> None:
         self._key = asyncio.get_running_loop(), opener
         if self._key not in _clients or _clients[self._key][0].is_over:
-            _clients[self._key] = Block(opener()), set()
+            _clients[self._key] = Block(_opened(opener)), set()
         self._block, self._shares = _clients[self._key]
         self._shares.add(self)
 
     async def __aenter__(self) -> longshore.Client:
         try:
-            return await self._block.value()
+            client, self.preparations = await self._block.value()
+            return client
         except BaseException:
             await self.__aexit__()
             raise
@@ -82,7 +96,7 @@ class SharedClient:
 
 
 _clients: dict[
-    tuple[asyncio.AbstractEventLoop, Opener], tuple[Block[longshore.Client], set[SharedClient]]
+    tuple[asyncio.AbstractEventLoop, Opener], tuple[Block[Shared], set[SharedClient]]
 ] = {}
 
 
@@ -91,14 +105,22 @@ class Held:
 
     client: longshore.Client
     box: longshore.Sandbox
+    is_prepared = False
 
-    def __init__(self, job: longshore.Job, opener: Opener) -> None:
-        self._job, self._opener, self._stack = job, opener, AsyncExitStack()
+    def __init__(self, job: longshore.Job, opener: Opener, shared: longshore.Job | None) -> None:
+        self._job, self._opener, self._shared, self._stack = job, opener, shared, AsyncExitStack()
         self._block = Block(self)
 
     @classmethod
-    async def start(cls, job: longshore.Job, opener: Opener = longshore.connect_or_local) -> Self:
-        held = cls(job, opener)
+    async def start(
+        cls,
+        job: longshore.Job,
+        opener: Opener = longshore.connect_or_local,
+        *,
+        shared: longshore.Job | None = None,
+    ) -> Self:
+        """Where it can, this has a snapshot of `shared` in place of the job's sources and set-up."""
+        held = cls(job, opener, shared)
         try:
             await held._block.value()
         except BaseException:
@@ -111,12 +133,32 @@ class Held:
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:
-            self.client = await stack.enter_async_context(SharedClient(self._opener))
+            self.client = await stack.enter_async_context(share := SharedClient(self._opener))
             ttl_secs = self._job.ttl_secs or (LOCAL_TTL_SECS if self.client.is_local else None)
             job = self._job.model_copy(update={"ttl_secs": ttl_secs})
-            self.box = await stack.enter_async_context(self.client.sandbox(job))
+            child = await self._child(stack, job, share.preparations)
+            self.is_prepared = child is not None
+            self.box = child or await stack.enter_async_context(self.client.sandbox(job))
             self._stack = stack.pop_all()
         return self
+
+    async def _child(
+        self, stack: AsyncExitStack, job: longshore.Job, preparations: Preparations
+    ) -> longshore.Sandbox | None:
+        """A snapshot that has been evicted is made once more."""
+        snapshot_id = None
+        for _ in range(2):
+            if self._shared is None:
+                break
+            if not (snapshot_id := await preparations.snapshot_of(self._shared, lost=snapshot_id)):
+                break
+            try:
+                starting = self.client.sandbox(from_snapshot(job, snapshot_id))
+                return await stack.enter_async_context(starting)
+            except longshore.JobFailed as failure:
+                if failure.code != "snapshot_not_found":
+                    raise
+        return None
 
     async def __aexit__(self, *_: object) -> None:
         # The calls that it mattered to have told of the loss.

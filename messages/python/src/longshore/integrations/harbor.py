@@ -3,8 +3,10 @@
 harbor run -p TASK -a oracle --env longshore.integrations.harbor:LongshoreEnvironment
 """
 
+import asyncio
 import codecs
 import posixpath
+from itertools import accumulate
 from pathlib import Path
 
 from harbor.environments.base import BaseEnvironment, ExecResult
@@ -16,6 +18,7 @@ from harbor.environments.definition import (
     COMPOSE_FILE_NAME,
     DOCKERFILE_NAME,
     require_agent_environment_definition,
+    should_upload_environment_dir,
     should_use_prebuilt_docker_image,
 )
 from harbor.environments.options import EnvironmentOptions
@@ -29,6 +32,10 @@ from ._holding import MAX_OUTPUT, Held
 # As with Harbor's Docker environment, the image's entrypoint runs.
 COMMAND = ["sh", "-c", "sleep infinity"]
 ROOT = "0:0"
+STAGE = "/.longshore-environment"
+# Below 16 MiB or 1,000 files, an upload is quicker than taking a snapshot.
+SNAPSHOT_PAYS_FROM = 16 << 20
+SMALLEST_FILE = SNAPSHOT_PAYS_FROM // 1000
 INSTEAD_OF_BUILDING = "name it as docker_image in task.toml"
 
 
@@ -85,9 +92,31 @@ class LongshoreEnvironment(BaseEnvironment):
             network="none" if self._network_disabled else None,
         )
         await self.stop(delete=True)
-        self._held = await Held.start(longshore.Job(create=create))
-        await self._upload_environment_dir_after_start()
+        shared = await asyncio.to_thread(self._shared_set_up, create)
+        self._held = await Held.start(longshore.Job(create=create), shared=shared)
+        if not self._held.is_prepared:
+            await self._upload_environment_dir_after_start()
         await self.ensure_dirs(self._mount_targets(writable_only=True))
+
+    def _shared_set_up(self, create: longshore.Create) -> longshore.Job | None:
+        """All that is known to be the same for every trial is the upload of `environment/`."""
+        directory, config = self.environment_dir, self.task_env_config
+        is_uploaded = should_upload_environment_dir(directory, docker_image=config.docker_image)
+        if not (self._enable_environment_dir_upload and is_uploaded and _is_large(directory)):
+            return None
+        # The directory that gets the files keeps its owner, and may be the root.
+        moving = f'mkdir -p "$0" && shopt -s dotglob && cp -a {STAGE}/* "$0" && rm -rf {STAGE}'
+        return longshore.Job(
+            # The entrypoint runs in each trial, and so must not run here.
+            create=longshore.Create(image=create.image, profile=create.profile, idle=True),
+            sources=[longshore.from_local(directory, STAGE)],
+            owner=ROOT,
+            setup=[
+                longshore.SetupCommand(
+                    command=["bash", "-c", moving, config.workdir or "."], user=ROOT
+                )
+            ],
+        )
 
     async def _image(self, force_build: bool) -> str:
         image, directory = self.task_env_config.docker_image, self.environment_dir
@@ -177,6 +206,11 @@ class LongshoreEnvironment(BaseEnvironment):
     async def download_dir(self, source_dir: str, target_dir: Path | str) -> None:
         Path(target_dir).parent.mkdir(parents=True, exist_ok=True)
         await self._box.download(_rooted(source_dir), target_dir, user=ROOT, allow_changes=True)
+
+
+def _is_large(directory: Path) -> bool:
+    sizes = accumulate(max(path.lstat().st_size, SMALLEST_FILE) for path in directory.rglob("*"))
+    return any(size >= SNAPSHOT_PAYS_FROM for size in sizes)
 
 
 def _rooted(path: str) -> str:

@@ -93,7 +93,9 @@ class LongshoreSandboxEnvironment(SandboxEnvironment):
         job = shared.model_copy(deep=True)
         if job.create:
             job.create.labels = (job.create.labels or {}) | LABELS | {"inspect.task": task_name}
-        run.held.add(held := await Held.start(job))
+        # A snapshot has no mounts of the host.
+        pays = shared.setup and all(source.method != "mount" for source in shared.sources)
+        run.held.add(held := await Held.start(job, shared=shared if pays else None))
         return {name: cls(held)}
 
     @classmethod
