@@ -12,6 +12,7 @@ from .frameworks import inspect, local_dir
 from .idle import idle
 from .race import Samples, race, report, report_memory
 from .rig import DEST, GRANTED, PLAIN, Rig, job, jobs_queue, shell
+from .snapshots import snapshots
 from .uploading import download, upload
 
 
@@ -168,6 +169,7 @@ CASES: dict[str, Callable[[Rig, int], Samples]] = {
         tree,
         create,
         disk,
+        snapshots,
         cold,
         big_file,
         small_jobs,

@@ -82,19 +82,19 @@ def create(rig: Rig, rounds: int) -> Samples:
     return seconds
 
 
+def disk_used(rig: Rig) -> int:
+    shell("sync")
+    return shutil.disk_usage(rig.engine.info()["DockerRootDir"]).used
+
+
 def disk(rig: Rig, _rounds: int) -> Samples:
     """the disk space of 50 sandboxes with an overlay of linux-source-6.1, asked for at once"""
-    tree, engine_root = trees.linux(rig.scratch), rig.engine.info()["DockerRootDir"]
-
-    def used() -> int:
-        shell("sync")
-        return shutil.disk_usage(engine_root).used
-
-    one_copy, before = int(shell('du -s -B1 "$1"', tree).split()[0]), used()
+    tree = trees.linux(rig.scratch)
+    one_copy, before = int(shell('du -s -B1 "$1"', tree).split()[0]), disk_used(rig)
     with rig.names(50) as names:
         began = time.perf_counter()
         rig.run([creating(name, overlay_of(tree)) for name in names], transport="overlay")
-        seconds, copies = time.perf_counter() - began, (used() - before) / one_copy
+        seconds, copies = time.perf_counter() - began, (disk_used(rig) - before) / one_copy
         trees.verify(names[-1], tree, content=True, owner=True)
     rig.remove_bases()
     print(f"{seconds:.1f} s, and {copies:.3f} times the space of one copy", flush=True)

@@ -1,6 +1,7 @@
 """Keeps three sandboxes in use, one after another, until SIGTERM. It prints when it has had each.
 
-It fails if a command runs twice or has a wrong result, or if a tree comes back changed.
+It fails if a command runs twice or has a wrong result, or if a tree comes back changed, also
+from the child of a snapshot.
 """
 
 import asyncio
@@ -28,14 +29,14 @@ def content_of(tree: Path) -> dict[str, bytes]:
     return {file.name: file.read_bytes() for file in tree.iterdir()}
 
 
-async def check_tree(sandbox: longshore.Sandbox, tree: Path) -> None:
+async def check_tree(sandbox: longshore.Sandbox, tree: Path, word: str) -> None:
     with (
         tempfile.TemporaryDirectory() as copy,
         suppress(longshore.CommandLost, longshore.CallFailed),
     ):
         await sandbox.download("/tree", copy)
         assert content_of(Path(copy)) == content_of(tree)
-        say("copied", sandbox)
+        say(word, sandbox)
 
 
 async def run_commands(sandbox: longshore.Sandbox, chance: random.Random) -> None:
@@ -52,6 +53,18 @@ async def run_commands(sandbox: longshore.Sandbox, chance: random.Random) -> Non
             say("ran", sandbox)
 
 
+async def snapshot_of(
+    client: longshore.Client, job: longshore.Job, chance: random.Random
+) -> longshore.Job:
+    """Gives a job for a child of it."""
+    if chance.random() < 0.5:
+        snapshot = await client.prepare(job)
+    else:
+        async with client.sandbox(job) as parent:
+            snapshot = await parent.snapshot(ttl_secs=TTL_SECS)
+    return longshore.Job(create=longshore.Create(snapshot=snapshot.id), ttl_secs=TTL_SECS)
+
+
 async def work(client: longshore.Client, chance: random.Random, tree: Path) -> None:
     tree.mkdir()
     while True:
@@ -60,16 +73,20 @@ async def work(client: longshore.Client, chance: random.Random, tree: Path) -> N
             (tree / str(name)).write_bytes(chance.randbytes(chance.randrange(1 << 20)))
         job = longshore.Job(
             create=longshore.Create(image="longshore-test/gnu", idle=chance.random() < 0.5),
-            sources=[longshore.from_local(tree, "/tree")],
+            sources=[
+                longshore.from_local(tree, "/tree", method=chance.choice(["copy", "overlay"]))
+            ],
             ttl_secs=TTL_SECS,
         )
         # The blows also stop containers, and make jobs fail.
         with suppress(longshore.SandboxLost, longshore.JobFailed, TimeoutError):
+            if is_child := tree.name != "a":
+                job = await snapshot_of(client, job, chance)
             async with client.sandbox(job) as sandbox:
                 say("in", sandbox)
                 try:
                     async with asyncio.timeout(chance.uniform(1, 2 * TTL_SECS)):
-                        await check_tree(sandbox, tree)
+                        await check_tree(sandbox, tree, "inherited" if is_child else "copied")
                         await run_commands(sandbox, chance)
                 finally:
                     say("out", sandbox)

@@ -10,6 +10,8 @@ use longshore_tests::*;
 use rustix::process::Signal;
 
 pub const PLACES: usize = 4;
+/// This holds only some of their snapshots, so prepared ones are evicted and others refused.
+pub const SNAPSHOT_SIZE: &str = "20MiB";
 
 pub struct Clients {
     programs: Vec<Running>,
@@ -86,6 +88,11 @@ impl Clients {
         self.output.matches(r#"["copied""#).count()
     }
 
+    /// How many sandboxes have been started from a snapshot, and compared with their parent.
+    pub fn children(&self) -> usize {
+        self.output.matches(r#"["inherited""#).count()
+    }
+
     pub fn uses(&self) -> Vec<Use> {
         let (mut entered, mut uses) = (HashMap::new(), Vec::new());
         for line in self.output.lines() {
@@ -94,7 +101,7 @@ impl Clients {
             let time = SystemTime::UNIX_EPOCH + Duration::from_millis(ms);
             match &*word {
                 "in" => _ = entered.insert(container_id, time),
-                "ran" | "copied" => {}
+                "ran" | "copied" | "inherited" => {}
                 _ => uses.push(Use { from: entered[&container_id], until: time, container_id }),
             }
         }

@@ -1,6 +1,6 @@
 //! Three workers take a seeded stream of jobs while they, the broker and the engine are killed or frozen,
 //! and containers are paused and restarted. Some jobs have overlays or set-up commands, and some containers are
-//! leased, renewed or released. Two more workers serve Python clients, whose connections are cut.
+//! leased, renewed or released. Two more workers serve Python clients, who also take and prepare snapshots, and whose connections are cut.
 //!
 //! `CHAOS_JOBS` and `CHAOS_SEED` choose the run. The seed fixes the jobs and the order of the
 //! faults; where each fault lands in a job's life is left to the machine.
@@ -50,7 +50,8 @@ fn every_job_gets_one_true_verdict_whatever_dies() {
     let mut world = run(is_enough, false);
     assert_eq!(checker::check(&world), Violations::default());
     assert!(world.clients.uses().len() > clients::PLACES && world.clients.commands() > 0);
-    assert!(world.clients.round_trips() > 0);
+    assert!(world.clients.round_trips() > 0 && world.clients.children() > 0);
+    assert_eq!(world.snapshot_images(), "");
     assert_eq!(["archive", "exec", "direct", "overlay"].map(|way| world.has_used(way)), [true; 4]);
     assert_eq!(world.volumes_left_in_the_end(), [""; 0]);
 }

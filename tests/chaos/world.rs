@@ -17,7 +17,7 @@ use crate::{
 
 /// How long the pool may be silent before its missing verdicts count as lost.
 const SILENCE: Duration = Duration::from_secs(120);
-/// This holds only some of the trees, so snapshots are evicted all the while.
+/// This holds only some of the trees, so bases are evicted all the while.
 const SNAPSHOT_SIZE: &str = "2MiB";
 /// This many workers take the stream of jobs, and two more serve the clients.
 const WORKERS: usize = 3;
@@ -95,13 +95,14 @@ impl World {
             let line =
                 String::from_utf8_lossy(request.split(|byte| *byte == b'\n').next().unwrap());
             if line.starts_with("DELETE ") && line.contains("/containers/") {
-                let id = line.split(['/', '?']).find(|part| part.len() == 64).unwrap();
+                let id = line.split("/containers/").nth(1).unwrap().split('?').next().unwrap();
                 removed_at.lock().unwrap().entry(id.to_owned()).or_insert_with(SystemTime::now);
             }
             false
         });
         jobs::publish(&world.trees, &world.web);
-        world.workers = (0..WORKERS + 2).map(|index| world.worker(index, SNAPSHOT_SIZE)).collect();
+        world.workers =
+            (0..WORKERS + 2).map(|index| world.worker(index, snapshot_size(index))).collect();
         world.workers.iter().for_each(Worker::wait_until_ready);
         world
     }
@@ -199,7 +200,7 @@ impl World {
                     Signal::TERM
                 });
                 self.workers[victim].process.finish();
-                self.workers[victim] = self.worker(victim, SNAPSHOT_SIZE);
+                self.workers[victim] = self.worker(victim, snapshot_size(victim));
             }
             FreezeWorkers => {
                 let victims = [victim % WORKERS, WORKERS + victim % 2]
@@ -320,6 +321,7 @@ impl World {
             let is_idle = ["running", "waiting"].iter().all(|group| status[group] == json!([]));
             is_idle
                 && world.private.engine.docker(&["ps", "-aq", "--filter", &label]).ok().is_empty()
+                && world.snapshot_images().is_empty()
         });
         wait_until("the cache's leftovers to go", || {
             self.pool.state.sh("ls cache/v1/scratch").is_empty()
@@ -332,12 +334,16 @@ impl World {
         self.collect();
     }
 
+    pub fn snapshot_images(&self) -> String {
+        self.private.engine.docker(&["images", "-q", "longshore-snapshot"]).ok().to_owned()
+    }
+
     /// Removes every container but not its volumes, and gives those that a worker then leaves.
     pub fn volumes_left_in_the_end(&mut self) -> Vec<String> {
         let list = |world: &Self, words: &[&str]| {
             world.private.engine.docker(words).ok().lines().map(str::to_owned).collect::<Vec<_>>()
         };
-        let _worker = self.worker(0, "0");
+        let _workers = [0, WORKERS].map(|index| self.worker(index, "0"));
         self.docker_on(&["rm", "-f"], &list(self, &["ps", "-aq"]));
         self.collect_until(|world| list(world, &["volume", "ls", "-q"]).is_empty());
         list(self, &["volume", "ls", "--format", "{{.Name}} {{.Labels}}"])
@@ -413,15 +419,20 @@ impl World {
         self.jobs.iter().for_each(|planned| *lives.entry(planned.life).or_default() += 1);
         let set_up = self.jobs.iter().filter(|planned| planned.job["setup"].is_array()).count();
         format!(
-            "{} jobs, {set_up} with set-up, {} duplicates, {events} terminal events, {} clients' sandboxes, {} commands, {} round trips of a tree\nblows: {:?}\nlives: {lives:?}\noutcomes: {outcomes:?}",
+            "{} jobs, {set_up} with set-up, {} duplicates, {events} terminal events, {} clients' sandboxes, {} commands, {} round trips of a tree, {} children of snapshots\nblows: {:?}\nlives: {lives:?}\noutcomes: {outcomes:?}",
             self.jobs.len(),
             self.duplicates,
             self.clients.uses().len(),
             self.clients.commands(),
             self.clients.round_trips(),
+            self.clients.children(),
             self.blows
         )
     }
+}
+
+fn snapshot_size(worker: usize) -> &'static str {
+    if worker < WORKERS { SNAPSHOT_SIZE } else { clients::SNAPSHOT_SIZE }
 }
 
 /// Sets a container's freezer, in whichever layout of cgroups this host has.
