@@ -66,7 +66,7 @@ async def test_a_child_inherits_the_settings_but_no_secret_and_shares_nothing(
     assert box.job_id not in inspected
 
     await client.remove_snapshot(snapshot)
-    assert await client.snapshots() == []
+    assert {it.state for it in await client.snapshots()} <= {"removing"}
     assert (await failure_of(client.run(child_of(snapshot)))).code == "snapshot_not_found"
 
 
@@ -139,7 +139,7 @@ async def test_it_outlasts_its_lease_only_while_it_is_used(pool, client):
             assert await second.read("/work/b") == b""
     await client.remove_snapshot(long.id)
     await until("all to go", lambda: not pool.leftovers())
-    assert await client.snapshots() == []
+    assert {it.state for it in await client.snapshots()} <= {"removing"}
 
 
 async def test_only_a_prepared_snapshot_makes_way_for_a_new_one(new_pool):

@@ -136,7 +136,7 @@ pub trait Journal: Send + Sync {
     /// Says whether the pool has the job's snapshot for these inputs. If not, this job is to make it.
     async fn is_prepared(&mut self, inputs: Value) -> Result<bool, FillError>;
 
-    /// Comes after the sandbox is resumed, and before any part of its snapshot is made.
+    /// Comes while the sandbox is paused, and before any part of its snapshot is made.
     async fn admit(&mut self, content: &Content) -> Result<(), SnapshotError>;
 
     /// Fails with [`SandboxError::ImageMissing`] if the image has to be pulled first.

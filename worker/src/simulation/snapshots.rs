@@ -50,7 +50,6 @@ impl Host {
         let (world, id, container) = (&self.0, snapshot.id().to_owned(), parent.container.id);
         self.at_engine(|parts| parts.paused.push(container.clone())).await?;
         world.pause(300).await;
-        self.resume(snapshot, &container).await?;
         let content = Content {
             create: parent.create,
             image_layers: [(id.clone(), 1)].into(),
@@ -66,6 +65,7 @@ impl Host {
             return Err(EngineError::Broken("the request is late".into()).into());
         }
         self.at_engine(|parts| parts.made.insert(id.clone(), None)).await?;
+        self.resume(snapshot, &container).await?;
         world.pause(300).await;
         let finish =
             |parts: &mut Parts| parts.made.get_mut(&id).map(|made| *made = Some(container));

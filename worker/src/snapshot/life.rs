@@ -192,14 +192,14 @@ impl Snapshot {
         self.paused = Some(container_id.to_owned());
     }
 
-    /// Its files have been read, and its sandbox runs on.
     pub fn note_content(&mut self, content: Content) {
-        (self.content, self.paused) = (Some(content), None);
+        self.content = Some(content);
     }
 
+    /// Its parts are made, and its sandbox runs on.
     pub fn make_ready(&mut self, now: Time) {
         if self.state == State::Making {
-            (self.state, self.since) = (State::Ready, now);
+            (self.state, self.since, self.paused) = (State::Ready, now, None);
         }
     }
 
