@@ -15,10 +15,12 @@ import longshore
 # The root, an overlay, an anonymous volume, and another inside the overlay.
 TOPS = ["/home", "/work", "/data", "/work/deps"]
 NAMES = ["a", "b", "c", "é ü", "-x", "l" * 120]
-LISTING = r"""
+# Podman rounds the mtimes of what it copies into a volume.
+TIMED = "/home" if os.getenv("LONGSHORE_TEST_ENGINE") == "podman" else "/home /work /data"
+LISTING = rf"""
     find /home /work /data /bin /etc/group /var -print0 | sort -z >/dev/shm/all
     xargs -0 stat -c '%n|%F|%a|%u:%g|%t,%T|%N' </dev/shm/all
-    find /home /work /data ! -type d -print0 | sort -z | xargs -0 -r stat -c '%n|%s|%y'
+    find {TIMED} ! -type d -print0 | sort -z | xargs -0 -r stat -c '%n|%s|%y'
     find /home /work /data -type f -print0 | sort -z | xargs -0 -r md5sum
 """
 LINKS = "find /home /work /data -type f -links +1 -exec stat -c '%d.%i %n' {} +"
