@@ -4,12 +4,12 @@ use std::collections::HashMap;
 
 use bollard::{
     models::{ContainerCreateBody, HealthConfig, Mount, MountBindOptions, MountType},
-    query_parameters::CreateContainerOptions,
+    query_parameters::{AttachContainerOptions, CreateContainerOptions},
 };
 use longshore_messages::Create;
 
 use super::{
-    Docker, EngineError, GUEST_PATH, Profile, Reason, VolumeMount,
+    Container, Docker, EngineError, GUEST_PATH, Profile, Reason, VolumeMount,
     limits::{self, DEFAULT_PROCESS_LIMIT},
     volumes::is_unseen,
 };
@@ -138,6 +138,9 @@ impl Docker {
         let (make, mut body) = (self.make().await?, spec.request());
         let host = body.host_config.get_or_insert_default();
         host.pids_limit.get_or_insert(DEFAULT_PROCESS_LIMIT);
+        if !make.is_docker {
+            host.mounts.iter_mut().flatten().for_each(tell_podman_not_to_copy);
+        }
         // An init reaps only as the first process of a namespace. Docker would miss its program
         // only at the start.
         let has_own_pids = matches!(host.pid_mode.as_deref(), None | Some("" | "private"));
@@ -163,6 +166,21 @@ impl Docker {
         Ok(self.client().await?.create_container(Some(options), body).await?.id)
     }
 
+    /// Podman gives a new volume the owner and the mode of the image's directory when it first sets a
+    /// container up. An attach makes it do so now, rather than over what has been copied by the start.
+    pub async fn set_up_volumes(&self, container: &Container) -> Result<(), EngineError> {
+        if !container.is_podmans() {
+            return Ok(());
+        }
+        let options = AttachContainerOptions { stream: true, stdout: true, ..Default::default() };
+        let attached = self.client().await?.attach_container(&container.id, Some(options)).await;
+        match attached.map_err(EngineError::from) {
+            // The volumes come first. What fails after them may lack only the tree, or fails at the start too.
+            Ok(_) | Err(EngineError::Refused(_)) => Ok(()),
+            Err(error) => Err(error),
+        }
+    }
+
     /// Whether the engine can make a bind mount read-only together with the mounts below it.
     pub async fn has_recursive_read_only_mounts(&self) -> Result<bool, EngineError> {
         // Podman claims an API version without obeying all of its options.
@@ -182,6 +200,15 @@ impl Docker {
             Some(path) if !self.make().await?.is_docker => Ok(Some(path)),
             _ => Ok(None),
         }
+    }
+}
+
+/// Podman ignores `NoCopy`, and would fill the volume from the image. It has no use for
+/// `Consistency` either, but reads what follows a comma there as further options.
+fn tell_podman_not_to_copy(mount: &mut Mount) {
+    let options = mount.volume_options.as_ref().filter(|_| mount.source.is_none());
+    if options.is_some_and(|options| options.no_copy == Some(true)) {
+        mount.consistency = Some("default,volume-opt=nocopy=true".to_owned());
     }
 }
 

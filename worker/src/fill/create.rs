@@ -121,6 +121,9 @@ async fn with_overlays(
             Box::pin(overlaying::create(attempt, &spec, (&[], inherited), &mut mount_points)).await
         }
     };
+    if let (Ok(created), Err(_), false) = (&created, &overlays, order.job.starts_first()) {
+        loader.engine.set_up_volumes(&created.container).await?;
+    }
     match created {
         Ok(created) => Ok(Created { overlays, mount_points, ..created }),
         Err(FillError::Overlay(OverlayError::Unavailable(why))) => {

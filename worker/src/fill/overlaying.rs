@@ -5,12 +5,12 @@
 //!
 //! | Case | The copy goes into |
 //! |---|---|
-//! | The engine is Podman, is rootless, fails to mount it, or forbids calls about volumes | An empty volume, which Podman may first fill from the image |
+//! | The engine is Podman, is rootless, fails to mount it, or forbids calls about volumes | An empty volume |
 //! | The image has a `VOLUME` with a relative path | The same |
 //! | The profile sets `UsernsMode`, or mounts an `/etc/passwd` that gives the owner other ids | The same |
 //! | There is a mount where the tree has a directory | The same, and that directory into the mount |
 //! | The profile mounts something at `dest` | That mount |
-//! | The profile has `StorageOpt`, whose limit does not cover volumes | The container's root |
+//! | The profile has `StorageOpt`, whose limit does not cover volumes | The container's root, over what the image has there |
 
 use std::{path::Path, sync::Arc};
 

@@ -21,10 +21,13 @@ fn it_hides_what_the_image_had_there_wherever_that_is() {
         let overlaid = Overlaid::new(&tree, dest, json!({"Tmpfs": {"/scratch": ""}}), |job| job);
         if is_podman() && dest.contains(',') {
             overlaid.event.assert_failed("create_failed", "absent");
-        } else if !is_podman() || !["/home", "/scratch/app", "/dev/.longshore-x"].contains(&dest) {
+        } else if !is_podman() || !["/scratch/app", "/dev/.longshore-x"].contains(&dest) {
             overlaid.assert_shows(dest, &tree.expected(1000, 1000));
         }
     }
+    // An engine would fill a volume that is still empty at the start.
+    Overlaid::new(&tree, "/home", json!({}), |job| job.with("start_first", true))
+        .assert_shows("/home", &tree.expected(1000, 1000));
 }
 
 #[test]
@@ -148,6 +151,11 @@ fn a_mounted_passwd_decides_the_owner_of_the_files_and_in_the_verdict() {
     host.file("passwd", "root:x:0:0::/:/bin/sh\nagent:x:1500:1600::/:/bin/sh\n");
     let binds = [format!("{}:/etc/passwd:ro", host.place("passwd").display())];
     let overlaid = Overlaid::new(&tree, "/work", json!({"Binds": binds}), |job| job);
+    if is_podman() {
+        // It cannot read a file that is mounted by itself.
+        overlaid.event.assert_failed("engine_error", "removed");
+        return;
+    }
     assert_eq!(overlaid.event["data"]["owner"], json!({"uid": 1500, "gid": 1600}));
     overlaid.sandbox.listing("/work").assert_is(&tree.expected(1500, 1600));
 }
@@ -161,6 +169,6 @@ fn on_a_rootless_engine_the_tree_is_copied_at_once() {
     let job = super::overlay_job(&sandbox, &tree, "/work");
     let verdict = import.env("DOCKER_HOST", &proxy.address).run_with(job.to_string()).json();
     assert_eq!(verdict.warning_codes(), ["overlay_unavailable"]);
-    assert_eq!(proxy.requests("/containers/create").len(), 1);
+    assert!(proxy.requests("name=longshore-helper-").is_empty());
     sandbox.listing("/work").assert_is(&tree.expected(1000, 1000));
 }
