@@ -84,6 +84,9 @@ fn a_kill_at_any_step_leaves_the_sandbox_running_and_no_stray_part() {
                 worker.metric(r#"longshore_calls_total{code="snapshotting"}"#) > 0.
             });
             assert!(!waiting.has_ended());
+        } else if step == UPLOAD {
+            // The snapshot is not made yet, but its sandbox runs again.
+            pool.command(&["exec", "parent", "true"]).run().ok();
         }
         worker.process.signal(Signal::STOP);
         if step != "/attach" && step != "/unpause" {

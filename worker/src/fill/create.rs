@@ -83,7 +83,7 @@ async fn is_prepared(
     spec.image = image(attempt, &spec.image).await?.id;
     let versions =
         Vec::from_iter(sources.iter().map(|each| (each.version(), each.opened.sha256())));
-    if attempt.journal.is_prepared(json!([spec.image, spec.profile, versions])).await? {
+    if attempt.journal.find_or_claim(json!([spec.image, spec.profile, versions])).await? {
         return Ok(true);
     }
     let settling = sources.iter().map(|each| each.tally.fingerprint.time_to_settle());

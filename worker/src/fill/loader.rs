@@ -38,7 +38,7 @@ use crate::{
     ledger::Ledger,
     sandbox::{Containers, SandboxError, Specs, Upkeep},
     settings::Settings,
-    snapshot::{Content, Snapshot},
+    snapshot::Snapshot,
     source::{
         cache,
         origin::{self, Origins, Pin},
@@ -221,7 +221,7 @@ impl Filler for Loader {
         snapshot: &Snapshot,
         parent: Parent,
         journal: &mut dyn Journal,
-    ) -> Result<Content, FillError> {
+    ) -> Result<(), FillError> {
         snapshot::take(self, snapshot, parent, journal).await
     }
 

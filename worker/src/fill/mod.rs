@@ -72,7 +72,7 @@ pub trait Filler: Upkeep + Store {
         snapshot: &Snapshot,
         parent: Parent,
         journal: &mut dyn Journal,
-    ) -> Result<Content, FillError>;
+    ) -> Result<(), FillError>;
 
     /// Does what needs the filled container to be running. No failure here matters.
     async fn finish(&self, job: &Job, container: &Container, data: &EventData);
@@ -134,7 +134,7 @@ pub trait Journal: Send + Sync {
     async fn note(&mut self, note: Note);
 
     /// Says whether the pool has the job's snapshot for these inputs. If not, this job is to make it.
-    async fn is_prepared(&mut self, inputs: Value) -> Result<bool, FillError>;
+    async fn find_or_claim(&mut self, inputs: Value) -> Result<bool, FillError>;
 
     /// Comes while the sandbox is paused, and before any part of its snapshot is made.
     async fn admit(&mut self, content: &Content) -> Result<(), SnapshotError>;
@@ -156,4 +156,8 @@ pub enum Note {
     /// A copy begins. `directory` is given if what it writes can outlast the attempt, and
     /// `unkept_mount` if no snapshot would have all of it.
     Writing { directory: Option<(String, bool)>, is_running: bool, unkept_mount: Option<String> },
+    /// The sandbox that was paused for the job's snapshot runs again.
+    Resumed,
+    /// All parts of the job's snapshot are made.
+    Made(Box<Content>),
 }

@@ -12,6 +12,7 @@ use tokio::time::sleep;
 use super::{
     Context, Outcome, Record, Request, WaitReason,
     identity::{self, Detail},
+    snapshots,
 };
 use crate::{
     clock::Time,
@@ -20,7 +21,7 @@ use crate::{
     fill::{FillError, Journal, Note},
     ledger::{Durability, Key, Result, Tables, Use},
     sandbox::{Identified, Sandbox, SandboxError, State},
-    snapshot::{Content, SnapshotError},
+    snapshot::{self, Content, Snapshot, SnapshotError},
     source::origin::Pin,
 };
 
@@ -210,18 +211,27 @@ impl Journal for Entry<'_> {
                         tables.save_sandbox(&sandbox)?;
                     }
                 }
+                Note::Resumed => snapshots::change(tables, record, Snapshot::note_resumed)?,
+                Note::Made(content) => {
+                    snapshots::change(tables, record, |it| it.note_content(*content))?;
+                }
             }
             Ok(())
         })
         .await;
     }
 
-    async fn is_prepared(&mut self, inputs: Value) -> Result<bool, FillError> {
-        self.find_or_claim(inputs).await
+    async fn find_or_claim(&mut self, inputs: Value) -> Result<bool, FillError> {
+        snapshots::find_or_claim(self, inputs).await
     }
 
     async fn admit(&mut self, content: &Content) -> Result<(), SnapshotError> {
-        self.note_content(content).await
+        let limit = self.context.rules.snapshot_bytes;
+        let admitting = self.transact(Durability::Flushed, |record, tables| {
+            let id = record.snapshot.as_deref().unwrap_or_default();
+            snapshot::leases::admit(tables, id, content, limit)
+        });
+        admitting.await
     }
 
     async fn create(&mut self, spec: &ContainerSpec) -> Result<Container, SandboxError> {

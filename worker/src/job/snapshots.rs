@@ -67,44 +67,55 @@ pub(super) async fn evict(context: &Context, bytes: u64) -> bool {
     !evicted.is_empty()
 }
 
-impl Entry<'_> {
-    /// Says whether a job that prepares has found its snapshot. If not, it is now the one to make it.
-    pub(super) async fn find_or_claim(&mut self, inputs: Value) -> Result<bool, FillError> {
-        let (context, job) = (self.context, self.job);
-        let secret =
-            hmac::Key::new(hmac::HMAC_SHA256, &context.ledger.read(|tables| tables.secret()).await);
-        let key = hex::encode(hmac::sign(&secret, identity::preparation(job, inputs).as_bytes()));
-        loop {
-            let is_new =
-                context.ledger.read(|tables| tables.prepared_snapshot(&key)).await.is_none();
-            if is_new && !self.take_place(Rank::BehindTheParked).await {
-                return Err(SnapshotError::NoPlace.into());
-            }
-            let claiming = self.transact(Durability::Cached, |record, tables| {
-                match tables.prepared_snapshot(&key)? {
-                    None if is_new => begin(context, record, tables, Some(key.clone())).map(Some),
-                    None => Ok(None),
-                    Some(other) if other.state() == State::Making => {
-                        record.preparer = Some(other.job_id().to_owned());
-                        Ok(Some(other))
-                    }
-                    Some(found) if found.is_ready() => leases::take_into_use(tables, found.id()),
-                    Some(lost) => leases::end(tables, lost.id(), Cause::Lost).map(|()| None),
+/// Says whether a job that prepares has found its snapshot. If not, it is now the one to make it.
+pub(super) async fn find_or_claim(entry: &mut Entry<'_>, inputs: Value) -> Result<bool, FillError> {
+    let (context, job) = (entry.context, entry.job);
+    let secret =
+        hmac::Key::new(hmac::HMAC_SHA256, &context.ledger.read(|tables| tables.secret()).await);
+    let key = hex::encode(hmac::sign(&secret, identity::preparation(job, inputs).as_bytes()));
+    loop {
+        let is_new = context.ledger.read(|tables| tables.prepared_snapshot(&key)).await.is_none();
+        if is_new && !entry.take_place(Rank::BehindTheParked).await {
+            return Err(SnapshotError::NoPlace.into());
+        }
+        let claiming = entry.transact(Durability::Cached, |record, tables| {
+            match tables.prepared_snapshot(&key)? {
+                None if is_new => begin(context, record, tables, Some(key.clone())).map(Some),
+                None => Ok(None),
+                Some(other) if other.state() == State::Making => {
+                    record.preparer = Some(other.job_id().to_owned());
+                    Ok(Some(other))
                 }
-            });
-            match claiming.await {
-                None => {}
-                Some(found) if found.is_ready() && context.filler.is_whole(&found).await? => {
-                    self.update(|record, _| record.snapshot = Some(found.id().to_owned())).await;
-                    return Ok(true);
-                }
-                Some(pruned) if pruned.is_ready() => self.note_lost(pruned.id()).await,
-                Some(own) if own.job_id() == job.id => return Ok(false),
-                Some(_) => return Err(SnapshotError::BeingPrepared.into()),
+                Some(found) if found.is_ready() => leases::take_into_use(tables, found.id()),
+                Some(lost) => leases::end(tables, lost.id(), Cause::Lost).map(|()| None),
             }
+        });
+        match claiming.await {
+            None => {}
+            Some(found) if found.is_ready() && context.filler.is_whole(&found).await? => {
+                entry.update(|record, _| record.snapshot = Some(found.id().to_owned())).await;
+                return Ok(true);
+            }
+            Some(pruned) if pruned.is_ready() => entry.note_lost(pruned.id()).await,
+            Some(own) if own.job_id() == job.id => return Ok(false),
+            Some(_) => return Err(SnapshotError::BeingPrepared.into()),
         }
     }
+}
 
+/// Changes the snapshot that the job is making, unless that has ended.
+pub(super) fn change(
+    tables: &Tables<'_>,
+    record: &Record,
+    change: impl FnOnce(&mut Snapshot),
+) -> Result<()> {
+    let found = tables.snapshot(record.snapshot.as_deref().unwrap_or_default())?;
+    let Some(mut snapshot) = found.filter(|it| it.state() == State::Making) else { return Ok(()) };
+    change(&mut snapshot);
+    tables.save_snapshot(&snapshot)
+}
+
+impl Entry<'_> {
     pub(super) async fn note_lost(&mut self, id: &str) {
         self.transact(Durability::Flushed, |_, tables| leases::end(tables, id, Cause::Lost)).await;
     }
@@ -137,15 +148,6 @@ impl Entry<'_> {
             tables.save_snapshot(&snapshot).map(|()| Ok((snapshot, parent)))
         });
         beginning.await
-    }
-
-    /// Notes what the job's snapshot consists of, if the pool's may take so much.
-    pub(super) async fn note_content(&mut self, content: &Content) -> Result<(), SnapshotError> {
-        let limit = self.context.rules.snapshot_bytes;
-        let admitting = self.transact(Durability::Flushed, |record, tables| {
-            leases::admit(tables, record.snapshot.as_deref().unwrap_or_default(), content, limit)
-        });
-        admitting.await
     }
 
     /// Ends the snapshots that the job has left unfinished. If that can be done soon, their parts

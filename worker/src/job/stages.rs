@@ -225,8 +225,7 @@ impl Run<'_> {
     /// Only the verdict makes the snapshot known.
     async fn take_snapshot(&mut self, container: Container) -> Result<(), FillError> {
         let (snapshot, parent) = self.entry.begin_snapshot(container).await?;
-        let content = self.context.filler.take_snapshot(&snapshot, parent, &mut self.entry).await?;
-        Ok(self.entry.note_content(&content).await?)
+        self.context.filler.take_snapshot(&snapshot, parent, &mut self.entry).await
     }
 
     /// Starts the filled container. It is too late to cancel the job now.

@@ -26,7 +26,7 @@ use crate::{
     job::{Wait, WaitReason},
     ledger::Ledger,
     sandbox::{Containers, Profiles, Specs, Upkeep},
-    snapshot::{Content, Snapshot},
+    snapshot::Snapshot,
     source::{origin::Pin, tree::TreeError},
 };
 
@@ -170,7 +170,7 @@ impl Filler for Host {
                 container,
                 was_stopped: false,
             }));
-        } else if job.prepares() && journal.is_prepared("the same inputs".into()).await? {
+        } else if job.prepares() && journal.find_or_claim("the same inputs".into()).await? {
             return Ok(None);
         }
         let is_whole = uploads::open(world, job).await? == uploads::pieces_of(job)
@@ -222,7 +222,7 @@ impl Filler for Host {
         snapshot: &Snapshot,
         parent: Parent,
         journal: &mut dyn Journal,
-    ) -> Result<Content, FillError> {
+    ) -> Result<(), FillError> {
         self.take(snapshot, parent, journal).await
     }
 

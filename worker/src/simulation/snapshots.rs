@@ -18,7 +18,7 @@ use super::{
 use crate::{
     clock::Time,
     engine::{EngineError, fake::IMAGE},
-    fill::{FillError, Journal, Parent},
+    fill::{FillError, Journal, Note, Parent},
     outlet::Sender,
     serve::memory::Queue,
     snapshot::{Content, Snapshot, SnapshotError, Store},
@@ -46,7 +46,7 @@ impl Host {
         snapshot: &Snapshot,
         parent: Parent,
         journal: &mut dyn Journal,
-    ) -> Result<Content, FillError> {
+    ) -> Result<(), FillError> {
         let (world, id, container) = (&self.0, snapshot.id().to_owned(), parent.container.id);
         self.at_engine(|parts| parts.paused.push(container.clone())).await?;
         world.pause(300).await;
@@ -66,11 +66,13 @@ impl Host {
         }
         self.at_engine(|parts| parts.made.insert(id.clone(), None)).await?;
         self.resume(snapshot, &container).await?;
+        journal.note(Note::Resumed).await;
         world.pause(300).await;
         let finish =
             |parts: &mut Parts| parts.made.get_mut(&id).map(|made| *made = Some(container));
         self.at_engine(finish).await?.ok_or(SnapshotError::Disturbed)?;
-        Ok(content)
+        journal.note(Note::Made(content.into())).await;
+        Ok(())
     }
 
     async fn at_engine<T>(&self, request: impl FnOnce(&mut Parts) -> T) -> Result<T, EngineError> {

@@ -134,7 +134,7 @@ impl Snapshot {
             (Ready, ..) if is_used || now < self.lease_end() => Rest,
             (Ready, ..) => change(&|next| next.end(Cause::Expired)),
 
-            (_, Some(_), Resumed) => change(&|next| next.paused = None),
+            (_, Some(_), Resumed) => change(&Self::note_resumed),
             (_, Some(container_id), _) => Resume(container_id.clone()),
             _ if is_used => Rest,
             (Awaited, ..) if now < self.next_try => Rest,
@@ -192,14 +192,18 @@ impl Snapshot {
         self.paused = Some(container_id.to_owned());
     }
 
+    pub fn note_resumed(&mut self) {
+        self.paused = None;
+    }
+
     pub fn note_content(&mut self, content: Content) {
         self.content = Some(content);
     }
 
-    /// Its parts are made, and its sandbox runs on.
+    /// Its parts are made.
     pub fn make_ready(&mut self, now: Time) {
         if self.state == State::Making {
-            (self.state, self.since, self.paused) = (State::Ready, now, None);
+            (self.state, self.since) = (State::Ready, now);
         }
     }
 

@@ -15,7 +15,7 @@ use super::{
 use crate::{
     call::protocol::Captured,
     engine::{Container, Engine, HelperSpec, Image, OnConflict, State},
-    fill::{FillError, Journal, Loader, Parent, overlay::Helper},
+    fill::{FillError, Journal, Loader, Note, Parent, overlay::Helper},
     printable,
     sandbox::MANAGED_LABEL,
     snapshot::{Content, Layer, Refusal, Snapshot, SnapshotError, Stack, Top},
@@ -49,27 +49,17 @@ pub async fn take(
     snapshot: &Snapshot,
     parent: Parent,
     journal: &mut dyn Journal,
-) -> Result<Content, FillError> {
+) -> Result<(), FillError> {
     let (engine, Parent { container, create, began_with }) = (&loader.engine, parent);
     if container.state == State::Stopped {
         return Err(Refusal::Stopped(container.exit_code).into());
     }
-    let image = engine.image(&container.image_id).await?.ok_or(SnapshotError::Disturbed)?;
-    let (first_image_id, mut image_layers) = match began_with {
+    let (first_image_id, image_layers) = match began_with {
         Some(content) => (content.first_image_id, content.image_layers),
-        None => (image.id.clone(), BTreeMap::new()),
+        None => (container.image_id.clone(), BTreeMap::new()),
     };
-    let has_room = |image: &Image| image.layers.len() < MAX_IMAGE_LAYERS;
-    let mut below = Some(image.clone());
-    if image_layers.len() >= MAX_DEPTH || !has_room(&image) {
-        below = engine.image(&first_image_id).await?.filter(has_room);
-        image_layers.clear();
-    }
-    let mut mounts = Mounts::of(loader, &container).await?;
-    for view in mounts.views.iter_mut().filter(|view| view.layers.len() > MAX_DEPTH) {
-        view.layers = Vec::from_iter(view.layers.pop());
-    }
-    let taking = Taking { loader, snapshot, container: &container, mounts, image, below };
+    let mut content = Content { create, first_image_id, image_layers, ..Content::default() };
+    let taking = Taking::new(loader, snapshot, &container, &mut content).await?;
 
     let helper = taking.create_helper().await?;
     // After an error the sandbox may still be paused, and the helper may still run.
@@ -77,7 +67,6 @@ pub async fn take(
         Ok(begun) => begun,
         Err(error) => return taking.inspect().await.and(Err(error)),
     };
-    let content = Content { create, first_image_id, image_layers, ..Content::default() };
     let content = taking.describe(content, &captured)?;
     let (root, others) = captured.layers.split_first().ok_or(SnapshotError::Disturbed)?;
     journal.admit(&content).await?;
@@ -99,6 +88,7 @@ pub async fn take(
             return Err(SnapshotError::Disturbed.into());
         }
         engine.resume(&container.id).await?;
+        journal.note(Note::Resumed).await;
         loader.overlays.remove_helpers(vec![helper]).await;
         Ok::<_, FillError>(tars)
     };
@@ -111,10 +101,34 @@ pub async fn take(
         &content.overlays,
     );
     let (tars, image) = tokio::join!(reading, loading);
-    taking.keep(content, &tars?, image?).await
+    let content = taking.keep(content, &tars?, image?).await?;
+    journal.note(Note::Made(content.into())).await;
+    Ok(())
 }
 
-impl Taking<'_> {
+impl<'a> Taking<'a> {
+    /// Chooses the layers that the new ones are to lie on, and takes the others out of `content`.
+    async fn new(
+        loader: &'a Loader,
+        snapshot: &'a Snapshot,
+        container: &'a Container,
+        content: &mut Content,
+    ) -> Result<Self, FillError> {
+        let engine = &loader.engine;
+        let image = engine.image(&container.image_id).await?.ok_or(SnapshotError::Disturbed)?;
+        let has_room = |image: &Image| image.layers.len() < MAX_IMAGE_LAYERS;
+        let mut below = Some(image.clone());
+        if content.image_layers.len() >= MAX_DEPTH || !has_room(&image) {
+            below = engine.image(&content.first_image_id).await?.filter(has_room);
+            content.image_layers.clear();
+        }
+        let mut mounts = Mounts::of(loader, container).await?;
+        for view in mounts.views.iter_mut().filter(|view| view.layers.len() > MAX_DEPTH) {
+            view.layers = Vec::from_iter(view.layers.pop());
+        }
+        Ok(Self { loader, snapshot, container, mounts, image, below })
+    }
+
     /// Its root and its volumes are what the sandbox's files are compared with.
     async fn create_helper(&self) -> Result<Helper, FillError> {
         let Loader { engine, overlays, settings, .. } = self.loader;

@@ -146,10 +146,10 @@ class Held:
         self, stack: AsyncExitStack, job: longshore.Job, preparations: Preparations
     ) -> longshore.Sandbox | None:
         """A snapshot that has been evicted is made once more."""
+        if self._shared is None:
+            return None
         snapshot_id = None
         for _ in range(2):
-            if self._shared is None:
-                break
             if not (snapshot_id := await preparations.snapshot_of(self._shared, lost=snapshot_id)):
                 break
             try:
