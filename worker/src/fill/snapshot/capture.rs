@@ -69,9 +69,10 @@ impl Capture {
     ) -> Result<(), FillError> {
         let mut left = layer.length;
         while left > 0 {
-            let bytes = self.next(left).await?;
-            left -= bytes.len() as u64;
-            let _ = sender.send(bytes).await;
+            // The helper's output comes in small pieces, and each would wake several processes.
+            let chunk = self.gather(left.min(CHUNK_BYTES) as usize).await?;
+            left -= chunk.len() as u64;
+            let _ = sender.send(chunk.into()).await;
         }
         Ok(())
     }
@@ -112,9 +113,9 @@ impl Capture {
     }
 
     async fn gather(&mut self, length: usize) -> Result<Vec<u8>, FillError> {
-        let mut bytes = Vec::new();
+        let mut bytes = Vec::with_capacity(length);
         while bytes.len() < length {
-            bytes.extend(self.next((length - bytes.len()) as u64).await?);
+            bytes.extend_from_slice(&self.next((length - bytes.len()) as u64).await?);
         }
         Ok(bytes)
     }

@@ -27,8 +27,8 @@ const MAX_DEPTH: usize = 16;
 /// Docker takes 125, with two that it adds for a container.
 const MAX_IMAGE_LAYERS: usize = 120;
 const MAX_LEFT_OUT: usize = 20;
-/// The helper reads on while the engine gets ready for the image. Each piece has up to 32 KiB.
-const PIECES_AHEAD: usize = 128;
+/// The helper reads on while the engine gets ready for the image.
+const CHUNKS_AHEAD: usize = 16;
 /// Where the keeper has the new volume.
 const NEW_VOLUME: &str = "/.longshore-layers";
 
@@ -77,7 +77,7 @@ pub async fn take(
         loader.make_room_for("the snapshot", wanted, &directory).await?;
     }
 
-    let (sender, changes) = mpsc::channel(PIECES_AHEAD);
+    let (sender, changes) = mpsc::channel(CHUNKS_AHEAD);
     let reading = async {
         let read = match capture.pass_on(root, sender).await {
             Ok(()) => capture.spool(others, &loader.settings.cache).await,
