@@ -2,6 +2,8 @@
 
 use longshore_tests::*;
 
+use super::is_podman;
+
 fn created(sandbox: &Sandbox, create: Value) -> Value {
     import_job(&creating(sandbox).with("create", create.with("image", BUSYBOX)))
 }
@@ -25,9 +27,9 @@ fn an_init_reaps_orphans_and_processes_are_limited_unless_the_profile_says_other
 
 #[test]
 fn an_entrypoint_that_is_a_shell_is_named_and_can_be_replaced() {
-    let (engine, base, image) =
-        (Engine::default(), Sandbox::create(BUSYBOX, &[]), unique("longshore-test/shell"));
-    engine.docker(&["commit", "-c", r#"ENTRYPOINT ["/bin/sh"]"#, &base.name, &image]).ok();
+    let (engine, image) = (Engine::default(), unique("longshore-test/shell"));
+    let (base, change) = (Sandbox::create(BUSYBOX, &[]), r#"-c 'ENTRYPOINT ["/bin/sh"]'"#);
+    Tree::empty().sh(&format!("docker export {} | docker import {change} - {image}", base.name));
     let create = json!({"image": image, "command": ["sleep", "1000"]});
     let attempt = |create: Value| {
         let sandbox = Sandbox::reserve();
@@ -41,7 +43,8 @@ fn an_entrypoint_that_is_a_shell_is_named_and_can_be_replaced() {
     engine.docker(&["rmi", &image]).ok();
     verdicts[0].assert_failed("start_failed", "removed");
     assert!(verdicts[0].text("/data/error/message").contains("`create.entrypoint`"));
-    for verdict in &verdicts[1..] {
+    // Podman 4.3 takes an empty entrypoint for none.
+    for verdict in &verdicts[if is_podman() { 2 } else { 1 }..] {
         verdict.assert_succeeded();
         assert!(verdict.warning_codes().is_empty(), "{verdict}");
     }
