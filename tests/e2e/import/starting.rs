@@ -43,8 +43,12 @@ fn an_entrypoint_that_is_a_shell_is_named_and_can_be_replaced() {
     engine.docker(&["rmi", &image]).ok();
     verdicts[0].assert_failed("start_failed", "removed");
     assert!(verdicts[0].text("/data/error/message").contains("`create.entrypoint`"));
-    // Podman 4.3 takes an empty entrypoint for none.
-    for verdict in &verdicts[if is_podman() { 2 } else { 1 }..] {
+    let mut replaced = verdicts[1..].iter();
+    if is_podman() {
+        // It takes an empty entrypoint for none.
+        replaced.next().unwrap().assert_failed("start_failed", "removed");
+    }
+    for verdict in replaced {
         verdict.assert_succeeded();
         assert!(verdict.warning_codes().is_empty(), "{verdict}");
     }

@@ -169,6 +169,6 @@ fn on_a_rootless_engine_the_tree_is_copied_at_once() {
     let job = super::overlay_job(&sandbox, &tree, "/work");
     let verdict = import.env("DOCKER_HOST", &proxy.address).run_with(job.to_string()).json();
     assert_eq!(verdict.warning_codes(), ["overlay_unavailable"]);
-    assert!(proxy.requests("name=longshore-helper-").is_empty());
+    assert_eq!(proxy.requests("/containers/create").len(), 1);
     sandbox.listing("/work").assert_is(&tree.expected(1000, 1000));
 }
