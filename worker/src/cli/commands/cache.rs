@@ -103,8 +103,7 @@ fn list(cache: &Cache) -> io::Result<(Value, String)> {
 }
 
 fn prune(cache: &Cache, keep: u64) -> io::Result<(Value, String)> {
-    let (evicted, kept) = cache.shrink_to(keep)?;
-    cache.sweep()?;
+    let (evicted, kept) = cache.prune(keep)?;
     let json = json!({"pruned": evicted.len(), "freed_bytes": total(&evicted), "kept": kept.len(), "kept_bytes": total(&kept)});
     Ok((json, format!("pruned {}; kept {}", amount(&evicted), amount(&kept))))
 }

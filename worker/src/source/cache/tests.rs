@@ -58,6 +58,22 @@ fn a_sweep_deletes_only_our_own_directories_that_nobody_holds() {
 }
 
 #[test]
+fn a_prune_waits_for_what_a_worker_is_deleting_but_not_for_what_one_is_building() {
+    let directory = TempDir::new().unwrap();
+    let [cache, other] = [(); 2].map(|()| Cache::new(directory.path(), 10 * MIB));
+    let (building, evicted) = (other.scratch().unwrap(), other.new_scratch_path());
+    for number in 0..2000 {
+        fs::create_dir_all(evicted.join(number.to_string())).unwrap();
+    }
+    let deleting = entry::take_if_unused(&evicted).unwrap().unwrap();
+    std::thread::scope(|scope| {
+        scope.spawn(|| remove_tree(&evicted).map(|()| drop(deleting)).unwrap());
+        cache.prune(0).unwrap();
+        assert!(!evicted.exists() && building.path().exists());
+    });
+}
+
+#[test]
 fn an_entry_that_a_power_cut_may_have_spoilt_is_not_used() {
     let directory = TempDir::new().unwrap();
     let cache = Cache::new(directory.path(), 10 * MIB);

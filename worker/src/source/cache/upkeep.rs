@@ -110,6 +110,17 @@ impl Cache {
         results.into_iter().collect()
     }
 
+    /// Evicts as [`Cache::shrink_to`] does, and returns once the space is free.
+    pub fn prune(&self, max_bytes: u64) -> io::Result<(Vec<Listed>, Vec<Listed>)> {
+        let outcome = self.shrink_to(max_bytes)?;
+        self.sweep()?;
+        // A worker may have been first to delete one. Taking it waits for that, and for nothing else.
+        for key in self.keys(SCRATCH)? {
+            InUse::take(self.path(SCRATCH, &key), self)?;
+        }
+        Ok(outcome)
+    }
+
     /// Does what is due. This blocks for as long as deleting takes.
     pub fn tidy(&self) -> io::Result<()> {
         if self.chores.may_be_too_large.swap(false, Relaxed) {
