@@ -71,7 +71,7 @@ impl Cache {
         found.is_some_and(|found| found.len() == size as u64)
     }
 
-    /// Deletes the links to the pieces of an entry that has been moved to `evicted`.
+    /// Deletes the links to the pieces of the entry at `evicted`, which is about to be deleted.
     pub(super) fn forget_pieces(&self, evicted: &Path) {
         if Manifest::read(evicted)
             .is_ok_and(|found| found.is_some_and(|it| it.kind != Kind::Upload))
@@ -80,7 +80,9 @@ impl Cache {
         }
         for piece in fs::read_dir(evicted.join(CONTENT)).into_iter().flatten().flatten() {
             let name = Key(piece.file_name().to_string_lossy().into_owned());
-            if self.find_piece(&name).is_some_and(|(_, path)| !path.exists()) {
+            // A later upload may have brought the piece again, and then the link is its own.
+            let is_stale = |(_, path): (Tag, PathBuf)| path.starts_with(evicted) || !path.exists();
+            if self.find_piece(&name).is_some_and(is_stale) {
                 let _ = fs::remove_file(self.path(PIECES, &name));
             }
         }

@@ -74,6 +74,22 @@ fn a_prune_waits_for_what_a_worker_is_deleting_but_not_for_what_one_is_building(
 }
 
 #[test]
+fn an_upload_that_cannot_be_moved_away_is_deleted_with_the_links_to_its_pieces() {
+    let directory = TempDir::new().unwrap();
+    let (cache, tag) = (Cache::new(directory.path(), MIB), Tag::of(&[&"upload"]));
+    let built = cache.scratch().unwrap();
+    fs::create_dir(built.content()).unwrap();
+    let manifest = Manifest::new(Kind::Upload, "upload", None, Vec::new());
+    let entry = cache.insert(&tag.key(), built, manifest).unwrap();
+    cache.add_piece((&tag, &entry), &key("piece"), b"bytes").unwrap();
+    drop(entry);
+    // Now the move fails, as it can on a full disk.
+    fs::remove_dir(cache.root.join(SCRATCH)).unwrap();
+    assert!(cache.evict(&tag.key()));
+    assert!(!cache.has(&tag.key()) && cache.find_piece(&key("piece")).is_none());
+}
+
+#[test]
 fn an_entry_that_a_power_cut_may_have_spoilt_is_not_used() {
     let directory = TempDir::new().unwrap();
     let cache = Cache::new(directory.path(), 10 * MIB);

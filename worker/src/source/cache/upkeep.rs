@@ -55,7 +55,10 @@ impl Cache {
         let Ok(Some(_unused)) = entry::take_if_unused(&path) else { return false };
         self.chores.wake.notify_one();
         // On a full disk there may be no room for the new name.
-        let delete_in_place = |_| Manifest::remove(&path).and_then(|()| disk::remove_tree(&path));
+        let delete_in_place = |_| {
+            self.forget_pieces(&path);
+            Manifest::remove(&path).and_then(|()| disk::remove_tree(&path))
+        };
         fs::rename(&path, self.new_scratch_path()).or_else(delete_in_place).is_ok()
     }
 
