@@ -50,7 +50,11 @@ fn a_job_that_outlasts_the_consumer_timeout_still_ends_once() {
     let rig = Rig::on(Pool::on(&broker.url), &Engine::default());
     let (worker, job) = (rig.worker(&["--concurrency", "1"]), rig.job());
     rig.stall(&job);
-    worker.process.wait_until_it_says("delivery acknowledgement");
+    // RabbitMQ 3 closes the channel and says why. From 4.3 on it only cancels the consumer.
+    wait_until("the broker to give up on the worker", || {
+        let log = worker.process.stderr();
+        log.contains("delivery acknowledgement") || log.contains("outlasted its consumer timeout")
+    });
     worker.wait_until_ready();
     rig.proxy.mend();
     let verdict = rig.pool.next_result();
