@@ -9,6 +9,8 @@ pub const MAGIC: &[u8] = b"longshore-guest-1";
 pub const CHUNK_BYTES: usize = 128 << 10;
 /// The most pieces that a reply's output comes in.
 pub const MAX_PIECES: usize = 1024;
+/// The exit code for an owner outside the container's range of ids. No call on a file has this error.
+pub const UNMAPPED_OWNER: i32 = 87;
 /// A container's main program of one of these names only keeps it running.
 pub const IDLERS: [&str; 3] = ["sleep", "tail", "cat"];
 

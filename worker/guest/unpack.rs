@@ -20,7 +20,7 @@ use std::{
 };
 
 use crate::{
-    protocol::CHUNK_BYTES,
+    protocol::{CHUNK_BYTES, UNMAPPED_OWNER},
     sys::{self, O_DIRECTORY, O_NOFOLLOW, O_PATH},
 };
 
@@ -150,7 +150,7 @@ impl Unpacker {
                     self.kept.get_or_insert(entry.path);
                     return Ok(());
                 }
-                changed => changed?,
+                changed => changed.map_err(of_chown)?,
             }
         }
         if found.mode() & OWNER_ACCESS != OWNER_ACCESS {
@@ -174,7 +174,7 @@ impl Unpacker {
             }
             b'2' => {
                 replacing(&path, || unix::fs::symlink(&entry.target, &path))?;
-                unix::fs::lchown(&path, uid, gid)?;
+                unix::fs::lchown(&path, uid, gid).map_err(of_chown)?;
                 sys::set_symlink_mtime(&path, entry.mtime)
             }
             _ => {
@@ -182,10 +182,18 @@ impl Unpacker {
                     File::options().write(true).create_new(true).mode(0o600).open(&path)
                 })?;
                 copy_content(input, entry.size, &mut file)?;
-                unix::fs::fchown(&file, uid, gid)?;
+                unix::fs::fchown(&file, uid, gid).map_err(of_chown)?;
                 finish(&file, entry)
             }
         }
+    }
+}
+
+/// From another call, the same error would say that the destination is at fault.
+fn of_chown(error: io::Error) -> io::Error {
+    match error.kind() {
+        ErrorKind::InvalidInput => io::Error::from_raw_os_error(UNMAPPED_OWNER),
+        _ => error,
     }
 }
 

@@ -12,7 +12,7 @@ use super::{
     tar::{self, Existing, Packed, Packing, Placement, TarStream},
 };
 use crate::{
-    call::{Guests, Keep, Transcript},
+    call::{Guests, Keep, Transcript, protocol::UNMAPPED_OWNER},
     engine::{Command, Container, EngineError, GUEST_PATH, Privilege, Process, State},
     fill::rootfs::{Node, WriteError},
     printable,
@@ -83,8 +83,12 @@ impl Transport for Guest {
             }
         };
         let packing = Packing::new(transfer.facts, &layout.placement);
-        let checking = async |archive| {
-            unpack(archive).await.and_then(|said| check(said, &transfer.facts.dest.path))
+        let Facts { dest, owner, .. } = transfer.facts;
+        let checking = async |archive| match unpack(archive).await? {
+            said if said.exit_code == Some(UNMAPPED_OWNER.into()) => {
+                Err(TransportError::OwnerNotSet(dest.path.clone(), *owner))
+            }
+            said => check(said, &dest.path),
         };
         tar::pipe(transfer, packing, Share::WHOLE, Existing::default(), checking).await
     }
