@@ -2,6 +2,8 @@
 
 use longshore_tests::*;
 
+use super::is_remapped;
+
 #[test]
 fn commands_work_in_an_empty_image_that_is_locked_down() {
     let (pool, profiles, sandbox) = (Pool::declared(), Tree::empty(), Sandbox::reserve());
@@ -24,6 +26,11 @@ fn commands_work_in_an_empty_image_that_is_locked_down() {
     let ran = exec(&["-i", "-w", "/work"], "$b cat file -; $b id -u >&2; exit 3").run_with(", you");
     assert_eq!((ran.code, &*ran.stdout, &*ran.stderr), (Some(3), "hello, you", "1000\n"));
     assert_eq!(exec(&["-u", "7:8"], "$b id -u; $b id -g").run().ok(), "7\n8");
+    let ran = exec(&["-u", "70000"], "$b id -u").run();
+    match is_remapped() {
+        true => ran.assert_exit(126, "no such user or group: `70000`"),
+        false => assert_eq!(ran.ok(), "70000"),
+    }
     assert_eq!(exec(&["-t"], "$b stty size").run().ok(), "24 80");
 
     exec(&[], "$b sleep 901 &").run().ok();

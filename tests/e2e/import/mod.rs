@@ -22,7 +22,9 @@ mod system_directories;
 
 use std::path::Path;
 
-use longshore_tests::{BUSYBOX, GNU, GuestVolume, Kind, Listing, Sandbox, Value, import, is_root};
+use longshore_tests::{
+    BUSYBOX, Engine, GNU, GuestVolume, Kind, Listing, Sandbox, Value, import, is_root,
+};
 
 /// A container, and the transport to fill it through.
 pub struct Way {
@@ -44,6 +46,11 @@ pub fn is_gvisor() -> bool {
 
 pub fn is_podman() -> bool {
     engine_is("podman")
+}
+
+/// A container then has only 65,536 ids.
+pub fn is_remapped() -> bool {
+    Engine::default().docker(&["info"]).ok().contains("userns")
 }
 
 /// Podman may drop the last words of a command that exits before it has read its input.

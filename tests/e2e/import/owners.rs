@@ -2,7 +2,7 @@
 
 use longshore_tests::*;
 
-use super::every_way;
+use super::{every_way, is_remapped};
 
 #[test]
 fn by_default_the_containers_user_owns_the_files() {
@@ -60,13 +60,12 @@ fn an_id_too_large_for_an_octal_field_works_unless_ids_are_remapped() {
     if is_root() {
         tree.sh("chown -R 200000:200000 .");
     }
-    let is_remapped = Engine::default().docker(&["info"]).ok().contains("userns");
     for way in every_way(&["--tmpfs", "/scratch"]) {
         way.import(&tree, "/plain", &[]).assert_succeeded();
         way.assert_holds("/plain", tree.expected(0, 0));
         let dest = if way.transport == "exec" { "/scratch/large" } else { "/large" };
         let event = way.import(&tree, dest, &["--owner", "2097152:2097153"]);
-        if is_remapped {
+        if is_remapped() {
             event.assert_failed("owner_not_found", "kept");
         } else {
             event.assert_succeeded();

@@ -111,9 +111,10 @@ impl Reason {
     }
 }
 
-/// Whether this is what an engine says when it cannot find the user or the group of an exec.
+/// Whether this is what an engine says when it cannot find the user or the group of an exec,
+/// or when its id is outside the container's range.
 pub fn is_about_unknown_user(text: &str) -> bool {
-    ["unable to find user", "unable to find group", "no matching entries in"]
+    ["unable to find user", "unable to find group", "no matching entries in", "to unmapped user"]
         .iter()
         .any(|words| text.contains(words))
 }

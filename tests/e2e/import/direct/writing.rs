@@ -3,6 +3,7 @@
 use longshore_tests::*;
 
 use super::{DIRECT, import_under};
+use crate::import::is_remapped;
 
 #[test]
 fn it_serves_what_no_other_transport_can() {
@@ -33,8 +34,7 @@ fn several_threads_keep_hard_links_and_closed_directories() {
     }
     tree.chmod("1", 0o555).chmod("1/1", 0o500).chmod("2", 0o2775);
     // These are the least capabilities that the manual names.
-    let is_remapped = Engine::default().docker(&["info"]).ok().contains("userns");
-    let more = if is_remapped { ",+setuid,+setgid" } else { "" };
+    let more = if is_remapped() { ",+setuid,+setgid" } else { "" };
     let least = format!("-all,+chown,+dac_override,+fowner,+sys_ptrace{more}");
     let sandbox = Sandbox::run(BUSYBOX, &["--user", "other", "--tmpfs", "/scratch"]);
     for dest in ["/app", "/app", "/scratch/app"] {

@@ -6,6 +6,7 @@ use longshore_tests::*;
 use rustix::process::Signal;
 
 use super::{Overlaid, overlay_job};
+use crate::import::is_remapped;
 
 /// A pool whose workers reach the engine through a proxy. Declare sandboxes after it, so that they
 /// are removed before its volumes are.
@@ -266,7 +267,6 @@ fn with_the_grant_a_base_is_written_from_the_host() {
     let _worker = rig.worker(&["--allow-direct"]);
     let (sandbox, _) = rig.load(|sandbox| overlay_job(sandbox, &tree, "/app"));
     sandbox.listing("/app").assert_is(&tree.expected(1000, 1000));
-    let is_remapped = Engine::default().docker(&["info"]).ok().contains("userns");
     // One upload brings the guest.
-    assert_eq!(rig.proxy.requests(UPLOAD).len() == 1, is_root() && !is_remapped);
+    assert_eq!(rig.proxy.requests(UPLOAD).len() == 1, is_root() && !is_remapped());
 }
