@@ -90,3 +90,14 @@ fn in_the_hands_of_a_frozen_worker() {
     pool.end_every_lease();
     assert_renewed(&pool, &inbox, &sandbox);
 }
+
+/// The broker may have come back a moment before, and its producers not yet.
+#[test]
+fn or_unsent_because_a_new_worker_is_the_first_to_connect() {
+    let (pool, sandbox, _) = unattended();
+    pool.end_every_lease();
+    let began = SystemTime::now();
+    let _worker = worker(&pool, &[]);
+    wait_until("the lease's end", || !sandbox.exists());
+    assert!(began.elapsed().unwrap() >= Duration::from_secs(5));
+}

@@ -21,7 +21,8 @@ const STANDBY_POLL: Duration = Duration::from_millis(250);
 const RIVAL_POLL: Duration = Duration::from_secs(2);
 /// The time that a message gets to travel from the queue to our channel, inside the broker.
 const IN_TRANSIT: Duration = Duration::from_millis(20);
-/// After an outage or an alarm, producers get this long to come back and renew.
+/// After an outage or an alarm, producers get this long to come back and renew. A worker that
+/// begins to read cannot know whether there has just been one.
 const RETURN_TIME: Duration = Duration::from_secs(5);
 
 pub(super) struct ControlReader<'a> {
@@ -33,15 +34,8 @@ pub(super) struct ControlReader<'a> {
 }
 
 impl<'a> ControlReader<'a> {
-    pub fn new(
-        broker: &'a Broker,
-        core: &'a Arc<Core>,
-        caught_up: &'a CancellationToken,
-        was_away: bool,
-    ) -> Self {
-        let producers_back_at =
-            Instant::now() + if was_away { RETURN_TIME } else { Duration::ZERO };
-        Self { broker, core, caught_up, producers_back_at }
+    pub fn new(broker: &'a Broker, core: &'a Arc<Core>, caught_up: &'a CancellationToken) -> Self {
+        Self { broker, core, caught_up, producers_back_at: Instant::now() }
     }
 
     pub async fn run(mut self, session: &Session) -> Result<Infallible, BrokerError> {
@@ -73,6 +67,7 @@ impl<'a> ControlReader<'a> {
     async fn read(&mut self, queue: &Queue) -> Result<(), BrokerError> {
         let (broker, core) = (self.broker, self.core);
         let (mut consumer, mut look_at) = (queue.subscribe().await?, Instant::now());
+        self.producers_back_at = Instant::now() + RETURN_TIME;
         loop {
             let is_lease_due = tokio::select! {
                 biased;

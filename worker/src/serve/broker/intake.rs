@@ -78,12 +78,7 @@ impl Broker {
         Box::new(Held { message, publisher: Arc::clone(&self.publisher) })
     }
 
-    async fn serve(
-        &self,
-        core: &Arc<Core>,
-        session: &Session,
-        was_away: bool,
-    ) -> Result<Infallible, BrokerError> {
+    async fn serve(&self, core: &Arc<Core>, session: &Session) -> Result<Infallible, BrokerError> {
         tracing::info!("connected to the broker");
         let (mut parking, pool) = (self.parking.subscribe(), &self.publisher.pool);
         self.parking.send_replace(Some(session.queue(topology::parking_queue(pool), 1).await?));
@@ -99,7 +94,7 @@ impl Broker {
             .await
         };
         tokio::select! {
-            ended = ControlReader::new(self, core, &caught_up, was_away).run(session) => ended,
+            ended = ControlReader::new(self, core, &caught_up).run(session) => ended,
             ended = reading_jobs => ended,
             ended = calls::read(self, core, session) => ended,
             error = session.lost() => Err(error),
@@ -134,7 +129,7 @@ impl Broker {
 impl Intake for Broker {
     /// Fails only if the first connection finds that another host has the pool.
     async fn feed(&self, core: &Arc<Core>, is_done: &CancellationToken) -> Result<(), String> {
-        let (mut backoff, mut has_worked, mut was_away) = (Backoff::new(), false, false);
+        let (mut backoff, mut has_worked) = (Backoff::new(), false);
         loop {
             let opening =
                 Session::open(&self.address, &self.publisher.pool, &self.worker, &self.identity);
@@ -146,8 +141,7 @@ impl Intake for Broker {
                 Some(Err(error)) => tracing::error!(%error, "waiting for the broker"),
                 Some(Ok(session)) => {
                     (backoff, has_worked) = (Backoff::new(), true);
-                    let ended =
-                        is_done.run_until_cancelled(self.serve(core, &session, was_away)).await;
+                    let ended = is_done.run_until_cancelled(self.serve(core, &session)).await;
                     self.parking.send_replace(None);
                     self.is_consuming.store(false, Relaxed);
                     session.close().await;
@@ -156,7 +150,6 @@ impl Intake for Broker {
                     }
                 }
             }
-            was_away = true;
             core.hear(Hearing::AwaySince(core.now()));
             is_done.run_until_cancelled(backoff.pause()).await;
         }
