@@ -114,8 +114,18 @@ impl Docker {
 
     /// Those with a label, given as `KEY=VALUE`, that some container has, or that none has.
     pub async fn volumes(&self, label: &str, are_in_use: bool) -> Result<Vec<Volume>, EngineError> {
-        let filters = [("label", label.to_owned()), ("dangling", (!are_in_use).to_string())];
-        let filters = Some(filters.map(|(key, value)| (key.to_owned(), vec![value])).into());
+        self.list_volumes([("label", label), ("dangling", &(!are_in_use).to_string())]).await
+    }
+
+    /// Those that have this in their name, no label, and no container.
+    pub async fn unlabelled_volumes(&self, part: &str) -> Result<Vec<Volume>, EngineError> {
+        let mut unused = self.list_volumes([("name", part), ("dangling", "true")]).await?;
+        unused.retain(|volume| volume.labels.is_empty());
+        Ok(unused)
+    }
+
+    async fn list_volumes(&self, filters: [(&str, &str); 2]) -> Result<Vec<Volume>, EngineError> {
+        let filters = Some(filters.map(|(key, value)| (key.into(), vec![value.into()])).into());
         let listed =
             self.client().await?.list_volumes(Some(ListVolumesOptions { filters })).await?;
         Ok(listed.volumes.into_iter().flatten().map(Volume::from).collect())

@@ -261,6 +261,26 @@ fn the_next_import_removes_what_a_killed_one_has_left() {
     wait_until("the helpers to go", || helpers() == 0);
 }
 
+/// An engine makes a volume's directory first, and stores its labels afterwards.
+#[test]
+fn volumes_that_a_dying_engine_has_left_without_labels_go_but_no_strangers() {
+    let (rig, engine) = (Rig::new(), Engine::default());
+    let hex = || uuid::Uuid::new_v4().simple().to_string();
+    let mut ours =
+        Vec::from(["tree", "snapshot", "frozen"].map(|it| format!("longshore-{it}-{}", hex())));
+    ours.push(format!("longshore-guest.{}.0123456789ab", rig.pool.name));
+    let strangers = [unique("longshore-tree-mine"), format!("longshore-tree-{}", hex())];
+    engine.docker(&["volume", "create", &strangers[0]]).ok();
+    engine.docker(&["volume", "create", "--label", "longshore.pool=other", &strangers[1]]).ok();
+    for name in &ours {
+        engine.docker(&["volume", "create", name]).ok();
+    }
+    let mut worker = rig.worker(&[]);
+    wait_until("ours to go", || !ours.iter().any(|name| engine.has_volume(name)));
+    worker.stop();
+    engine.command(&["volume", "rm"]).args(strangers).run().ok();
+}
+
 #[test]
 fn with_the_grant_a_base_is_written_from_the_host() {
     let (rig, tree) = (Rig::new(), Tree::small());

@@ -13,6 +13,8 @@ use crate::{
     source::cache::{BOOT_ID, Key},
 };
 
+pub(super) const TREE_PREFIX: &str = "longshore-tree-";
+pub(super) const MARKER_PREFIX: &str = "longshore-snapshot-";
 const TREE: &str = "tree";
 const MARKER: &str = "marker";
 /// A marker's label with its [`Description`].
@@ -74,7 +76,7 @@ impl Overlays {
     /// before the last boot is not trusted, and is never found.
     pub fn marker_name(&self, content: &dyn Display, owner: Owner) -> String {
         let key = Key::of(&[&FORMAT, &self.pool, &*BOOT_ID, content, &owner.uid, &owner.gid]);
-        format!("longshore-snapshot-{key:.32}", key = key.to_string())
+        format!("{MARKER_PREFIX}{key:.32}", key = key.to_string())
     }
 
     pub async fn find(&self, marker: &str) -> Result<Option<Base>, EngineError> {
@@ -89,7 +91,7 @@ impl Overlays {
     pub async fn begin_base(&self, job_id: &str, image: &Image) -> Result<Helper, EngineError> {
         let name = random_name();
         let volume = VolumeMount {
-            name: Some(format!("longshore-tree-{name}")),
+            name: Some(format!("{TREE_PREFIX}{name}")),
             dest: format!("/{name:.8}"),
             labels: self.labels(&[(KIND_LABEL, TREE)]),
             overlay: None,

@@ -51,6 +51,7 @@ use crate::{
 const KIND_LABEL: &str = "longshore.volume";
 const VIEW: &str = "view";
 const FROZEN: &str = "frozen";
+pub const FROZEN_PREFIX: &str = "longshore-frozen-";
 
 /// The volumes of one pool: its bases, its views, and that of its guest.
 pub struct Overlays {

@@ -8,7 +8,7 @@ use std::{
 };
 
 use super::{
-    FROZEN, Helper, KIND_LABEL, Overlays, VIEW,
+    FROZEN, FROZEN_PREFIX, Helper, KIND_LABEL, Overlays, VIEW,
     base::{self, Description},
     guest::GUEST,
     helper,
@@ -16,7 +16,7 @@ use super::{
     stacks::STAND_IN,
 };
 use crate::{
-    engine::{EngineError, Listed, Reason, Volume},
+    engine::{EngineError, GUEST_VOLUME_PREFIX, Listed, Reason, Volume},
     ledger::{Key, Ledger, Use},
     process_name,
     sandbox::POOL_LABEL,
@@ -91,11 +91,25 @@ impl Overlays {
                 _ => {}
             }
         }
+        // An engine that dies while it makes a volume can keep that and lose its labels.
+        for volume in self.engine.unlabelled_volumes("longshore-").await? {
+            if self.has_our_name(&volume) {
+                self.remove(&volume.name).await;
+            }
+        }
         let kept = self.evict(&unused, max_unused_bytes, Room::Floor).await;
         let used: Vec<_> =
             in_use.iter().filter_map(Description::of).map(|each| each.bytes).collect();
         metrics::bases(&used, &kept, self.max_bytes);
         Ok(())
+    }
+
+    /// Only the guest's name tells of a pool, but no pool has a use for the others without labels.
+    fn has_our_name(&self, volume: &Volume) -> bool {
+        let is_id = |rest: &str| rest.len() == 32 && hex::decode(rest).is_ok();
+        let prefixes = [base::TREE_PREFIX, base::MARKER_PREFIX, FROZEN_PREFIX];
+        prefixes.iter().any(|prefix| volume.name.strip_prefix(prefix).is_some_and(is_id))
+            || volume.name.starts_with(&format!("{GUEST_VOLUME_PREFIX}{}.", self.pool))
     }
 
     /// The view goes last, since only its label tells of the layers.

@@ -17,7 +17,10 @@ mod taking;
 use async_trait::async_trait;
 
 pub(super) use self::{mounts::unkept_mount, taking::take};
-use super::{FillError, Loader, overlay::HELPER_PREFIX};
+use super::{
+    FillError, Loader,
+    overlay::{FROZEN_PREFIX, HELPER_PREFIX},
+};
 use crate::{
     engine::{Container, Docker, Engine, EngineError, Reason},
     snapshot::{Refusal, Snapshot, SnapshotError, Store},
@@ -31,7 +34,7 @@ fn image_name(snapshot: &Snapshot) -> String {
 
 /// An overlay's options have room for only so many characters, so this leaves out the pool.
 fn volume_name(snapshot: &Snapshot) -> String {
-    format!("longshore-frozen-{}", snapshot.id().split('.').next().unwrap_or_default())
+    format!("{FROZEN_PREFIX}{}", snapshot.id().split('.').next().unwrap_or_default())
 }
 
 fn helper_name(snapshot: &Snapshot) -> String {
