@@ -178,7 +178,9 @@ pub(super) fn read(status: Option<i32>, stderr: &[u8]) -> Fault {
         }
         _ if says(LOGIN_REFUSED) => return Refusal::Login(text).into(),
         _ if says(NO_REPOSITORY) => return Fault::NotFound(text),
-        _ if says(NO_SPACE) => return io::Error::new(io::ErrorKind::StorageFull, text).into(),
+        _ if says(NO_SPACE) || words.lines().any(is_unexplained_write) => {
+            return io::Error::new(io::ErrorKind::StorageFull, text).into();
+        }
         _ => CAUSES
             .iter()
             .find(|(_, phrases)| says(phrases))
@@ -195,6 +197,11 @@ pub(super) fn blame_store(fault: Fault) -> Fault {
         }
         other => other,
     }
+}
+
+/// A checkout on a full disk says only this, and the cache may have made room again by now.
+fn is_unexplained_write(line: &str) -> bool {
+    line.strip_prefix("error: unable to write file").is_some_and(|rest| !rest.contains(": "))
 }
 
 /// Leaves out progress, and the lines that git adds to every failure of ssh.
@@ -236,6 +243,18 @@ mod tests {
         let line =
             "fatal: unable to access 'http://h/certificate/returned error: 404/': Empty reply";
         assert!(is(&read(Some(128), line.as_bytes()), GitCause::Other));
+    }
+
+    #[test]
+    fn a_checkout_that_cannot_write_and_gives_no_reason_has_met_a_full_disk() {
+        for (said, is_full) in [
+            ("error: unable to write file 'a: b'", true),
+            ("error: unable to write file a", true),
+            ("error: unable to write file objects/ab/cd: Permission denied", false),
+            ("remote: error: unable to write file a", false),
+        ] {
+            assert_eq!(read(Some(128), said.as_bytes()).is_full_disk(), is_full, "{said}");
+        }
     }
 
     #[test]
