@@ -62,7 +62,7 @@ async def relay():
         yield relay
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def private_broker():
     """Gives a function that takes an action of `scripts/services/broker`."""
     with tempfile.TemporaryDirectory() as directory:
