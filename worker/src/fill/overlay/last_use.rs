@@ -27,13 +27,12 @@ impl LastUse {
         fs::metadata(self.directory.join(marker)).and_then(|file| file.modified()).ok()
     }
 
-    /// Forgets the bases that are gone, except those noted after `listed_at`.
-    pub fn keep_only(&self, exists: impl Fn(&str) -> bool, listed_at: SystemTime) {
-        for file in fs::read_dir(&self.directory).into_iter().flatten().flatten() {
-            let marker = file.file_name().to_string_lossy().into_owned();
-            if !exists(&marker) && self.of(&marker).is_some_and(|time| time < listed_at) {
-                let _ = fs::remove_file(file.path());
-            }
-        }
+    pub fn markers(&self) -> Vec<String> {
+        let files = fs::read_dir(&self.directory).into_iter().flatten().flatten();
+        files.map(|file| file.file_name().to_string_lossy().into_owned()).collect()
+    }
+
+    pub fn forget(&self, marker: &str) {
+        let _ = fs::remove_file(self.directory.join(marker));
     }
 }

@@ -1,11 +1,7 @@
 //! Removes what nobody needs any more: abandoned helpers, the volumes of removed sandboxes and
 //! snapshots, half-made bases, and the least recently used whole ones.
 
-use std::{
-    cmp::Reverse,
-    collections::HashSet,
-    time::{Duration, SystemTime},
-};
+use std::{cmp::Reverse, collections::HashSet, time::Duration};
 
 use super::{
     FROZEN, FROZEN_PREFIX, Helper, KIND_LABEL, Overlays, VIEW,
@@ -72,13 +68,19 @@ impl Overlays {
     }
 
     async fn tidy_volumes(&self, max_unused_bytes: u64) -> Result<(), EngineError> {
-        let (label, listed_at) = (self.pool_label(), SystemTime::now());
+        let label = self.pool_label();
         let unused = self.engine.volumes(&label, false).await?;
         let in_use = self.engine.volumes(&label, true).await?;
         // A tree gets its marker before its helper goes, so an unused one without is half made.
         let all = || in_use.iter().chain(&unused);
         let whole: HashSet<_> = all().filter_map(Description::of).map(|each| each.tree).collect();
-        self.last_use.keep_only(|name| all().any(|volume| volume.name == name), listed_at);
+        for marker in self.last_use.markers() {
+            // One whose last container went between the two listings is in neither.
+            let is_listed = all().any(|volume| volume.name == marker);
+            if !is_listed && matches!(self.engine.volume(&marker).await, Ok(None)) {
+                self.last_use.forget(&marker);
+            }
+        }
 
         for volume in &unused {
             match volume.label(KIND_LABEL) {
